@@ -1,0 +1,35 @@
+"""One fast, correct trainer for several devices, on PyTorch and MXNet.
+
+Importing this package loads no engine, no JVM and no CUDA.
+"""
+
+from trainbridge.data import ArrayDataset
+from trainbridge.engines import import_mxnet
+from trainbridge.errors import (
+    CheckpointError,
+    DataError,
+    DeviceError,
+    GradientError,
+    TrainBridgeError,
+    WorkerError,
+)
+from trainbridge.optimizers import SGD, Adam, AdamW
+from trainbridge.trainer import StepResult, Trainer
+from trainbridge.version import __version__
+
+__all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "ArrayDataset",
+    "CheckpointError",
+    "DataError",
+    "DeviceError",
+    "GradientError",
+    "StepResult",
+    "TrainBridgeError",
+    "Trainer",
+    "WorkerError",
+    "__version__",
+    "import_mxnet",
+]

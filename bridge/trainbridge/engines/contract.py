@@ -1,0 +1,134 @@
+"""What an engine provides. The seam is at the replica, so device memory never crosses it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from trainbridge.batch import Batch
+from trainbridge.devices import Device, VisibleGpus
+from trainbridge.engines.operations import Operations, Tensor
+from trainbridge.engines.scores import Score, Scorer
+from trainbridge.optimizers import Optimizer
+from trainbridge.totals import Totals
+from trainbridge.trees import Array, Tree
+
+# From the parameters and the inputs to the outputs.
+Forward = Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[Tensor, ...]]
+
+
+class Scoring(Protocol):
+    """The loss and the metrics, as a replica calls them."""
+
+    def loss(self, prediction: Tree, shard: Batch) -> Score: ...
+
+    def metrics(self, prediction: Tree, shard: Batch) -> dict[str, Score]: ...
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: Any
+    objective: Scoring
+    optimizer: Optimizer | Callable[[Any], Any]
+    devices: Sequence[Device]
+    seeds: Sequence[int]
+    seeded: bool  # False where the seeds are only entropy.
+    deterministic: bool
+    threads: int
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A step's one read-back from a device.
+
+    ``magnitude`` is a norm of the replica's share of the summed gradients. It is zero only if they
+    all are, and finite only if they all are.
+    """
+
+    totals: Totals
+    magnitude: float
+
+
+@dataclass(frozen=True)
+class Update:
+    number: int  # From 1.
+    rate: float  # Not read by an engine's own optimizer, which has its own.
+    scale: float  # From the summed gradients to the batch's: the step's one division.
+
+
+class Replica(Protocol):
+    """The model on one device. Every method runs on that device's thread, and only there."""
+
+    def start(self) -> None:
+        """Set all thread-local state, since nothing is inherited from the caller."""
+
+    def forward_backward(self, shard: Batch) -> None:
+        """Open a recording scope, and add the gradients of the shard's summed loss."""
+
+    def reduce(self) -> Reading:
+        """Sum this replica's share of the parameters' gradients over all replicas."""
+
+    def update(self, update: Update) -> None:
+        """Update this replica's share, pass it to the others, and end the pending step."""
+
+    def discard(self) -> None:
+        """Forget the pending step, and what it did to the batch statistics."""
+
+    def pending_totals(self) -> Totals: ...
+
+    def evaluate(self, shard: Batch) -> Totals: ...
+
+    def predict(self, shard: Batch) -> Tree: ...
+
+
+class Group(Protocol):
+    """All the replicas. It is used only while they are idle."""
+
+    @property
+    def replicas(self) -> Sequence[Replica]: ...
+
+    # Bookkeeping, on the caller's thread.
+
+    @property
+    def least_training_rows(self) -> int:
+        """The smallest shard that may be cut from a larger batch."""
+
+    def is_ready(self) -> bool:
+        """Tell whether the replicas exist, and the user has not changed the model since."""
+
+    def begin_step(self) -> None: ...
+
+    def statistics_differ(self) -> bool: ...
+
+    # Device work, on the first device's thread.
+
+    def open(self) -> None: ...
+
+    def prepare(self, batch: Batch) -> None:
+        """Make ``is_ready`` true. The batch settles any shapes that the model has left open."""
+
+    def average_statistics(self) -> None: ...
+
+    def state(self) -> dict[str, Array]: ...
+
+    def close(self) -> None:
+        """Leave the trained model where it was found."""
+
+
+class Engine(Protocol):
+    """The module ``engine`` of an engine's package."""
+
+    @property
+    def operations(self) -> Operations: ...
+
+    def visible_gpus(self) -> VisibleGpus: ...
+
+    def group(self, setup: Setup) -> Group: ...
+
+    def native_scorer(self, loss: object) -> Scorer | None:
+        """Return the scorer for one of the engine's own loss objects, or None."""
+
+    def functional_model(self, forward: Forward, parameters: dict[str, Array]) -> Any:
+        """Make a native model that calls ``forward``, and takes its inputs' types as they are."""
+
+    def compute(self, forward: Forward, inputs: Sequence[Array]) -> list[Array]:
+        """Call ``forward`` once on the host, with no parameters and no recording."""

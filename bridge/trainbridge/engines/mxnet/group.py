@@ -1,0 +1,137 @@
+"""All the MXNet replicas of one block."""
+
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+
+from trainbridge.batch import Batch
+from trainbridge.engines.contract import Setup
+from trainbridge.engines.mxnet.operations import is_tensor, on_context
+from trainbridge.engines.mxnet.replica import MxnetReplica, statistics_of
+from trainbridge.engines.mxnet.runtime import enqueueing, wait_for
+from trainbridge.engines.mxnet.share import MxnetShare
+from trainbridge.engines.shares import plan_shares
+from trainbridge.errors import DeviceError, TrainBridgeError
+from trainbridge.optimizers import Optimizer
+from trainbridge.trees import Array, leaves
+
+
+class MxnetGroup:
+    def __init__(self, setup: Setup) -> None:
+        if len(set(setup.devices)) < len(setup.devices):
+            raise DeviceError("MXNet holds one replica per GPU. List each GPU once.")
+        self._setup = setup
+        self._parameters = list(setup.model.collect_params().values())
+        self.replicas = [
+            MxnetReplica(setup, i, self._parameters) for i in range(len(setup.devices))
+        ]
+        self._contexts = [replica.context for replica in self.replicas]
+        self._planned = False
+        has_statistics = any(p.name.endswith("running_mean") for p in self._parameters)
+        self.least_training_rows = 2 if has_statistics else 1
+
+    def open(self) -> None:
+        self._optimizer = self._make_optimizer()
+        self._homes = [(_contexts_of(p) or [mx.cpu()], p.grad_req) for p in self._parameters]
+        self._spread()
+
+    def is_ready(self) -> bool:
+        return self._planned and all(
+            p.grad_req != "add" and _contexts_of(p) == self._contexts for p in self._parameters
+        )
+
+    def prepare(self, batch: Batch) -> None:
+        self._spread()
+        if self._planned:
+            return
+        if any(parameter._deferred_init for parameter in self._parameters):
+            # One pass on one thread, so that the weights come from that thread's seed.
+            with enqueueing:
+                prediction = self.replicas[0].forward(batch.take(slice(2)))
+            wait_for(filter(is_tensor, leaves(prediction)))
+        # A parameter that this pass did not reach has no shape yet, but still needs an owner.
+        shapes = [p.shape if p._data else (1,) for p in self._parameters]
+        # A user's optimizer keeps counts of its own, so the first worker takes it whole.
+        owners = len(self.replicas) if isinstance(self._optimizer, Optimizer) else 1
+        # MXNet orders all writes to one array, so cutting an array up would gain nothing.
+        plan = plan_shares(shapes, owners, can_cut=lambda _: False)
+        for index, replica in enumerate(self.replicas):
+            pieces = plan[index] if index < owners else []
+            owned = {piece.parameter: self._parameters[piece.parameter] for piece in pieces}
+            replica.share = MxnetShare(owned, replica, self.replicas, self._optimizer)
+        self._planned = True
+
+    def begin_step(self) -> None:
+        """Nothing carries over: a backward pass overwrites its gradients."""
+
+    def statistics_differ(self) -> bool:
+        return bool(self.replicas[0].rows_since_average and statistics_of(self._parameters))
+
+    def average_statistics(self) -> None:
+        if not self.statistics_differ():
+            return
+        # Weighted by rows, so that a device that has sat idle does not pull towards stale values.
+        rows = [replica.rows_since_average for replica in self.replicas]
+        for parameter in statistics_of(self._parameters):
+            if _contexts_of(parameter) != self._contexts:
+                continue  # The user has moved it, and Gluon averaged it then.
+            copies = np.stack([array.asnumpy() for array in parameter.list_data()])
+            if (copies != copies[0]).any():
+                average = np.average(copies, axis=0, weights=rows)
+                with enqueueing:
+                    parameter.set_data(on_context(average, mx.cpu(), parameter.dtype))
+        for replica in self.replicas:
+            replica.rows_since_average = 0
+
+    def state(self) -> dict[str, Array]:
+        # The names of save_parameters, which do not depend on what else the process has built.
+        named = self._setup.model._collect_params_with_prefix()
+        named |= {p.name: p for p in self._parameters if p not in named.values()}
+        return {name: p.list_data()[0].asnumpy() for name, p in named.items() if p._data}
+
+    def close(self) -> None:
+        with enqueueing:
+            for parameter, (contexts, request) in zip(self._parameters, self._homes, strict=True):
+                _move(parameter, contexts)
+                if request == "add" and parameter.grad_req == "write":
+                    parameter.grad_req = request
+        wait_for(array for parameter in self._parameters for array in parameter._data or ())
+
+    def _spread(self) -> None:
+        with enqueueing:
+            for parameter in self._parameters:
+                if parameter.grad_req == "add":
+                    parameter.grad_req = "write"
+                if _contexts_of(parameter):
+                    _move(parameter, self._contexts)
+                else:
+                    parameter.initialize(ctx=self._contexts)
+
+    def _make_optimizer(self) -> Any:
+        given = self._setup.optimizer
+        made = given if isinstance(given, Optimizer) else given(self._setup.model.collect_params())
+        if isinstance(made, Optimizer):
+            return made
+        native = made._optimizer if isinstance(made, mx.gluon.Trainer) else made
+        if not isinstance(native, mx.optimizer.Optimizer):
+            raise TrainBridgeError(
+                f"The optimizer function returned a {type(made).__name__}. Have it return an "
+                "mx.optimizer optimizer."
+            )
+        native.param_dict = dict(enumerate(self._parameters))  # For lr_mult and wd_mult.
+        return native
+
+
+def _contexts_of(parameter: Any) -> list[mx.Context]:
+    return list(parameter.list_ctx()) if parameter._data or parameter._deferred_init else []
+
+
+def _move(parameter: Any, contexts: list[mx.Context]) -> None:
+    if _contexts_of(parameter) == contexts:
+        return
+    # reset_ctx averages the copies, and an average of three equal values may round.
+    exact = parameter.list_data()[0] if parameter._data else None
+    parameter.reset_ctx(contexts)
+    if exact is not None:
+        parameter.set_data(exact)

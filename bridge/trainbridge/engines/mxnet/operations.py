@@ -1,0 +1,120 @@
+"""The table of operations on MXNet. A scalar has shape ``(1,)``, and a truth value is a uint8.
+
+Callers hold the ``enqueueing`` lock, except for the two operations that wait for results.
+"""
+
+from collections.abc import Sequence
+
+import mxnet as mx
+import numpy as np
+from mxnet import nd
+
+from trainbridge.engines.mxnet.runtime import enqueueing
+from trainbridge.engines.operations import Tensor
+from trainbridge.trees import Array
+
+add, sub, mul, div = nd.add, nd.subtract, nd.multiply, nd.divide
+neg, abs, square, sqrt = nd.negative, nd.abs, nd.square, nd.sqrt
+exp, log, relu, sigmoid, tanh = nd.exp, nd.log, nd.relu, nd.sigmoid, nd.tanh
+
+_STORED_AS = {
+    "bool": "uint8",
+    "int16": "int32",
+    "uint16": "int32",
+    "uint32": "int64",
+    "uint64": "int64",
+}
+_LARGEST_EXACT_FLOAT32 = 1 << 24
+
+
+def on_context(array: Array, context: mx.Context, dtype: object = None) -> Tensor:
+    dtype = dtype or _STORED_AS.get(array.dtype.name, array.dtype)
+    return nd.array(np.atleast_1d(array), context, dtype)
+
+
+def as_gluon_expects(array: Array, context: mx.Context, real: object) -> Tensor:
+    """Gluon holds indices and masks as reals too. Only integers too large for that stay."""
+    large = array.dtype.kind in "iu" and array.max() > _LARGEST_EXACT_FLOAT32
+    return on_context(array, context, None if large else real)
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, nd.NDArray)
+
+
+def from_numpy(array: Array, like: Tensor) -> Tensor:
+    return on_context(array, like.context)
+
+
+def as_real(array: Array, like: Tensor) -> Tensor:
+    return on_context(array, like.context, like.dtype)
+
+
+def as_label(array: Array, like: Tensor) -> Tensor:
+    return as_gluon_expects(array, like.context, like.dtype)
+
+
+def to_numpy(x: Tensor) -> Array:
+    host: Array = x.asnumpy()
+    return host
+
+
+def read_scalars(scalars: Sequence[Tensor]) -> list[float]:
+    context = scalars[0].context
+    with enqueueing:
+        joined = nd.concat(*(x.as_in_context(context).astype("float64") for x in scalars), dim=0)
+    numbers: list[float] = joined.asnumpy().tolist()
+    return numbers
+
+
+def detach(x: Tensor) -> Tensor:
+    return x.detach()
+
+
+def eq(x: Tensor, y: Tensor) -> Tensor:
+    return nd.equal(x, y).astype("uint8")
+
+
+def gt(x: Tensor, y: Tensor) -> Tensor:
+    return nd.greater(x, y).astype("uint8")
+
+
+def softplus(x: Tensor) -> Tensor:
+    return nd.Activation(x, act_type="softrelu")
+
+
+def cast(x: Tensor, dtype: str) -> Tensor:
+    return nd.cast(x != 0, "uint8") if dtype == "bool" else nd.cast(x, dtype)
+
+
+def sum(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+    return nd.sum(x) if axes is None else nd.sum(x, tuple(axes))
+
+
+def argmax(x: Tensor, axis: int) -> Tensor:
+    return nd.cast(nd.argmax(x.detach(), axis), "int64")
+
+
+def log_softmax(x: Tensor, axis: int) -> Tensor:
+    return nd.log_softmax(x, axis)
+
+
+def pick(x: Tensor, index: Tensor, axis: int) -> Tensor:
+    return nd.pick(x, index.detach(), axis)
+
+
+def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return nd.reshape(x, tuple(shape) or (1,))
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    units = weight.shape[0]
+    return nd.FullyConnected(x, weight, bias, num_hidden=units, no_bias=bias is None, flatten=False)
+
+
+def normal(like: Tensor, shape: Sequence[int], dtype: str) -> Tensor:
+    return nd.random.normal(shape=tuple(shape) or (1,), dtype=dtype, ctx=like.context)
+
+
+def uniform(like: Tensor, shape: Sequence[int], dtype: str) -> Tensor:
+    return nd.random.uniform(shape=tuple(shape) or (1,), dtype=dtype, ctx=like.context)

@@ -1,0 +1,137 @@
+"""The model on one MXNet context. The replicas run one block, whose parameters span contexts."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from mxnet import autograd, nd
+
+from trainbridge.batch import Batch
+from trainbridge.engines.contract import Setup
+from trainbridge.engines.mxnet import operations
+from trainbridge.engines.mxnet.inputs import run_block
+from trainbridge.engines.mxnet.runtime import drain, enqueueing, set_compute_threads, wait_for
+from trainbridge.engines.operations import Tensor
+from trainbridge.engines.replica import ReplicaBase
+from trainbridge.engines.scores import read_back
+from trainbridge.errors import DeviceError
+from trainbridge.totals import Totals
+from trainbridge.trees import Tree, leaves, map_leaves
+
+
+class MxnetReplica(ReplicaBase):
+    def __init__(self, setup: Setup, index: int, parameters: Sequence[Any]) -> None:
+        super().__init__(operations)
+        self._setup = setup
+        self._index = index
+        self._parameters = parameters
+        self._real = parameters[0].dtype if parameters else np.float32
+        device = setup.devices[index]
+        self.context = mx.Context(device.kind, device.index)
+        # By parameter. One that this replica's shards did not reach is absent.
+        self.gradients: dict[int, Tensor] = {}
+
+    def start(self) -> None:
+        # Random state is per thread, and unseeded threads all draw the same dropout masks.
+        with enqueueing:
+            mx.random.seed(self._setup.seeds[self._index])
+        if self.context.device_type == "cpu":
+            set_compute_threads(self.context, self._setup.threads)
+            return
+        try:
+            with enqueueing:
+                probe = nd.ones(1, self.context) + 1
+            wait_for([probe])
+        except mx.MXNetError as error:
+            raise DeviceError(
+                f"MXNet cannot run a kernel here: {error} Its wheels have no code for GPUs after "
+                "Ada; use PyTorch on those."
+            ) from error
+
+    def forward_backward(self, shard: Batch) -> None:
+        objective = self._setup.objective
+        with enqueueing:
+            self._begin_shard(shard.rows)
+            with self._recording():
+                prediction = self.forward(shard)
+                loss = objective.loss(prediction, shard)
+            if operations.is_tensor(loss.sum):
+                self._backward(loss.sum)
+            scores = {"loss": loss, **objective.metrics(prediction, shard)}
+            self._keep_scores(scores)
+        wait_for([*filter(operations.is_tensor, leaves(scores)), *self.gradients.values()])
+
+    def evaluate(self, shard: Batch) -> Totals:
+        objective = self._setup.objective
+        with enqueueing:
+            prediction = self.forward(shard)
+            scores = {
+                "loss": objective.loss(prediction, shard),
+                **objective.metrics(prediction, shard),
+            }
+        return read_back(operations, [scores])[0]
+
+    def predict(self, shard: Batch) -> Tree:
+        with enqueueing:
+            prediction = self.forward(shard)
+        return map_leaves(operations.to_numpy, prediction)
+
+    def forward(self, shard: Batch) -> Tree:
+        return run_block(self._setup.model, shard.inputs, self.context, self._real)
+
+    def discard(self) -> None:
+        drain([*self._statistics(), *(gradient for _, _, gradient in self._trainable())])
+        super().discard()
+
+    def _recording(self) -> AbstractContextManager[Any]:
+        scope: AbstractContextManager[Any] = autograd.record()
+        return scope
+
+    def _backward(self, loss: Tensor) -> None:
+        # A backward pass overwrites, which spares a pass of zeroing. So earlier sums step aside.
+        earlier = {index: gradient.copy() for index, gradient in self.gradients.items()}
+        trainable = self._trainable()
+        for _, weight, _ in trainable:
+            weight._fresh_grad = False
+        loss.backward()
+        self.gradients = earlier
+        for index, weight, gradient in trainable:
+            if weight._fresh_grad:
+                dense = gradient if gradient.stype == "default" else gradient.tostype("default")
+                if index in earlier:
+                    dense += earlier[index]
+                self.gradients[index] = dense
+
+    def _trainable(self) -> list[tuple[int, Tensor, Tensor]]:
+        return [
+            (index, parameter.data(self.context), parameter.grad(self.context))
+            for index, parameter in enumerate(self._parameters)
+            if parameter._grad is not None and self.context in parameter._ctx_list
+        ]
+
+    def _statistics(self) -> list[Tensor]:
+        found = statistics_of(self._parameters)
+        return [p.data(self.context) for p in found if self.context in p._ctx_list]
+
+    def _rough_norm(self, gradients: Sequence[Tensor]) -> Tensor:
+        # multi_sum_sq reads all its inputs as the first one's type.
+        with enqueueing:
+            alike = [gradient.astype(self._real, copy=False) for gradient in gradients]
+            return nd.sum(nd.multi_sum_sq(*alike, num_arrays=len(alike)))
+
+    def _forget_gradients(self) -> None:
+        self.gradients = {}
+
+    def _copy_statistics(self) -> list[Tensor]:
+        return [(array, array.copy()) for array in self._statistics()]
+
+    def _restore_statistics(self, statistics: list[Tensor]) -> None:
+        with enqueueing:
+            for array, saved in statistics:
+                saved.copyto(array)
+
+
+def statistics_of(parameters: Sequence[Any]) -> list[Any]:
+    return [p for p in parameters if not p._differentiable and p._data is not None]

@@ -1,0 +1,50 @@
+"""MXNet's own asynchronous engine, which runs what our threads enqueue."""
+
+import ctypes
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+
+import mxnet as mx
+from mxnet.base import _LIB, check_call
+
+from trainbridge.engines.operations import Tensor
+
+# MXNet lets one thread at a time push work. Enqueue under this lock, and wait outside it.
+enqueueing = threading.RLock()
+
+
+def wait_for(arrays: Iterable[Tensor]) -> None:
+    """Wait for these arrays alone: waitall() could raise another worker's error here."""
+    for array in arrays:
+        array.wait_to_read()
+
+
+def drain(arrays: Iterable[Tensor]) -> None:
+    """Take a reported failure off the other arrays that carry it, or the next step would see it."""
+    for array in arrays:
+        with suppress(mx.MXNetError):
+            array.wait_to_read()
+
+
+class _Context(ctypes.Structure):
+    _fields_ = (("device_type", ctypes.c_int), ("device_id", ctypes.c_int))
+
+
+def set_compute_threads(context: mx.Context, threads: int) -> None:
+    """Set the OpenMP width of the engine thread behind a CPU context, by running on it."""
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)  # type: ignore[untyped-decorator]
+    def on_engine_thread(_run_context: int, _argument: int) -> None:
+        _LIB.MXSetNumOMPThreads(threads)
+
+    place = _Context(context.device_typeid, context.device_id)
+    with enqueueing:
+        done = mx.nd.zeros(1, context)
+        writes = (ctypes.c_void_p * 1)(done.handle)
+        check_call(
+            _LIB.MXEnginePushSyncND(
+                on_engine_thread, None, None, ctypes.byref(place), None, 0, writes, 1, None, 0, None
+            )
+        )
+    done.wait_to_read()

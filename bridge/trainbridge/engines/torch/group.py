@@ -1,0 +1,165 @@
+"""All the PyTorch replicas of one model."""
+
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from trainbridge.batch import Batch
+from trainbridge.engines.contract import Setup
+from trainbridge.engines.shares import plan_shares
+from trainbridge.engines.torch import operations, randomness
+from trainbridge.engines.torch.copies import ModelWatch, copy_model, statistics_of, weight_for
+from trainbridge.engines.torch.inputs import input_placer
+from trainbridge.engines.torch.replica import TorchReplica
+from trainbridge.engines.torch.share import TorchShare
+from trainbridge.errors import TrainBridgeError
+from trainbridge.optimizers import Optimizer
+from trainbridge.trees import Array, call_with
+
+
+class TorchGroup:
+    def __init__(self, setup: Setup) -> None:
+        # The caller's thread count must be settled before a worker changes the default.
+        torch.get_num_threads()
+        self._setup = setup
+        self._model: nn.Module = setup.model
+        self._originals: list[nn.Parameter] = []
+        self._shares: list[TorchShare] = []
+        self._watch: ModelWatch | None = None
+        self.replicas = [TorchReplica(setup, index) for index in range(len(setup.devices))]
+        self.least_training_rows = (
+            2 if any(map(_has_batch_statistics, self._model.modules())) else 1
+        )
+
+    def open(self) -> None:
+        tensors = chain(self._model.parameters(), self._model.buffers())
+        self._home = next((tensor.device for tensor in tensors), torch.device("cpu"))
+        self._model.to(self.replicas[0].device)
+        given = self._setup.optimizer
+        self._optimizer = (
+            given if isinstance(given, Optimizer) else given(list(self._model.parameters()))
+        )
+        if not isinstance(self._optimizer, (Optimizer, torch.optim.Optimizer)):
+            raise TrainBridgeError(
+                f"The optimizer function returned a {type(self._optimizer).__name__}. Have it "
+                "return a torch.optim optimizer."
+            )
+
+    def is_ready(self) -> bool:
+        return self._watch is not None and self._watch.unchanged()
+
+    def prepare(self, batch: Batch) -> None:
+        if self._watch is None:
+            self._materialize(batch)
+            self._build()
+            return
+        self._watch.require_same_structure()
+        if self._watch.weights_changed():
+            self._follow_weights()
+        self._watch.pass_on_settings([replica.module for replica in self.replicas])
+        self._watch.accept_weights()
+        for replica in self.replicas:
+            replica.forget_mode()
+
+    def begin_step(self) -> None:
+        for parameter in self._originals:
+            parameter.grad = None
+
+    def statistics_differ(self) -> bool:
+        return bool(self.replicas[0].statistics and self.replicas[0].rows_since_average)
+
+    def average_statistics(self) -> None:
+        if not self.statistics_differ():
+            return
+        # Weighted by rows, so that a device that has sat idle does not pull towards stale values.
+        rows = [replica.rows_since_average for replica in self.replicas]
+        tables = [*(replica.statistics for replica in self.replicas), statistics_of(self._model)]
+        for slots in zip(*tables, strict=True):
+            buffers = [table[name] for table, name in slots]
+            average = _average(buffers[:-1], rows)
+            for buffer in buffers:
+                buffer.data = average.to(buffer.device, copy=True)
+        for replica in self.replicas:
+            replica.rows_since_average = 0
+
+    def state(self) -> dict[str, Array]:
+        return {
+            name: operations.to_numpy(value).copy()
+            for name, value in self._model.state_dict().items()
+            if isinstance(value, Tensor)
+        }
+
+    def close(self) -> None:
+        self.begin_step()
+        self._model.to(self._home)
+
+    def _materialize(self, batch: Batch) -> None:
+        """Give lazy layers their shapes, once, so that all replicas start from one draw."""
+        tensors = chain(self._model.parameters(), self._model.buffers())
+        if not any(map(nn.parameter.is_lazy, tensors)):
+            return
+        modes = [(module, module.training) for module in self._model.modules()]
+        inputs = input_placer(self._model, self.replicas[0].device)(batch.take(slice(2)).inputs)
+        try:
+            with randomness.as_global_generator(
+                torch.Generator().manual_seed(self._setup.seeds[0] + 1)
+            ):
+                call_with(self._model.eval(), inputs)
+        finally:
+            for module, training in modes:
+                module.training = training
+
+    def _build(self) -> None:
+        self._originals = list(self._model.parameters())
+        for parameter in self._originals:
+            # The fused kernels walk a weight and its buffers in memory order, with no gaps.
+            if torch.empty_like(parameter, device="meta").stride() != parameter.stride():
+                parameter.data = parameter.data.contiguous()
+        for replica in self.replicas:
+            replica.adopt(
+                copy_model(self._model, replica.device, first=replica is self.replicas[0])
+            )
+        # A user's optimizer may look across tensors, so the first worker keeps them all.
+        owners = len(self.replicas) if isinstance(self._optimizer, Optimizer) else 1
+        plan = plan_shares(
+            [parameter.shape for parameter in self._originals],
+            owners,
+            can_cut=lambda index: self._originals[index].is_contiguous(),
+        )
+        watch = ModelWatch(self._model)
+        for index, replica in enumerate(self.replicas):
+            pieces = plan[index] if index < owners else []
+            replica.share = TorchShare(
+                pieces, replica, self.replicas, self._originals, self._optimizer, watch
+            )
+            self._shares.append(replica.share)
+        self._watch = watch
+
+    def _follow_weights(self) -> None:
+        """Catch up with a load_state_dict, a freeze or an edit that the user made."""
+        for replica in self.replicas:
+            first = replica is self.replicas[0]
+            for ours, theirs in zip(replica.parameters, self._originals, strict=True):
+                ours.data = weight_for(theirs, replica.device, first=first)
+                ours.requires_grad_(theirs.requires_grad)
+            pairs = zip(replica.statistics, statistics_of(self._model), strict=True)
+            for (table, name), (source, _) in pairs:
+                table[name].data = source[name].to(replica.device, copy=True)
+        for share in self._shares:
+            share.follow_weights()
+
+
+def _has_batch_statistics(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm) or "running_mean" in module._buffers
+
+
+def _average(buffers: list[Tensor], rows: list[int]) -> Tensor:
+    first = buffers[0]
+    if not first.is_floating_point() or any(buffer.shape != first.shape for buffer in buffers):
+        return first
+    stacked = torch.stack([buffer.to(first.device) for buffer in buffers]).double()
+    shares = stacked.new_tensor(rows) / sum(rows)
+    average = torch.tensordot(shares, stacked, 1).to(first.dtype)
+    # Constants, such as a mask of infinities, must come through exactly.
+    return torch.where((stacked == stacked[0]).all(0), first, average)

@@ -1,0 +1,140 @@
+"""The model on one PyTorch device."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainbridge.batch import Batch
+from trainbridge.devices import threads_per_device
+from trainbridge.engines.contract import Setup
+from trainbridge.engines.replica import ReplicaBase
+from trainbridge.engines.scores import read_back
+from trainbridge.engines.torch import operations, randomness
+from trainbridge.engines.torch.copies import statistics_of
+from trainbridge.engines.torch.inputs import input_placer
+from trainbridge.errors import DeviceError
+from trainbridge.totals import Totals
+from trainbridge.trees import Tree, call_with, map_leaves
+
+
+class TorchReplica(ReplicaBase):
+    def __init__(self, setup: Setup, index: int) -> None:
+        super().__init__(operations)
+        self._setup = setup
+        self._seed = setup.seeds[index]
+        place = setup.devices[index]
+        self.device = torch.device("cuda", place.index) if place.is_gpu else torch.device("cpu")
+        self._generator = torch.Generator().manual_seed(self._seed)
+        cpus = sum(not device.is_gpu for device in setup.devices)
+        # A lone CPU replica has nobody to wait for, so turns cost it nothing.
+        self._takes_turns = not place.is_gpu and (
+            setup.deterministic or (cpus == 1 and setup.seeded)
+        )
+        self._side_by_side = not place.is_gpu and cpus > 1 and not self._takes_turns
+        self._threads = setup.threads
+        if self._takes_turns and cpus > 1:
+            self._threads = min(cpus * setup.threads, threads_per_device([place]))
+        self.parameters: list[nn.Parameter] = []
+        # None records a parameter that this replica's shards did not reach.
+        self.gradients: list[Tensor | None] = []
+        self.statistics: list[tuple[dict[str, Any], str]] = []
+
+    def start(self) -> None:
+        torch.set_grad_enabled(False)
+        # Asking first settles this thread's count, which another thread could else override.
+        torch.get_num_threads()
+        torch.set_num_threads(self._threads)
+        if self.device.type == "cpu":
+            randomness.this_thread.generator = self._generator if self._side_by_side else None
+            return
+        try:
+            torch.cuda.set_device(self.device)
+            torch.cuda.manual_seed(self._seed)
+        except RuntimeError as error:
+            raise DeviceError(f"CUDA cannot start: {error} Check the driver.") from error
+
+    def adopt(self, module: nn.Module) -> None:
+        self.module = module
+        self.parameters = list(module.parameters())
+        self.statistics = statistics_of(module)
+        self._place = input_placer(module, self.device)
+        if self._side_by_side:
+            randomness.redirect_dropout(module)
+        self._forget_gradients()
+        self.forget_mode()
+
+    def forget_mode(self) -> None:
+        self._training: bool | None = None
+
+    def forward_backward(self, shard: Batch) -> None:
+        self._begin_shard(shard.rows)
+        with self._random_stream():
+            with self._recording():
+                prediction = self._forward(shard, training=True)
+                loss = self._setup.objective.loss(prediction, shard)
+                # A loss that reaches no parameter has zero gradients, which step() reports.
+                if isinstance(loss.sum, Tensor) and loss.sum.requires_grad:
+                    self._backward(loss.sum)
+            self._keep_scores({"loss": loss, **self._setup.objective.metrics(prediction, shard)})
+
+    def evaluate(self, shard: Batch) -> Totals:
+        prediction = self._forward(shard, training=False)
+        objective = self._setup.objective
+        scores = {"loss": objective.loss(prediction, shard), **objective.metrics(prediction, shard)}
+        return read_back(operations, [scores])[0]
+
+    def predict(self, shard: Batch) -> Tree:
+        return map_leaves(operations.to_numpy, self._forward(shard, training=False))
+
+    def _recording(self) -> AbstractContextManager[Any]:
+        return torch.enable_grad()
+
+    def _random_stream(self) -> AbstractContextManager[None]:
+        return (
+            randomness.as_global_generator(self._generator) if self._takes_turns else nullcontext()
+        )
+
+    def _forward(self, shard: Batch, *, training: bool) -> Tree:
+        if training is not self._training:
+            self._set_mode(training)
+        return call_with(self.module, self._place(shard.inputs))
+
+    def _set_mode(self, training: bool) -> None:
+        self.module.train(training)
+        model = self._setup.model
+        if training and model.training:
+            # Layers that the user put in eval mode, a frozen BatchNorm say, stay so.
+            for ours, theirs in zip(self.module.modules(), model.modules(), strict=True):
+                ours.training = theirs.training
+        self._training = training
+
+    def _backward(self, loss: Tensor) -> None:
+        randomness.this_thread.in_backward = True
+        try:
+            torch.autograd.backward(loss)
+        finally:
+            randomness.this_thread.in_backward = False
+        for index, parameter in enumerate(self.parameters):
+            if (fresh := parameter.grad) is not None:
+                parameter.grad = None
+                held = self.gradients[index]
+                # Never in place: autograd can give two parameters one gradient's memory.
+                self.gradients[index] = fresh.to_dense() if held is None else held + fresh
+
+    def _rough_norm(self, gradients: Sequence[Tensor]) -> Tensor:
+        return torch.stack(torch._foreach_norm(list(gradients))).sum()
+
+    def _forget_gradients(self) -> None:
+        self.gradients = [None] * len(self.parameters)
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def _copy_statistics(self) -> list[Tensor]:
+        return [table[name].clone() for table, name in self.statistics]
+
+    def _restore_statistics(self, statistics: list[Tensor]) -> None:
+        for (table, name), saved in zip(self.statistics, statistics, strict=True):
+            table[name].data = saved

@@ -1,0 +1,48 @@
+"""The verdict on a step's reduced gradients."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trainbridge.errors import GradientError
+
+_ZERO_CAUSES = (
+    "Check that the loss depends on the trainable parameters, that nothing detaches the "
+    "prediction, and that the labels are not all padding."
+)
+
+
+@dataclass
+class GradientCheck:
+    strict: bool
+    skip_non_finite: bool
+    _seen_non_zero: bool = False
+    _warned: bool = False
+
+    def permits_update(self, magnitudes: Sequence[float], loss: float) -> bool:
+        """Return False to skip the step, or raise. Each magnitude covers one worker's share."""
+        if not all(map(math.isfinite, magnitudes)):
+            if self.skip_non_finite:
+                return False
+            raise GradientError(
+                f"The gradients hold NaN or infinity (the loss is {loss:g}), so the step was "
+                "dropped and the weights are unchanged. Look for NaN in the data, lower the "
+                "learning rate, or have the trainer skip such steps."
+            )
+        if any(magnitudes):
+            self._seen_non_zero = True
+        elif self.strict or not self._seen_non_zero:
+            raise GradientError(
+                "The gradients are all zero, so the step was dropped and the weights are "
+                f"unchanged. {_ZERO_CAUSES}"
+            )
+        elif not self._warned:
+            # Earlier steps had gradients, and a hinge loss can earn zeros honestly.
+            self._warned = True
+            warnings.warn(
+                f"A step's gradients are all zero. If that is a surprise: {_ZERO_CAUSES}",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+        return True

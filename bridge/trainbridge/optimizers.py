@@ -1,0 +1,83 @@
+"""SGD, Adam and AdamW by DJL's formulas. These are descriptions: the engines hold the state.
+
+``lr`` is a number, or a function from the update's number, counted from 1, to its rate. Each
+gradient element is first clipped to ``[-clip, clip]``; weight decay comes after, biases included.
+"""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+
+from trainbridge.errors import TrainBridgeError
+from trainbridge.settings import non_negative
+
+Rate = float | Callable[[int], float]
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """What our optimizers share."""
+
+    lr: Rate
+    _: KW_ONLY
+    weight_decay: float = 0.0
+    clip: float | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.lr):
+            non_negative("lr", self.lr)
+        non_negative("weight_decay", self.weight_decay)
+        if self.clip is not None and non_negative("clip", self.clip) == 0:
+            raise TrainBridgeError("clip is 0, which would erase every gradient. Use None.")
+
+    @property
+    def _moments(self) -> int:
+        """How many running averages it keeps for each weight."""
+        return 0
+
+    def _rate_at(self, update: int) -> float:
+        rate = self.lr(update) if callable(self.lr) else self.lr
+        return non_negative(f"The learning rate of update {update}", rate)
+
+
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    """``s = momentum * s + lr * g; w -= s``, with ``weight_decay * w`` added to ``g``."""
+
+    momentum: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        non_negative("momentum", self.momentum)
+
+    @property
+    def _moments(self) -> int:
+        return 1 if self.momentum else 0
+
+
+@dataclass(frozen=True)
+class Adam(Optimizer):
+    """``w -= lr * sqrt(1 - b2^t) / (1 - b1^t) * m / (sqrt(v) + eps)``; decay is added to ``g``."""
+
+    lr: Rate = 1e-3
+    _: KW_ONLY
+    beta1: float = 0.9
+    beta2: float = 0.999
+    eps: float = 1e-8
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        non_negative("beta1", self.beta1, below=1)
+        non_negative("beta2", self.beta2, below=1)
+        non_negative("eps", self.eps)
+
+    @property
+    def _moments(self) -> int:
+        return 2
+
+
+@dataclass(frozen=True)
+class AdamW(Adam):
+    """Adam with the decay taken from the weights instead: ``w -= lr * weight_decay * w``."""
+
+    _: KW_ONLY
+    weight_decay: float = 0.01

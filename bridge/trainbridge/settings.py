@@ -1,0 +1,19 @@
+"""Checks on the numbers that users pass as settings."""
+
+import math
+from numbers import Integral, Real
+
+from trainbridge.errors import TrainBridgeError
+
+
+def whole_number(name: str, value: object, *, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise TrainBridgeError(f"{name} is {value!r}. Give a whole number of at least {least}.")
+    return int(value)
+
+
+def non_negative(name: str, value: object, *, below: float = math.inf) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) < below:
+        bound = "" if below == math.inf else f" and below {below:g}"
+        raise TrainBridgeError(f"{name} is {value!r}. Give a finite number of at least 0{bound}.")
+    return float(value)

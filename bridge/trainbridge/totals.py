@@ -1,0 +1,44 @@
+"""Losses and metrics as sums and weights, so that any split of the rows gives the same mean."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Total:
+    """A sum, and the weight to divide it by. A weight of None asks for the plain sum."""
+
+    sum: float
+    weight: float | None
+
+    def __add__(self, other: "Total") -> "Total":
+        if self.weight is None or other.weight is None:
+            return Total(self.sum + other.sum, None)
+        return Total(self.sum + other.sum, self.weight + other.weight)
+
+    @property
+    def scale(self) -> float:
+        """The factor from summed gradients to the batch's. Rows of no weight teach nothing."""
+        if self.weight is None:
+            return 1.0
+        return 1 / self.weight if self.weight else 0.0
+
+    @property
+    def value(self) -> float:
+        return math.nan if self.weight == 0 else self.sum * self.scale
+
+
+Totals = dict[str, Total]
+
+
+def add_up(parts: Iterable[Totals]) -> Totals:
+    combined: Totals = {}
+    for part in parts:
+        for name, total in part.items():
+            combined[name] = combined[name] + total if name in combined else total
+    return combined
+
+
+def values(totals: Totals) -> dict[str, float]:
+    return {name: total.value for name, total in totals.items()}

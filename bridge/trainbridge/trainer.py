@@ -1,0 +1,322 @@
+"""The trainer: split, run, join, reduce, check, update. It owns threads and policy, no tensors."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from trainbridge import engines
+from trainbridge.batch import Batch
+from trainbridge.devices import resolve, threads_per_device
+from trainbridge.engines.contract import Group, Replica, Setup, Update
+from trainbridge.engines.objective import Metrics, Objective
+from trainbridge.errors import DataError, GradientError, TrainBridgeError
+from trainbridge.fit import Dataset, run_epochs, run_pass
+from trainbridge.gradient_check import GradientCheck
+from trainbridge.optimizers import Adam, Optimizer
+from trainbridge.settings import whole_number
+from trainbridge.totals import Totals, add_up, values
+from trainbridge.trees import Array, Tree, map_leaves
+from trainbridge.workers import Workers
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The loss and the metrics over all the rows of one step, from before its update."""
+
+    loss: float
+    metrics: dict[str, float]
+    rows: int
+    skipped: bool
+
+
+class Trainer:
+    """Trains ``model`` on several devices, with the update that one device would make.
+
+    Any thread may call any method: calls take turns, and share one pending step. After ``close``
+    they raise ``TrainBridgeError``, and ``model`` holds the trained weights.
+
+    Args:
+        model: A ``torch.nn.Module`` or a Gluon block.
+        loss: A name such as ``"cross_entropy"``, an engine's loss object, or a function of
+            ``(prediction, label)`` that returns a mean over rows, one value per row, or
+            ``(sum, weight)``.
+        optimizer: ``SGD``, ``Adam`` (the default) or ``AdamW``, or a function from the parameters
+            to one of the engine's own optimizers.
+        devices: Names such as ``"cpu:1"`` or ``"gpu:0"``. The default is every visible GPU, else
+            one CPU device.
+        metrics: Names, or functions like a loss. A mapping gives them names of your own.
+        seed: Fixes shuffling, dropout and any initialisation that the model has deferred.
+        deterministic: Extends the seed to functional dropout and all other randomness in a
+            PyTorch model, by having its CPU devices take turns.
+        threads: Compute threads per device. By default the devices share the cores out.
+        strict_gradients: Raise for all-zero gradients on every step, not only at the start.
+        skip_non_finite: Skip and count a step with non-finite gradients, instead of raising.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        loss: str | Callable[..., Any],
+        optimizer: Optimizer | Callable[[Any], Any] | None = None,
+        devices: Sequence[Any] | str | None = None,
+        metrics: Metrics = (),
+        *,
+        seed: int | None = None,
+        deterministic: bool = False,
+        threads: int | None = None,
+        strict_gradients: bool = False,
+        skip_non_finite: bool = False,
+    ) -> None:
+        engine = engines.for_model(model)
+        self._devices = resolve(devices, engine.visible_gpus)
+        self._optimizer = _checked_optimizer(optimizer)
+        entropy = None if seed is None else whole_number("seed", seed, least=0)
+        shuffling, *replica_seeds = np.random.SeedSequence(entropy).spawn(1 + len(self._devices))
+        self._shuffling = np.random.default_rng(shuffling)
+        if threads is None:
+            threads = threads_per_device(self._devices)
+        setup = Setup(
+            model=model,
+            objective=Objective(engine, loss, metrics),
+            optimizer=self._optimizer,
+            devices=self._devices,
+            seeds=[int(sequence.generate_state(1)[0] >> 1) for sequence in replica_seeds],
+            seeded=seed is not None,
+            deterministic=deterministic,
+            threads=whole_number("threads", threads, least=1),
+        )
+        self._check = GradientCheck(strict_gradients, skip_non_finite)
+        self._pending_rows = 0
+        self._steps = 0
+        self._skipped_steps = 0
+        self._turn = threading.RLock()
+        self._group: Group = engine.group(setup)
+        self._workers = Workers(self._devices)
+        self._stop_workers = weakref.finalize(self, self._workers.close)
+        try:
+            self._on_each(lambda replica: replica.start())
+            self._workers.run_on_first(self._group.open)
+        except BaseException:
+            self._stop_workers()
+            raise
+
+    @property
+    def devices(self) -> list[str]:
+        return [str(device) for device in self._devices]
+
+    @property
+    def steps(self) -> int:
+        """How many updates have been made."""
+        return self._steps
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps ``skip_non_finite`` has dropped."""
+        return self._skipped_steps
+
+    def train_batch(self, x: object, y: object) -> None:
+        """Run forward and backward on every device, and add the gradients to the pending step.
+
+        Several calls before one ``step`` act as one large batch. If a device fails, the whole
+        pending step is dropped and the trainer stays usable.
+        """
+        with self._calling():
+            self._train_batch(Batch.of(x, y))
+
+    trainBatch = train_batch  # noqa: N815  DJL's spelling
+
+    def step(self) -> StepResult:
+        """Reduce the pending gradients, check them, and update the weights."""
+        with self._calling():
+            rows = self._pending_rows
+            totals, updated = self._step()
+        metrics = values(totals)
+        return StepResult(metrics.pop("loss"), metrics, rows, skipped=not updated)
+
+    def fit(
+        self, train: Dataset, validation: Dataset | None = None, epochs: int = 1
+    ) -> list[dict[str, float]]:
+        """Take one step per ``(x, y)`` batch. Return each epoch's ``train_loss`` and the like."""
+        self._require_open()
+        history = run_epochs(
+            train,
+            validation,
+            epochs,
+            train_on=self._train_and_step,
+            evaluate_on=self._evaluate_batch,
+            random=self._shuffling,
+        )
+        with self._calling():
+            self._workers.run_on_first(self._group.average_statistics)
+        return history
+
+    def evaluate(self, dataset: Dataset) -> dict[str, float]:
+        """Return the loss and the metrics over all rows. A pending step is left as it is."""
+        self._require_open()
+        return run_pass(dataset, "evaluation", self._evaluate_batch)
+
+    def predict(self, x: object) -> Tree:
+        """Return the model's output as NumPy arrays, in row order."""
+        outputs = self._infer(lambda replica, shard: replica.predict(shard), Batch.of(x))
+        return map_leaves(_join_rows, *outputs)
+
+    def state_dict(self) -> dict[str, Array]:
+        """Return host copies of the weights and the statistics, under the model's own names."""
+        with self._calling():
+            self._workers.run_on_first(self._group.average_statistics)
+            return self._workers.run_on_first(self._group.state)
+
+    def close(self) -> None:
+        """Wait for a call in progress, drop any pending step, and stop the threads."""
+        self._refuse_device_threads()
+        with self._turn:
+            if not self._stop_workers.alive:
+                return
+            try:
+                self._drop_pending_step()
+                self._workers.run_on_first(self._group.average_statistics)
+                self._workers.run_on_first(self._group.close)
+            finally:
+                self._stop_workers()
+                del self._group
+
+    def __enter__(self) -> "Trainer":
+        self._require_open()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _train_batch(self, batch: Batch) -> None:
+        try:
+            self._prepare(batch)
+            if not self._pending_rows:
+                self._group.begin_step()
+            shards = batch.split(len(self._devices), self._group.least_training_rows)
+            self._on_shards(lambda replica, shard: replica.forward_backward(shard), shards)
+            # Counted only after the join, so a pending row is one whose backward pass finished.
+            self._pending_rows += batch.rows
+        except BaseException:
+            self._drop_pending_step()
+            raise
+
+    def _step(self) -> tuple[Totals, bool]:
+        if not self._pending_rows:
+            raise GradientError(
+                "step() found no finished backward pass. Train on a batch first; "
+                "a step or a failed batch leaves nothing pending."
+            )
+        try:
+            readings = self._on_each(lambda replica: replica.reduce())
+            totals = add_up(reading.totals for reading in readings)
+            loss = totals["loss"]
+            magnitudes = [reading.magnitude * abs(loss.scale) for reading in readings]
+            if not self._check.permits_update(magnitudes, loss.value):
+                self._skipped_steps += 1
+                self._drop_pending_step()
+                return totals, False
+            number = self._steps + 1
+            ours = self._optimizer if isinstance(self._optimizer, Optimizer) else None
+            update = Update(number, ours._rate_at(number) if ours else 0.0, loss.scale)
+            self._on_each(lambda replica: self._update(replica, update))
+        except BaseException:
+            self._drop_pending_step()
+            raise
+        self._pending_rows = 0
+        return totals, True
+
+    def _update(self, replica: Replica, update: Update) -> None:
+        replica.update(update)
+        # Noted on a worker, so that the count stays true if the caller is interrupted.
+        if replica is self._group.replicas[0]:
+            self._steps = update.number
+
+    def _drop_pending_step(self) -> None:
+        self._pending_rows = 0
+        self._on_each(lambda replica: replica.discard())
+
+    def _train_and_step(self, batch: Batch) -> Totals:
+        with self._calling():
+            self._train_batch(batch)
+            totals, updated = self._step()
+        return totals if updated else {}
+
+    def _evaluate_batch(self, batch: Batch) -> Totals:
+        return add_up(self._infer(lambda replica, shard: replica.evaluate(shard), batch))
+
+    def _pending_totals(self) -> Totals:
+        """Read the pending step's totals early, at the price of one more read-back."""
+        with self._calling():
+            return add_up(self._on_each(lambda replica: replica.pending_totals()))
+
+    def _infer(self, action: Callable[[Replica, Batch], Result], batch: Batch) -> list[Result]:
+        with self._calling():
+            self._prepare(batch)
+            if self._group.statistics_differ():
+                self._workers.run_on_first(self._group.average_statistics)
+            return self._on_shards(action, batch.split(len(self._devices), 1))
+
+    def _prepare(self, batch: Batch) -> None:
+        if not self._group.is_ready():
+            self._workers.run([partial(self._group.prepare, batch)], lambda _: batch.describe())
+
+    def _on_each(self, action: Callable[[Replica], Result]) -> list[Result]:
+        return self._workers.run([partial(action, replica) for replica in self._group.replicas])
+
+    def _on_shards(
+        self, action: Callable[[Replica, Batch], Result], shards: list[Batch]
+    ) -> list[Result]:
+        pairs = zip(self._group.replicas, shards, strict=False)
+        tasks = [partial(action, replica, shard) for replica, shard in pairs]
+        return self._workers.run(tasks, context=lambda index: shards[index].describe())
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        self._refuse_device_threads()
+        with self._turn:
+            self._require_open()
+            yield
+
+    def _require_open(self) -> None:
+        if not self._stop_workers.alive:
+            raise TrainBridgeError(
+                "This trainer is closed. Its model holds the weights; make a new trainer from it."
+            )
+
+    def _refuse_device_threads(self) -> None:
+        if self._workers.includes_this_thread():
+            raise TrainBridgeError(
+                "The trainer was called from inside its own model, loss or metric, and would "
+                "wait for itself. Make the call between batches."
+            )
+
+
+def _checked_optimizer(optimizer: object) -> Optimizer | Callable[[Any], Any]:
+    if optimizer is None:
+        return Adam()
+    if isinstance(optimizer, Optimizer) or (
+        callable(optimizer)
+        and not (isinstance(optimizer, type) and issubclass(optimizer, Optimizer))
+    ):
+        return optimizer
+    raise TrainBridgeError(
+        f"The optimizer is {optimizer!r}. Give SGD(lr), Adam() or AdamW(), or a function such "
+        "as lambda params: torch.optim.RMSprop(params)."
+    )
+
+
+def _join_rows(*parts: Array) -> Array:
+    if parts[0].ndim == 0 and len(parts) > 1:
+        raise DataError(
+            "The model returned a single value where predict needs one row per input row. "
+            "Keep the first axis: use squeeze(-1), not squeeze()."
+        )
+    return np.concatenate(parts) if parts[0].ndim else parts[0].copy()
