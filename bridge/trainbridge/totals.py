@@ -26,7 +26,9 @@ class Total:
 
     @property
     def value(self) -> float:
-        return math.nan if self.weight == 0 else self.sum * self.scale
+        if self.weight is None:
+            return self.sum
+        return self.sum / self.weight if self.weight else math.nan
 
 
 Totals = dict[str, Total]

@@ -165,8 +165,7 @@ class Trainer:
 
     def predict(self, x: object) -> Tree:
         """Return the model's output as NumPy arrays, in row order."""
-        outputs = self._infer(lambda replica, shard: replica.predict(shard), Batch.of(x))
-        return map_leaves(_join_rows, *outputs)
+        return self._predict(Batch.of(x))
 
     def state_dict(self) -> dict[str, Array]:
         """Return host copies of the weights and the statistics, under the model's own names."""
@@ -252,17 +251,23 @@ class Trainer:
     def _evaluate_batch(self, batch: Batch) -> Totals:
         return add_up(self._infer(lambda replica, shard: replica.evaluate(shard), batch))
 
+    def _predict(self, batch: Batch, least_rows: int = 1) -> Tree:
+        outputs = self._infer(lambda replica, shard: replica.predict(shard), batch, least_rows)
+        return map_leaves(_join_rows, *outputs)
+
     def _pending_totals(self) -> Totals:
         """Read the pending step's totals early, at the price of one more read-back."""
         with self._calling():
             return add_up(self._on_each(lambda replica: replica.pending_totals()))
 
-    def _infer(self, action: Callable[[Replica, Batch], Result], batch: Batch) -> list[Result]:
+    def _infer(
+        self, action: Callable[[Replica, Batch], Result], batch: Batch, least_rows: int = 1
+    ) -> list[Result]:
         with self._calling():
             self._prepare(batch)
             if self._group.statistics_differ():
                 self._workers.run_on_first(self._group.average_statistics)
-            return self._on_shards(action, batch.split(len(self._devices), 1))
+            return self._on_shards(action, batch.split(len(self._devices), least_rows))
 
     def _prepare(self, batch: Batch) -> None:
         if not self._group.is_ready():

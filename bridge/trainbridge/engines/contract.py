@@ -127,8 +127,11 @@ class Engine(Protocol):
     def native_scorer(self, loss: object) -> Scorer | None:
         """Return the scorer for one of the engine's own loss objects, or None."""
 
-    def functional_model(self, forward: Forward, parameters: dict[str, Array]) -> Any:
-        """Make a native model that calls ``forward``, and takes its inputs' types as they are."""
+    def functional_model(self, forward: Forward, weights: Sequence[Array]) -> Any:
+        """Make a native model that calls ``forward``, and takes its inputs' types as they are.
+
+        Its weights are named p0, p1, ..., and its ``set_trainable`` takes a flag for each.
+        """
 
     def compute(self, forward: Forward, inputs: Sequence[Array]) -> list[Array]:
         """Call ``forward`` once on the host, with no parameters and no recording."""

@@ -1,6 +1,8 @@
 """Bringing a batch's inputs to a context, in the types that the model expects."""
 
 import inspect
+from collections.abc import Sequence
+from trainbridge.engines.mxnet.runtime import enqueueing
 from typing import Any
 
 import mxnet as mx
@@ -16,16 +18,21 @@ from trainbridge.trees import Array, Tree, call_with, map_leaves
 class FunctionalModel(mx.gluon.Block):
     """A function of parameters and inputs, as a block."""
 
-    def __init__(self, forward: Forward, parameters: dict[str, Array]) -> None:
+    def __init__(self, forward: Forward, weights: Sequence[Array]) -> None:
         super().__init__(prefix="")
         self._function = forward
-        self._weights = [
-            self.params.get(name, shape=array.shape or (1,), dtype=array.dtype, init="zeros")
-            for name, array in parameters.items()
-        ]
-        self.initialize()
-        for weight, array in zip(self._weights, parameters.values(), strict=True):
-            weight.set_data(on_context(array, mx.cpu()))
+        self._weights = []
+        with enqueueing:
+            for index, array in enumerate(weights):
+                weight = self.params.get(f"p{index}", shape=array.shape or (1,), dtype=array.dtype)
+                weight.initialize(mx.init.Zero())
+                weight.set_data(on_context(array, mx.cpu()))
+                self._weights.append(weight)
+
+    def set_trainable(self, flags: Sequence[bool]) -> None:
+        with enqueueing:
+            for weight, flag in zip(self._weights, flags, strict=True):
+                weight.grad_req = "write" if flag else "null"
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         return self._function([weight.data(inputs[0].context) for weight in self._weights], inputs)

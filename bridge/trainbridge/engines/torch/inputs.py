@@ -1,6 +1,6 @@
 """Bringing a batch's inputs to a device, in the types that the model expects."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -16,12 +16,16 @@ _NEED_INDICES = (nn.Embedding, nn.EmbeddingBag)
 class FunctionalModel(nn.Module):
     """A function of parameters and inputs, as a module."""
 
-    def __init__(self, forward: Forward, parameters: dict[str, Array]) -> None:
+    def __init__(self, forward: Forward, weights: Sequence[Array]) -> None:
         super().__init__()
         # A closure, so that copies of this module share the function.
-        self._function: Forward = lambda weights, inputs: forward(weights, inputs)
-        for name, array in parameters.items():
-            self.register_parameter(name, nn.Parameter(torch.tensor(array)))
+        self._function: Forward = lambda *arguments: forward(*arguments)
+        for index, array in enumerate(weights):
+            self.register_parameter(f"p{index}", nn.Parameter(torch.tensor(array)))
+
+    def set_trainable(self, flags: Sequence[bool]) -> None:
+        for parameter, flag in zip(self.parameters(), flags, strict=True):
+            parameter.requires_grad_(flag)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         return self._function(list(self._parameters.values()), inputs)

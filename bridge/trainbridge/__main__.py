@@ -1,0 +1,5 @@
+import sys
+
+from trainbridge.cli import main
+
+sys.exit(main())

@@ -1,0 +1,49 @@
+"""The ``trainbridge`` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from trainbridge.errors import TrainBridgeError
+from trainbridge.jvm import launcher
+from trainbridge.jvm.installation import jar_path
+from trainbridge.version import __version__
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        if words[:1] == ["java"]:  # Its arguments are java's, which argparse would misread.
+            launcher.launch(words[1:])
+        options = _parser().parse_args(words)
+        if options.command == "demo":
+            devices = ",".join(filter(None, ",".join(options.devices).split(",")))
+            launcher.launch(["dev.trainbridge.demo.Demo", options.engine, devices, options.data])
+        print(jar_path())
+    except TrainBridgeError as error:
+        print(f"trainbridge: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "trainbridge", description="Train on several devices, from Java and from Python."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    demo = commands.add_parser("demo", help="train a digit classifier from Java")
+    demo.add_argument("--engine", type=str.lower, choices=["pytorch", "mxnet"], default="pytorch")
+    demo.add_argument(
+        "--devices",
+        nargs="+",
+        default=[],
+        metavar="DEVICE",
+        help="such as cpu:0,cpu:1 or gpu:0 gpu:1 (default: every GPU, else two CPU devices)",
+    )
+    demo.add_argument(
+        "--data", default="", metavar="DIR", help="a folder of MNIST-format files, gzipped or not"
+    )
+    commands.add_parser("java", help="run a Java program, with java's own arguments")
+    commands.add_parser("classpath", help="print the path of the jar, to compile against")
+    return parser

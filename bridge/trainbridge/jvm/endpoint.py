@@ -1,0 +1,130 @@
+"""Python's end of the one interface to Java. It knows nothing of how requests travel."""
+
+import itertools
+import json
+import math
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+
+from trainbridge import devices, engines
+from trainbridge.errors import TrainBridgeError
+from trainbridge.jvm.graph import Graph
+from trainbridge.jvm.session import Session, UntracedError
+from trainbridge.trees import Array
+from trainbridge.version import __version__
+
+Header = dict[str, Any]
+Result = TypeVar("Result")
+# A handler returns the reply's header, with any arrays under the key "arrays".
+Handler = Callable[[Header, list[Array]], Header]
+
+
+class Endpoint:
+    """Serves any number of Java threads at once."""
+
+    def __init__(self) -> None:
+        self._sessions: dict[int, Session] = {}
+        self._handles = itertools.count(1)
+        # A Java thread loses its Python thread state between calls, so engines never run on one.
+        self._host = ThreadPoolExecutor(1, thread_name_prefix="trainbridge-host")
+
+    def serve(
+        self, operation: str, header: str, buffers: Sequence[memoryview]
+    ) -> tuple[str, str, list[Array]]:
+        """Return a status, a header and arrays. An error is a reply like any other."""
+        try:
+            request = json.loads(header)
+            arrays = [
+                np.frombuffer(buffer, dtype, math.prod(shape)).reshape(shape)
+                for buffer, (dtype, shape) in zip(buffers, request["arrays"], strict=True)
+            ]
+            handler: Handler = getattr(self, f"_on_{operation}")
+            reply = handler(request, arrays)
+        except UntracedError as untraced:
+            reply = {"untraced": untraced.shards}
+        except BaseException as error:
+            ours = isinstance(error, TrainBridgeError)
+            failure = {
+                "kind": type(error).__name__,
+                "message": str(error) if ours else f"{type(error).__name__}: {error}",
+                "traceback": traceback.format_exc(),
+            }
+            return "error", json.dumps(failure), []
+        results = reply.get("arrays", [])
+        reply["arrays"] = [(array.dtype.name, array.shape) for array in results]
+        return "ok", json.dumps(reply), results
+
+    def close(self) -> None:
+        for session in list(self._sessions.values()):
+            session.close()
+
+    def _on_hello(self, request: Header, _: list[Array]) -> Header:
+        if request["version"] != __version__:
+            raise TrainBridgeError(
+                f"The trainbridge jar is version {request['version']}, but the Python package is "
+                f"{__version__}. Take the other jar off the class path, or install its version."
+            )
+        return {}
+
+    def _on_load(self, request: Header, _: list[Array]) -> Header:
+        self._off_java(lambda: engines.by_name(request["engine"]))
+        return {}
+
+    def _on_gpus(self, request: Header, _: list[Array]) -> Header:
+        return {
+            "count": self._off_java(lambda: engines.by_name(request["engine"]).visible_gpus()).count
+        }
+
+    def _on_devices(self, request: Header, _: list[Array]) -> Header:
+        engine = engines.by_name(request["engine"])
+        self._off_java(lambda: devices.resolve(request["devices"], engine.visible_gpus))
+        return {}
+
+    def _on_compute(self, request: Header, inputs: list[Array]) -> Header:
+        def compute() -> list[Array]:
+            engine = engines.by_name(request["engine"])
+            graph = Graph(engine.operations, request["graph"], ())
+            graph.check(inputs)
+            results = zip(engine.compute(graph, inputs), graph.outputs, strict=True)
+            return [np.asarray(result, node.dtype).reshape(node.shape) for result, node in results]
+
+        return {"arrays": self._off_java(compute)}
+
+    def _on_open(self, request: Header, weights: list[Array]) -> Header:
+        handle = next(self._handles)
+        self._sessions[handle] = self._off_java(lambda: Session(request, weights))
+        return {"handle": handle}
+
+    def _on_graph(self, request: Header, constants: list[Array]) -> Header:
+        self._sessions[request["handle"]].add_graph(request["key"], request["graph"], constants)
+        return {}
+
+    def _on_train(self, request: Header, arrays: list[Array]) -> Header:
+        self._sessions[request["handle"]].train_arrays(request, arrays)
+        return {}
+
+    def _on_step(self, request: Header, _: list[Array]) -> Header:
+        session = self._sessions[request["handle"]]
+        return {"totals": session.step_at(request["rate"]), "steps": session.steps}
+
+    def _on_pending(self, request: Header, _: list[Array]) -> Header:
+        return {"totals": self._sessions[request["handle"]].pending()}
+
+    def _on_validate(self, request: Header, arrays: list[Array]) -> Header:
+        return {"totals": self._sessions[request["handle"]].validate_arrays(request, arrays)}
+
+    def _on_predict(self, request: Header, arrays: list[Array]) -> Header:
+        return {"arrays": self._sessions[request["handle"]].predict_arrays(request, arrays)}
+
+    def _on_weights(self, request: Header, _: list[Array]) -> Header:
+        return {"arrays": self._sessions[request["handle"]].weights()}
+
+    def _on_close(self, request: Header, _: list[Array]) -> Header:
+        return {"arrays": self._sessions.pop(request["handle"]).finish()}
+
+    def _off_java(self, task: Callable[[], Result]) -> Result:
+        return self._host.submit(task).result()

@@ -1,0 +1,48 @@
+"""Where the jar and the JVM are."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+from trainbridge.errors import TrainBridgeError
+
+_OLDEST_JAVA = 17
+_JVM_LIBRARIES = ("lib/server/libjvm.so", "lib/server/libjvm.dylib", "bin/server/jvm.dll")
+
+
+def jar_path() -> Path:
+    jar = Path(__file__).with_name("trainbridge.jar")
+    if not jar.is_file():
+        raise TrainBridgeError(
+            f"The Java library is missing, because there was no JDK {_OLDEST_JAVA} or later when "
+            "trainbridge was installed. Install a JDK, then install trainbridge again with "
+            "pip install --force-reinstall --no-deps --no-cache-dir."
+        )
+    return jar
+
+
+def java_home() -> Path:
+    """Return the Java that JAVA_HOME names, else the one on the PATH."""
+    if named := os.environ.get("JAVA_HOME"):
+        return Path(named)
+    if java := shutil.which("java"):
+        return Path(java).resolve().parent.parent
+    raise TrainBridgeError(
+        f"No Java was found. Install a JDK {_OLDEST_JAVA} or later, and put it on the PATH or set "
+        "JAVA_HOME."
+    )
+
+
+def jvm_library() -> Path:
+    home = java_home()
+    release = home / "release"
+    text = release.read_text() if release.is_file() else ""
+    version = re.search(r'^JAVA_VERSION="(?:1\.)?(\d+)', text, re.MULTILINE)
+    remedy = f"Set JAVA_HOME to a JDK {_OLDEST_JAVA} or later."
+    if version and int(version[1]) < _OLDEST_JAVA:
+        raise TrainBridgeError(f"{home} holds Java {version[1]}, which is too old. {remedy}")
+    for library in _JVM_LIBRARIES:
+        if (home / library).is_file():
+            return home / library
+    raise TrainBridgeError(f"{home} holds no JVM. {remedy}")

@@ -1,0 +1,86 @@
+"""Hosting a JVM in this process, with JPype as the transport."""
+
+import ctypes
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from trainbridge.errors import TrainBridgeError
+from trainbridge.jvm import command_line
+from trainbridge.jvm.endpoint import Endpoint
+from trainbridge.jvm.installation import jar_path, java_home, jvm_library
+
+_JVM_OPTIONS = (
+    "--add-opens=java.base/java.lang=ALL-UNNAMED",  # To reach JPype's shutdown hook.
+    "--enable-native-access=ALL-UNNAMED",
+)
+_SOURCE_FILE_OPTIONS = (
+    "--add-modules=ALL-DEFAULT",
+    "--add-opens=jdk.compiler/com.sun.tools.javac.launcher=ALL-UNNAMED",
+)
+
+
+def launch(words: Sequence[str]) -> NoReturn:
+    """Run a Java program as ``java`` would. The JVM ends the process."""
+    command = command_line.parse(words)
+    library = jvm_library()
+    if command.target is None:
+        os.execv(java_home() / "bin/java", ["java", *words])
+    class_path = [*command.class_path, str(jar_path())]
+    from_source = _SOURCE_FILE_OPTIONS if command.target.endswith(".java") else ()
+    try:
+        import jpype
+
+        # With interrupt=True the JVM keeps its own handlers for Ctrl-C and SIGTERM.
+        options = [*_JVM_OPTIONS, *from_source, *command.jvm_options]
+        jpype.startJVM(str(library), *options, classpath=class_path, interrupt=True)
+    except (ImportError, OSError, RuntimeError) as error:
+        raise TrainBridgeError(
+            f"The JVM did not start: {error}. Check its options, and that jpype1 is installed."
+        ) from error
+    endpoint = Endpoint()
+    try:
+        transport = jpype.JProxy(
+            "dev.trainbridge.internal.bridge.Transport", inst=_Transport(endpoint, jpype)
+        )
+        jpype.JClass("dev.trainbridge.internal.bridge.Bridge").connect(transport)
+        jpype.JClass("dev.trainbridge.internal.launch.Launcher").run(
+            command.target, command.arguments, lambda: _prepare_to_exit(endpoint)
+        )
+    except jpype.JException as error:
+        raise TrainBridgeError(str(error.getMessage())) from error
+    raise AssertionError("Launcher.run ends the process")
+
+
+class _Transport:
+    """Views Java's buffers where they lie, and copies results into buffers from Java's pool."""
+
+    def __init__(self, endpoint: Endpoint, jpype: Any) -> None:
+        self._endpoint = endpoint
+        self._message = jpype.JClass("dev.trainbridge.internal.bridge.Message")
+        self._pool = jpype.JClass("dev.trainbridge.internal.bridge.Buffers")
+
+    def call(self, request: Any) -> Any:
+        # Held until the reply, since a view alone does not keep Java from freeing a buffer.
+        buffers = list(request.buffers())
+        status, header, arrays = self._endpoint.serve(
+            str(request.operation()), str(request.header()), [memoryview(b) for b in buffers]
+        )
+        results = [self._pool.acquire(array.nbytes) for array in arrays]
+        for result, array in zip(results, arrays, strict=True):
+            memoryview(result).cast("B")[: array.nbytes] = array.reshape(-1).view("uint8").data
+        return self._message(status, header, results)
+
+
+def _prepare_to_exit(endpoint: Endpoint) -> None:
+    """Run as a shutdown hook of the JVM, beside the program's own, which may still be training."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):
+        # The JVM ends with exit(), whose handlers would destroy an engine under its busy threads.
+        # The newest handler runs first, so this one leaves at once, with the same status.
+        libc.on_exit(libc._exit, None)
+    else:
+        endpoint.close()

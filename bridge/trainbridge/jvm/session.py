@@ -1,0 +1,137 @@
+"""A trainer whose model, loss and metrics are graphs that Java has traced."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from trainbridge import engines, optimizers
+from trainbridge.batch import Batch, shard_sizes
+from trainbridge.engines.operations import Tensor
+from trainbridge.jvm.graph import Graph
+from trainbridge.totals import Totals
+from trainbridge.trainer import Trainer
+from trainbridge.trees import Array
+
+_MOST_GRAPHS = 128
+
+
+class UntracedError(Exception):
+    """Java must trace these shards, and then ask again."""
+
+    def __init__(self, shards: list[dict[str, Any]]) -> None:
+        self.shards = shards
+
+
+class Session(Trainer):
+    """A graph takes the data and the labels, and gives each score's sum and weight, loss first.
+
+    Java calls one session from one thread at a time.
+    """
+
+    def __init__(self, request: dict[str, Any], weights: Sequence[Array]) -> None:
+        self._engine = engines.by_name(request["engine"])
+        self._shapes = [weight.shape for weight in weights]
+        self._graphs: OrderedDict[str, Graph] = OrderedDict()
+        self._graphs_by_rows: dict[int, Graph] = {}
+        self._trainable = [True] * len(weights)
+        self._rate = 0.0
+        self._model = self._engine.functional_model(self._forward, weights)
+        self._score_names = ["loss", *map(str, range(1, request["scores"]))]
+        scores = {name: partial(_score, index) for index, name in enumerate(self._score_names)}
+        optimizer = getattr(optimizers, request["optimizer"])
+        super().__init__(
+            self._model,
+            scores.pop("loss"),
+            optimizer(lambda _: self._rate, **request["settings"]),
+            request["devices"],
+            scores,
+            seed=request["seed"],
+            **request["options"],
+        )
+
+    def add_graph(self, key: str, description: dict[str, Any], constants: Sequence[Array]) -> None:
+        self._graphs[key] = Graph(self._engine.operations, description, constants)
+        if len(self._graphs) > _MOST_GRAPHS:
+            self._graphs.popitem(last=False)
+
+    def train_arrays(self, request: dict[str, Any], arrays: Sequence[Array]) -> None:
+        batch = self._ready_batch("train", request, arrays, self._group.least_training_rows)
+        if request["trainable"] != self._trainable:
+            self._workers.run_on_first(partial(self._model.set_trainable, request["trainable"]))
+            self._trainable = request["trainable"]
+        self._train_batch(batch)
+
+    def step_at(self, rate: float) -> list[Any]:
+        self._rate = rate
+        return self._listed(self._step()[0])
+
+    def pending(self) -> list[Any]:
+        return self._listed(self._pending_totals())
+
+    def validate_arrays(self, request: dict[str, Any], arrays: Sequence[Array]) -> list[Any]:
+        return self._listed(self._evaluate_batch(self._ready_batch("validate", request, arrays, 1)))
+
+    def predict_arrays(self, request: dict[str, Any], arrays: Sequence[Array]) -> list[Array]:
+        batch = self._ready_batch("predict", request, arrays, 1)
+        graphs = self._graphs_by_rows
+        by_rows = all(node.shape[:1] == [rows] for rows in graphs for node in graphs[rows].outputs)
+        if not by_rows:  # Outputs that cannot be joined come whole from one device.
+            batch = self._ready_batch("predict", request, arrays, batch.rows)
+        outputs = self._predict(batch, least_rows=1 if by_rows else batch.rows)
+        nodes = next(iter(self._graphs_by_rows.values())).outputs
+        return [
+            np.asarray(output, node.dtype).reshape(output.shape if by_rows else node.shape)
+            for output, node in zip(outputs, nodes, strict=True)
+        ]
+
+    def weights(self) -> list[Array]:
+        state = self.state_dict()
+        return [state[f"p{index}"].reshape(shape) for index, shape in enumerate(self._shapes)]
+
+    def finish(self) -> list[Array]:
+        """Close, and return the last weights."""
+        try:
+            self._drop_pending_step()
+            return self.weights()
+        finally:
+            self.close()
+            # The model refers back to this session, and that cycle must not hold its memory.
+            del self._model
+            self._graphs.clear()
+
+    def _forward(
+        self, parameters: Sequence[Tensor], inputs: Sequence[Tensor]
+    ) -> tuple[Tensor, ...]:
+        return self._graphs_by_rows[inputs[0].shape[0]](parameters, inputs)
+
+    def _ready_batch(
+        self, mode: str, request: dict[str, Any], arrays: Sequence[Array], least_rows: int
+    ) -> Batch:
+        """Check a batch, and find the graph for each size of shard that it will be cut into."""
+        inputs = request["inputs"]
+        rows = Batch.of(tuple(arrays[:inputs]), tuple(arrays[inputs:])).rows
+        layout = (
+            f"{mode} {inputs} {request['names']} {[(a.dtype.char, a.shape[1:]) for a in arrays]}"
+        )
+        sizes = shard_sizes(rows, len(self._devices), least_rows)
+        keys = {size: f"{layout} {size}" for size in sizes}
+        for key in self._graphs.keys() & keys.values():
+            self._graphs.move_to_end(key)
+        missing = [
+            {"rows": size, "key": key} for size, key in keys.items() if key not in self._graphs
+        ]
+        if missing:
+            raise UntracedError(missing)
+        self._graphs_by_rows = {size: self._graphs[key] for size, key in keys.items()}
+        self._graphs_by_rows[sizes[0]].check(arrays)
+        return Batch(tuple(arrays), None, rows)
+
+    def _listed(self, totals: Totals) -> list[Any]:
+        return [(totals[name].sum, totals[name].weight) for name in self._score_names if totals]
+
+
+def _score(index: int, outputs: tuple[Tensor, ...], _labels: None) -> tuple[Tensor, Tensor]:
+    return outputs[2 * index], outputs[2 * index + 1]

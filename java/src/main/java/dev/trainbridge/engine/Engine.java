@@ -1,0 +1,78 @@
+package dev.trainbridge.engine;
+
+import dev.trainbridge.Device;
+import dev.trainbridge.internal.array.Manager;
+import dev.trainbridge.internal.array.Randomness;
+import dev.trainbridge.internal.bridge.Bridge;
+import dev.trainbridge.ndarray.NDManager;
+import java.util.List;
+import java.util.Map;
+import java.util.stream.IntStream;
+
+/** PyTorch or MXNet. Thread-safe. */
+public final class Engine {
+    private static final List<Engine> ENGINES = List.of(new Engine("PyTorch"), new Engine("MXNet"));
+
+    private final String name;
+
+    private Engine(String name) {
+        this.name = name;
+    }
+
+    /** Returns the engine that the property {@code trainbridge.engine} names, else PyTorch. */
+    public static Engine getInstance() {
+        return getEngine(System.getProperty("trainbridge.engine", "PyTorch"));
+    }
+
+    /** Returns "PyTorch" or "MXNet". It is loaded when first used. */
+    public static Engine getEngine(String engineName) {
+        for (Engine engine : ENGINES) {
+            if (engine.name.equalsIgnoreCase(engineName)) {
+                return engine;
+            }
+        }
+        throw new EngineException(
+                "There is no engine called \"" + engineName + "\". Use \"PyTorch\" or \"MXNet\".");
+    }
+
+    public String getEngineName() {
+        return name;
+    }
+
+    public int getGpuCount() {
+        return (int) Bridge.call("gpus", Map.of("engine", name)).number("count");
+    }
+
+    /** Returns every visible GPU, else the CPU. */
+    public Device[] getDevices() {
+        return getDevices(Integer.MAX_VALUE);
+    }
+
+    /** Returns at most this many GPUs, or the CPU where that leaves none. */
+    public Device[] getDevices(int maxGpus) {
+        int count = Math.min(maxGpus, getGpuCount());
+        return count <= 0
+                ? new Device[] {Device.cpu()}
+                : IntStream.range(0, count).mapToObj(Device::gpu).toArray(Device[]::new);
+    }
+
+    public Device defaultDevice() {
+        return getDevices(1)[0];
+    }
+
+    /**
+     * Fixes initial weights, random arrays, shuffling and dropout from here on, for both engines.
+     */
+    public void setRandomSeed(int seed) {
+        Randomness.seed(seed);
+    }
+
+    public NDManager newBaseManager() {
+        return new Manager(this, null);
+    }
+
+    @Override
+    public String toString() {
+        return name;
+    }
+}

@@ -1,0 +1,23 @@
+package dev.trainbridge.internal;
+
+/** Checks on what builders are given. */
+public final class Settings {
+    private Settings() {}
+
+    /** Returns a count that must be at least 1. */
+    public static long positive(String setter, long value) {
+        if (value < 1) {
+            throw new IllegalArgumentException(
+                    "Call " + setter + " with a number of at least 1. It has " + value + ".");
+        }
+        return value;
+    }
+
+    /** Returns a setting that has no default. */
+    public static <T> T required(String setter, T value) {
+        if (value == null) {
+            throw new IllegalArgumentException("Call " + setter + " before build.");
+        }
+        return value;
+    }
+}

@@ -1,0 +1,150 @@
+package dev.trainbridge.internal.array;
+
+import dev.trainbridge.engine.DataException;
+import dev.trainbridge.internal.bridge.Bridge;
+import dev.trainbridge.ndarray.NDArray;
+import dev.trainbridge.ndarray.NDManager;
+import dev.trainbridge.ndarray.types.DataType;
+import dev.trainbridge.ndarray.types.Shape;
+import java.nio.Buffer;
+import java.nio.ByteBuffer;
+import java.nio.DoubleBuffer;
+import java.nio.FloatBuffer;
+import java.nio.IntBuffer;
+import java.nio.LongBuffer;
+import java.util.Map;
+import java.util.SplittableRandom;
+import java.util.function.BiFunction;
+import java.util.function.IntToDoubleFunction;
+import java.util.stream.IntStream;
+
+/** Making host arrays from Java's values. */
+public final class Creation {
+    private Creation() {}
+
+    /** Returns the type of a buffer's elements. */
+    public static DataType typeOf(Buffer data) {
+        if (data instanceof FloatBuffer) {
+            return DataType.FLOAT32;
+        } else if (data instanceof DoubleBuffer) {
+            return DataType.FLOAT64;
+        } else if (data instanceof IntBuffer) {
+            return DataType.INT32;
+        } else if (data instanceof LongBuffer) {
+            return DataType.INT64;
+        } else if (data instanceof ByteBuffer) {
+            return DataType.INT8;
+        }
+        throw new IllegalArgumentException(
+                "Arrays cannot be made from this kind of buffer. Use floats, doubles, ints, longs"
+                    + " or bytes.");
+    }
+
+    /** Copies a buffer's remaining elements, and leaves its position alone. */
+    public static NDArray copyOf(NDManager manager, Buffer data, Shape shape, DataType type) {
+        Buffer elements = data instanceof ByteBuffer raw ? elementsOf(raw, type) : data.duplicate();
+        if (!(elements instanceof ByteBuffer) && typeOf(elements) != type) {
+            throw new IllegalArgumentException(
+                    "The buffer holds "
+                            + typeOf(elements)
+                            + ", not "
+                            + type
+                            + ". Create the array as it is, then call toType.");
+        }
+        HostArray array =
+                HostArray.allocate(manager, requireSize(shape, elements.remaining()), type);
+        ByteBuffer target = array.bytes();
+        switch (type) {
+            case FLOAT32 -> target.asFloatBuffer().put((FloatBuffer) elements);
+            case FLOAT64 -> target.asDoubleBuffer().put((DoubleBuffer) elements);
+            case INT32 -> target.asIntBuffer().put((IntBuffer) elements);
+            case INT64 -> target.asLongBuffer().put((LongBuffer) elements);
+            default -> target.put((ByteBuffer) elements);
+        }
+        return array;
+    }
+
+    /** Stacks the rows of a two-dimensional Java array. */
+    public static NDArray fromRows(
+            NDManager manager, int count, BiFunction<NDManager, Integer, NDArray> row) {
+        if (count == 0) {
+            throw new DataException(
+                    "The array has no rows, so it has no shape. Pass at least one row.");
+        }
+        try (NDManager scratch = manager.newSubManager()) {
+            return Copies.stack(
+                    IntStream.range(0, count).mapToObj(i -> row.apply(scratch, i)).toList(),
+                    manager);
+        }
+    }
+
+    /** Fills an array from each element's position. */
+    public static NDArray computed(
+            NDManager manager, Shape shape, DataType type, IntToDoubleFunction element) {
+        HostArray array = HostArray.allocate(manager, shape, type);
+        ByteBuffer target = array.bytes();
+        for (int i = 0; target.hasRemaining(); i++) {
+            double value = element.applyAsDouble(i);
+            switch (type) {
+                case FLOAT32 -> target.putFloat((float) value);
+                case FLOAT64 -> target.putDouble(value);
+                case INT32 -> target.putInt((int) value);
+                case INT64 -> target.putLong((long) value);
+                case BOOLEAN -> target.put((byte) (value == 0 ? 0 : 1));
+                default -> target.put((byte) (int) value);
+            }
+        }
+        return array;
+    }
+
+    /** Draws {@code offset + scale * x}, for a standard normal or uniform x. */
+    public static NDArray random(
+            NDManager manager,
+            boolean normal,
+            double offset,
+            double scale,
+            Shape shape,
+            DataType type) {
+        Trace trace = Trace.current();
+        if (trace != null) {
+            // As a constant, it would be the same noise on every batch.
+            DataType real = type.isFloating() ? type : DataType.FLOAT32;
+            Map<String, ?> attributes =
+                    Map.of("shape", shape.getShape(), "dtype", Bridge.typeName(real));
+            return trace.record(normal ? "normal" : "uniform", shape, real, attributes)
+                    .mul(scale)
+                    .add(offset)
+                    .toType(type, false);
+        }
+        SplittableRandom random = Randomness.stream();
+        return computed(
+                manager,
+                shape,
+                type,
+                i -> offset + scale * (normal ? random.nextGaussian() : random.nextDouble()));
+    }
+
+    /** Returns the shape, if it holds exactly this many elements. */
+    public static Shape requireSize(Shape shape, long elements) {
+        if (shape.size() != elements) {
+            throw new DataException(
+                    elements
+                            + " values do not fit the shape "
+                            + shape
+                            + ", which holds "
+                            + shape.size()
+                            + ". Mend the data or the shape.");
+        }
+        return shape;
+    }
+
+    private static Buffer elementsOf(ByteBuffer raw, DataType type) {
+        return switch (type) {
+            case FLOAT32 -> raw.asFloatBuffer();
+            case FLOAT64 -> raw.asDoubleBuffer();
+            case INT32 -> raw.asIntBuffer();
+            case INT64 -> raw.asLongBuffer();
+            default -> raw.duplicate();
+        };
+    }
+}

@@ -1,0 +1,82 @@
+package dev.trainbridge.internal.array;
+
+import dev.trainbridge.engine.Engine;
+import dev.trainbridge.ndarray.NDManager;
+import java.util.ArrayList;
+import java.util.Collections;
+import java.util.LinkedHashSet;
+import java.util.List;
+import java.util.Set;
+
+/** The tree of owners behind {@link NDManager}. */
+public final class Manager implements NDManager {
+    private final Engine engine;
+    private final Manager parent;
+    private final Set<Resource> resources = new LinkedHashSet<>();
+    private final Resource asChild = this::close;
+    private volatile boolean open = true;
+
+    /** Something that closes with its manager. */
+    public interface Resource {
+        void close();
+    }
+
+    /** Makes a root manager if the parent is null. */
+    public Manager(Engine engine, Manager parent) {
+        this.engine = engine;
+        this.parent = parent;
+    }
+
+    @Override
+    public Manager newSubManager() {
+        Manager child = new Manager(engine, this);
+        own(child.asChild);
+        return child;
+    }
+
+    /** Closes the resource when this manager closes. */
+    public synchronized void own(Resource resource) {
+        if (!open) {
+            throw new IllegalStateException(
+                    "This NDManager is closed, or the model, trainer or batch that it belongs to"
+                        + " is. Use one that is still open.");
+        }
+        resources.add(resource);
+    }
+
+    /** Undoes {@link #own}. */
+    public synchronized void disown(Resource resource) {
+        resources.remove(resource);
+    }
+
+    @Override
+    public NDManager getParentManager() {
+        return parent;
+    }
+
+    @Override
+    public Engine getEngine() {
+        return engine;
+    }
+
+    @Override
+    public boolean isOpen() {
+        return open;
+    }
+
+    @Override
+    public void close() {
+        List<Resource> owned;
+        synchronized (this) {
+            open = false;
+            owned = new ArrayList<>(resources);
+            resources.clear();
+        }
+        // Newest first, so that a trainer goes before the weights that it writes back to.
+        Collections.reverse(owned);
+        owned.forEach(Resource::close);
+        if (parent != null) {
+            parent.disown(asChild);
+        }
+    }
+}

@@ -1,0 +1,76 @@
+package dev.trainbridge.internal.array;
+
+import dev.trainbridge.ndarray.NDArray;
+import dev.trainbridge.ndarray.types.DataType;
+import dev.trainbridge.ndarray.types.Shape;
+import java.nio.ByteBuffer;
+import java.util.Arrays;
+import java.util.List;
+import java.util.Objects;
+
+/** Reading host arrays into Java's values. */
+public final class Values {
+    private Values() {}
+
+    /** Returns the bytes of an array that must have one of these types. */
+    public static ByteBuffer bytesOf(NDArray array, DataType... types) {
+        HostArray host = HostArray.of(array);
+        if (!List.of(types).contains(array.getDataType())) {
+            throw new IllegalStateException(
+                    "The array holds "
+                            + array.getDataType()
+                            + ", not "
+                            + types[0]
+                            + ". Convert it first with toType(DataType."
+                            + types[0].name()
+                            + ", false).");
+        }
+        return host.bytes();
+    }
+
+    /** Returns all the elements, boxed. */
+    public static Number[] numbers(NDArray array) {
+        ByteBuffer bytes = HostArray.of(array).bytes();
+        Number[] numbers = new Number[(int) array.size()];
+        for (int i = 0; i < numbers.length; i++) {
+            numbers[i] = next(bytes, array.getDataType());
+        }
+        return numbers;
+    }
+
+    /** Returns the element at these indices, or with none the only element. */
+    public static Number at(NDArray array, long... indices) {
+        ByteBuffer bytes = HostArray.of(array).bytes();
+        Shape shape = array.getShape();
+        if (indices.length > shape.dimension() || shape.slice(indices.length).size() != 1) {
+            throw new IllegalArgumentException(
+                    "The indices "
+                            + Arrays.toString(indices)
+                            + " do not pick one element of "
+                            + shape
+                            + ". Give one index for each axis.");
+        }
+        long offset = 0;
+        for (int axis = 0; axis < indices.length; axis++) {
+            long size = shape.get(axis);
+            offset =
+                    offset * size
+                            + Objects.checkIndex(
+                                    indices[axis] < 0 ? indices[axis] + size : indices[axis], size);
+        }
+        return next(
+                bytes.position((int) offset * array.getDataType().getNumOfBytes()),
+                array.getDataType());
+    }
+
+    private static Number next(ByteBuffer bytes, DataType type) {
+        return switch (type) {
+            case FLOAT32 -> Float.valueOf(bytes.getFloat());
+            case FLOAT64 -> Double.valueOf(bytes.getDouble());
+            case INT32 -> Integer.valueOf(bytes.getInt());
+            case INT64 -> Long.valueOf(bytes.getLong());
+            case UINT8 -> Integer.valueOf(Byte.toUnsignedInt(bytes.get()));
+            default -> Byte.valueOf(bytes.get());
+        };
+    }
+}

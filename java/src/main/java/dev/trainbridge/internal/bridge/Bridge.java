@@ -1,0 +1,123 @@
+package dev.trainbridge.internal.bridge;
+
+import dev.trainbridge.engine.DataException;
+import dev.trainbridge.engine.DeviceException;
+import dev.trainbridge.engine.EngineException;
+import dev.trainbridge.engine.GradientException;
+import dev.trainbridge.engine.WorkerException;
+import dev.trainbridge.ndarray.types.DataType;
+import dev.trainbridge.ndarray.types.Shape;
+import java.io.IOException;
+import java.io.InputStream;
+import java.io.UncheckedIOException;
+import java.nio.ByteBuffer;
+import java.nio.charset.StandardCharsets;
+import java.util.ArrayList;
+import java.util.HashMap;
+import java.util.List;
+import java.util.Locale;
+import java.util.Map;
+
+/** Java's end of the one interface to Python. Thread-safe. */
+public final class Bridge {
+    private static volatile Transport transport;
+
+    private Bridge() {}
+
+    /** Connects, after Python has confirmed that it is of this jar's version. */
+    public static void connect(Transport candidate) {
+        call(candidate, "hello", Map.of("version", version()), List.of());
+        transport = candidate;
+    }
+
+    /** Sends a request without arrays. */
+    public static Reply call(String operation, Map<String, ?> header) {
+        return call(operation, header, List.of());
+    }
+
+    /** Sends a request, and throws Python's error, if any, as the exception of its kind. */
+    public static Reply call(String operation, Map<String, ?> header, List<Payload> arrays) {
+        if (transport == null) {
+            throw new EngineException(
+                    "No engine is connected to this JVM. Start the program with \"trainbridge"
+                        + " java\" in place of \"java\".");
+        }
+        return call(transport, operation, header, arrays);
+    }
+
+    private static Reply call(
+            Transport through, String operation, Map<String, ?> header, List<Payload> arrays) {
+        Map<String, Object> request = new HashMap<>(header);
+        List<Object> layouts = new ArrayList<>();
+        ByteBuffer[] buffers = new ByteBuffer[arrays.size()];
+        for (int i = 0; i < buffers.length; i++) {
+            Payload array = arrays.get(i);
+            layouts.add(List.of(typeName(array.type()), array.shape().getShape()));
+            buffers[i] = array.buffer();
+        }
+        request.put("arrays", layouts);
+        Message reply = through.call(new Message(operation, Json.write(request), buffers));
+        Map<?, ?> answer = (Map<?, ?>) Json.read(reply.header());
+        if (reply.operation().equals("error")) {
+            throw exceptionFor(answer);
+        }
+        List<Payload> results = new ArrayList<>();
+        for (Object layout : (List<?>) answer.get("arrays")) {
+            List<?> parts = (List<?>) layout;
+            results.add(
+                    new Payload(
+                            reply.buffers()[results.size()],
+                            shapeOf(parts.get(1)),
+                            typeOf(parts.get(0))));
+        }
+        return new Reply(answer, results);
+    }
+
+    /** Returns NumPy's name for a type. */
+    public static String typeName(DataType type) {
+        return type == DataType.BOOLEAN ? "bool" : type.toString();
+    }
+
+    /** Reads NumPy's name for a type. */
+    public static DataType typeOf(Object name) {
+        return name.equals("bool")
+                ? DataType.BOOLEAN
+                : DataType.valueOf(name.toString().toUpperCase(Locale.ROOT));
+    }
+
+    /** Reads a shape from a JSON list. */
+    public static Shape shapeOf(Object sizes) {
+        return new Shape(((List<?>) sizes).stream().mapToLong(size -> (Long) size).toArray());
+    }
+
+    private static RuntimeException exceptionFor(Map<?, ?> error) {
+        String message = (String) error.get("message");
+        Throwable cause = new PythonError((String) error.get("traceback"));
+        return switch ((String) error.get("kind")) {
+            case "DataError" -> new DataException(message, cause);
+            case "DeviceError" -> new DeviceException(message, cause);
+            case "GradientError" -> new GradientException(message, cause);
+            case "WorkerError" -> new WorkerException(message, cause);
+            default -> new EngineException(message, cause);
+        };
+    }
+
+    private static String version() {
+        try (InputStream stamp = Bridge.class.getResourceAsStream("version.txt")) {
+            return stamp == null
+                    ? "unknown"
+                    : new String(stamp.readAllBytes(), StandardCharsets.UTF_8).strip();
+        } catch (IOException e) {
+            throw new UncheckedIOException(e);
+        }
+    }
+
+    /** Shows Python's traceback under "Caused by". */
+    private static final class PythonError extends Exception {
+        private static final long serialVersionUID = 1L;
+
+        PythonError(String traceback) {
+            super(traceback, null, false, false);
+        }
+    }
+}

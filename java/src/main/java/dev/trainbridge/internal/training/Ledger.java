@@ -1,0 +1,60 @@
+package dev.trainbridge.internal.training;
+
+import dev.trainbridge.ndarray.NDList;
+import java.util.Map;
+import java.util.concurrent.ConcurrentHashMap;
+import java.util.function.BiFunction;
+
+/** An evaluator's running totals, by key. Thread-safe. */
+public final class Ledger {
+    private final Map<String, Total> totals = new ConcurrentHashMap<>();
+    private final BiFunction<NDList, NDList, Score> scorer;
+    private volatile Runnable catchUp = () -> {};
+
+    /** The scorer takes labels and predictions. */
+    public Ledger(BiFunction<NDList, NDList, Score> scorer) {
+        this.scorer = scorer;
+    }
+
+    /** Scores labels and predictions, which may be traced. */
+    public Score score(NDList labels, NDList predictions) {
+        return scorer.apply(labels, predictions);
+    }
+
+    /**
+     * Sets what fetches the totals that are still on the devices, when someone looks before the
+     * step.
+     */
+    void setCatchUp(Runnable catchUp) {
+        this.catchUp = catchUp;
+    }
+
+    /** Opens a key, or empties it. */
+    public void reset(String key) {
+        catchUp.run();
+        totals.put(key, Total.NONE);
+    }
+
+    /** Adds to a key, if it is open. */
+    public void add(String key, Total total) {
+        totals.computeIfPresent(key, (unused, sofar) -> sofar.plus(total, 1));
+    }
+
+    /** Replaces what a key holds, if it is open. */
+    void replace(String key, Total total) {
+        totals.replace(key, total);
+    }
+
+    /** Returns a key's mean. */
+    public float value(String key) {
+        catchUp.run();
+        Total total = totals.get(key);
+        if (total == null) {
+            throw new IllegalArgumentException(
+                    "There is no accumulator \""
+                            + key
+                            + "\". Add it, or train with TrainingListener.Defaults.basic().");
+        }
+        return total.value();
+    }
+}

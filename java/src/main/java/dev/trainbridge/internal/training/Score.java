@@ -1,0 +1,10 @@
+package dev.trainbridge.internal.training;
+
+import dev.trainbridge.ndarray.NDArray;
+
+/**
+ * A shard's part in a loss or a metric.
+ *
+ * @param weight what the sums are divided by: a number, an array, or null for a plain sum
+ */
+public record Score(NDArray sum, Object weight) {}

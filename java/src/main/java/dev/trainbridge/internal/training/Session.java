@@ -1,0 +1,248 @@
+package dev.trainbridge.internal.training;
+
+import dev.trainbridge.Device;
+import dev.trainbridge.Model;
+import dev.trainbridge.engine.DataException;
+import dev.trainbridge.engine.GradientException;
+import dev.trainbridge.engine.WorkerException;
+import dev.trainbridge.internal.array.HostArray;
+import dev.trainbridge.internal.array.Manager;
+import dev.trainbridge.internal.array.Randomness;
+import dev.trainbridge.internal.bridge.Bridge;
+import dev.trainbridge.internal.bridge.Payload;
+import dev.trainbridge.internal.bridge.Reply;
+import dev.trainbridge.ndarray.NDList;
+import dev.trainbridge.ndarray.types.Shape;
+import dev.trainbridge.training.evaluator.Evaluator;
+import dev.trainbridge.training.tracker.Tracker;
+import java.util.Arrays;
+import java.util.HashMap;
+import java.util.List;
+import java.util.Locale;
+import java.util.Map;
+import java.util.Objects;
+import java.util.stream.Stream;
+
+/** One Python trainer, driven from Java. Calls from several threads take turns. */
+public final class Session implements HostArray.Keeper, Manager.Resource {
+    private final Model model;
+    private final Map<String, Object> settings;
+    private final List<Evaluator> evaluators;
+    private final Scoreboard scoreboard;
+    private final Tracker rate;
+    private Weights weights;
+    private Tracer tracer;
+    private long handle;
+    private int steps;
+    private int skippedSteps;
+    private boolean hostIsStale;
+    private String endedBecause;
+
+    /**
+     * Checks the devices. The Python trainer is made once the weights have shapes.
+     *
+     * @param evaluators the loss, then whatever else is to be measured
+     * @param options keyword arguments of the Python trainer
+     */
+    public Session(
+            Model model,
+            Device[] devices,
+            UpdateRule rule,
+            List<Evaluator> evaluators,
+            Map<String, ?> options) {
+        this.model = model;
+        this.evaluators = evaluators;
+        rate = rule.rate();
+        settings = new HashMap<>();
+        settings.put("engine", model.getNDManager().getEngine().getEngineName());
+        settings.put("devices", Stream.of(devices).map(Device::toString).toList());
+        Bridge.call("devices", settings);
+        settings.putAll(
+                Map.of(
+                        "optimizer",
+                        rule.name(),
+                        "settings",
+                        rule.settings(),
+                        "scores",
+                        evaluators.size(),
+                        "options",
+                        options));
+        scoreboard = new Scoreboard(evaluators, this::catchUp);
+    }
+
+    /** Draws the weights that the block lacks, and puts them all on the devices. */
+    public synchronized void initialize(Shape... shapes) {
+        requireOpen();
+        if (weights == null) {
+            model.getBlock().initialize(model.getNDManager(), model.getDataType(), shapes);
+            start();
+        }
+    }
+
+    /** Runs forward and backward on every device, and returns when all have ended. */
+    public synchronized void train(NDList data, NDList labels) {
+        try {
+            run(Tracer.Mode.TRAIN, data, labels);
+        } catch (WorkerException | DataException e) {
+            if (weights != null
+                    && Bridge.call("pending", Map.of("handle", handle)).list("totals").isEmpty()) {
+                scoreboard.endStep();
+            }
+            throw e;
+        }
+        scoreboard.batchTrained();
+        hostIsStale = true; // Batch statistics move before any step.
+    }
+
+    /** Checks the gradients, and updates the weights. */
+    public synchronized void step() {
+        requireOpen();
+        if (weights == null) {
+            throw new GradientException(
+                    "step() found no finished backward pass. Train on a batch first.", null);
+        }
+        Map<String, ?> request = Map.of("handle", handle, "rate", rate.getNewValue(steps + 1));
+        try {
+            hostIsStale = true;
+            Reply reply = Bridge.call("step", request);
+            if (reply.number("steps") > steps) {
+                steps++;
+                scoreboard.creditTraining(reply);
+            } else {
+                skippedSteps++;
+            }
+        } finally {
+            scoreboard.endStep();
+        }
+    }
+
+    /** Credits the evaluators with a batch, and trains nothing. */
+    public synchronized void validate(NDList data, NDList labels) {
+        scoreboard.creditValidation(run(Tracer.Mode.VALIDATE, data, labels));
+    }
+
+    /** Returns the block's outputs, which belong to the first input's manager. */
+    public synchronized NDList predict(NDList data) {
+        NDList outputs = new NDList();
+        Reply reply = run(Tracer.Mode.PREDICT, data, new NDList());
+        reply.arrays().forEach(array -> outputs.add(HostArray.adopt(data.getManager(), array)));
+        return outputs;
+    }
+
+    public synchronized int skippedSteps() {
+        return skippedSteps;
+    }
+
+    @Override
+    public synchronized void refresh() {
+        if (hostIsStale) {
+            weights.receive(Bridge.call("weights", Map.of("handle", handle)).arrays());
+            hostIsStale = false;
+        }
+    }
+
+    @Override
+    public void handOver() {
+        end("Its block has been cleared, or taken over by a newer trainer. Use the newer one.");
+    }
+
+    @Override
+    public void close() {
+        end("It is closed, or its model is. Make a new trainer; an open model keeps its weights.");
+    }
+
+    private synchronized void end(String reason) {
+        if (endedBecause != null) {
+            return;
+        }
+        endedBecause = reason;
+        if (weights != null) {
+            try {
+                catchUp();
+                Reply last = Bridge.call("close", Map.of("handle", handle));
+                weights.receive(last.arrays());
+            } finally {
+                hostIsStale = false;
+                weights.setKeeper(null);
+                scoreboard.endStep();
+            }
+        }
+    }
+
+    private void start() {
+        Weights taken = new Weights(model.getBlock());
+        Map<String, Object> request = new HashMap<>(settings);
+        request.putAll(Map.of("seed", Randomness.stream().nextInt(Integer.MAX_VALUE)));
+        handle = Bridge.call("open", request, taken.payloads()).number("handle");
+        weights = taken;
+        weights.setKeeper(this);
+        tracer = new Tracer(model.getBlock(), model.getNDManager(), weights.arrays(), evaluators);
+    }
+
+    private Reply run(Tracer.Mode mode, NDList data, NDList labels) {
+        requireOpen();
+        NDList arrays = new NDList(data).addAll(labels);
+        List<Payload> payloads =
+                arrays.stream().map(array -> HostArray.of(array).payload()).toList();
+        if (data.isEmpty() || arrays.stream().anyMatch(array -> array.getShape().isScalar())) {
+            throw new DataException(
+                    "A batch needs data, and each of its arrays a first axis of rows. It has "
+                            + Arrays.toString(arrays.getShapes())
+                            + ".");
+        }
+        if (weights == null && model.getBlock().isInitialized()) {
+            start();
+        }
+        initialize(data.getShapes());
+        List<String> names =
+                arrays.stream().map(array -> Objects.toString(array.getName(), "")).toList();
+        Map<String, ?> request =
+                Map.of(
+                        "handle",
+                        handle,
+                        "inputs",
+                        data.size(),
+                        "names",
+                        names,
+                        "trainable",
+                        weights.trainable());
+        String operation = mode.name().toLowerCase(Locale.ROOT);
+        // Python alone knows how it will cut the batch, so it asks for the graphs that it lacks.
+        Reply reply = Bridge.call(operation, request, payloads);
+        while (!reply.list("untraced").isEmpty()) {
+            for (Object wanted : reply.list("untraced")) {
+                Map<?, ?> shard = (Map<?, ?>) wanted;
+                tracer.trace(
+                        mode,
+                        data,
+                        labels,
+                        (Long) shard.get("rows"),
+                        (graph, constants) ->
+                                Bridge.call(
+                                        "graph",
+                                        Map.of(
+                                                "handle",
+                                                handle,
+                                                "key",
+                                                shard.get("key"),
+                                                "graph",
+                                                graph),
+                                        constants));
+            }
+            reply = Bridge.call(operation, request, payloads);
+        }
+        return reply;
+    }
+
+    private synchronized void catchUp() {
+        if (scoreboard.hasUnread()) {
+            scoreboard.creditTraining(Bridge.call("pending", Map.of("handle", handle)));
+        }
+    }
+
+    private void requireOpen() {
+        if (endedBecause != null) {
+            throw new IllegalStateException("This trainer cannot be used. " + endedBecause);
+        }
+    }
+}

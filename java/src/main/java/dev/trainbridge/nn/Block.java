@@ -1,0 +1,65 @@
+package dev.trainbridge.nn;
+
+import dev.trainbridge.ndarray.NDList;
+import dev.trainbridge.ndarray.NDManager;
+import dev.trainbridge.ndarray.types.DataType;
+import dev.trainbridge.ndarray.types.Shape;
+import dev.trainbridge.training.ParameterStore;
+import dev.trainbridge.training.initializer.Initializer;
+import dev.trainbridge.util.PairList;
+import java.util.function.Predicate;
+
+/**
+ * A layer or a network.
+ *
+ * <p>A trainer traces {@link #forward}: it runs once per input shape and mode, on arrays without
+ * values, and the devices replay what it did. Java code in a block does not run on every batch.
+ */
+public interface Block {
+    default NDList forward(ParameterStore parameterStore, NDList inputs, boolean training) {
+        return forward(parameterStore, inputs, training, null);
+    }
+
+    NDList forward(
+            ParameterStore parameterStore,
+            NDList inputs,
+            boolean training,
+            PairList<String, Object> params);
+
+    /** Gives shapes and first values to the parameters that have none, the children's included. */
+    void initialize(NDManager manager, DataType dataType, Shape... inputShapes);
+
+    boolean isInitialized();
+
+    Shape[] getOutputShapes(Shape[] inputShapes);
+
+    Shape[] getInputShapes();
+
+    BlockList getChildren();
+
+    ParameterList getDirectParameters();
+
+    /**
+     * Returns its own parameters and its children's, under names such as {@code 01Linear_weight}.
+     */
+    ParameterList getParameters();
+
+    void setInitializer(Initializer initializer, Parameter.Type type);
+
+    void setInitializer(Initializer initializer, String paramName);
+
+    void setInitializer(Initializer initializer, Predicate<Parameter> predicate);
+
+    /** Forgets the weights, so that the next initialization draws new ones. */
+    void clear();
+
+    default void freezeParameters(boolean freeze) {
+        freezeParameters(freeze, parameter -> true);
+    }
+
+    default void freezeParameters(boolean freeze, Predicate<Parameter> pred) {
+        getParameters().values().stream()
+                .filter(pred)
+                .forEach(parameter -> parameter.freeze(freeze));
+    }
+}

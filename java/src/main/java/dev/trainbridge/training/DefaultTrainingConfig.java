@@ -1,0 +1,141 @@
+package dev.trainbridge.training;
+
+import dev.trainbridge.Device;
+import dev.trainbridge.engine.Engine;
+import dev.trainbridge.nn.Parameter;
+import dev.trainbridge.training.evaluator.Evaluator;
+import dev.trainbridge.training.initializer.Initializer;
+import dev.trainbridge.training.listener.TrainingListener;
+import dev.trainbridge.training.loss.Loss;
+import dev.trainbridge.training.optimizer.Optimizer;
+import dev.trainbridge.util.PairList;
+import java.util.ArrayList;
+import java.util.Collection;
+import java.util.Collections;
+import java.util.HashMap;
+import java.util.List;
+import java.util.Map;
+import java.util.concurrent.ExecutorService;
+import java.util.concurrent.ForkJoinPool;
+import java.util.function.Predicate;
+
+/** A loss, with Adam on every GPU or else the CPU unless told otherwise. Not thread-safe. */
+public class DefaultTrainingConfig implements TrainingConfig {
+    private final Loss loss;
+    private final PairList<Initializer, Predicate<Parameter>> initializers = new PairList<>();
+    private final List<Evaluator> evaluators = new ArrayList<>();
+    private final List<TrainingListener> listeners = new ArrayList<>();
+    private final Map<String, Object> options = new HashMap<>();
+    private Optimizer optimizer = Optimizer.adam().build();
+    private Device[] devices;
+    private ExecutorService executorService;
+
+    public DefaultTrainingConfig(Loss loss) {
+        this.loss = loss;
+    }
+
+    public DefaultTrainingConfig optInitializer(Initializer initializer, Parameter.Type type) {
+        return optInitializer(initializer, parameter -> parameter.getType() == type);
+    }
+
+    public DefaultTrainingConfig optInitializer(Initializer initializer, String name) {
+        return optInitializer(initializer, parameter -> parameter.getName().equals(name));
+    }
+
+    /** Sets how the matching parameters start. Where several match, the last one wins. */
+    public DefaultTrainingConfig optInitializer(
+            Initializer initializer, Predicate<Parameter> predicate) {
+        initializers.add(initializer, predicate);
+        return this;
+    }
+
+    public DefaultTrainingConfig optDevices(Device[] devices) {
+        this.devices = devices == null ? null : devices.clone();
+        return this;
+    }
+
+    public DefaultTrainingConfig optOptimizer(Optimizer optimizer) {
+        this.optimizer = optimizer;
+        return this;
+    }
+
+    public DefaultTrainingConfig optExecutorService() {
+        return optExecutorService(ForkJoinPool.commonPool());
+    }
+
+    /** Accepts an executor and offers it to data sets. The device threads are the trainer's own. */
+    public DefaultTrainingConfig optExecutorService(ExecutorService executorService) {
+        this.executorService = executorService;
+        return this;
+    }
+
+    /** Makes all-zero gradients an error on every step, and not only until one has had others. */
+    public DefaultTrainingConfig optStrictGradients(boolean strict) {
+        options.put("strict_gradients", strict);
+        return this;
+    }
+
+    /** Skips and counts a step whose gradients are not finite, in place of throwing. */
+    public DefaultTrainingConfig optSkipNonFinite(boolean skip) {
+        options.put("skip_non_finite", skip);
+        return this;
+    }
+
+    public DefaultTrainingConfig addEvaluator(Evaluator evaluator) {
+        evaluators.add(evaluator);
+        return this;
+    }
+
+    public <T extends Evaluator> DefaultTrainingConfig addEvaluators(Collection<T> evaluators) {
+        this.evaluators.addAll(evaluators);
+        return this;
+    }
+
+    public DefaultTrainingConfig addTrainingListeners(TrainingListener... listeners) {
+        Collections.addAll(this.listeners, listeners);
+        return this;
+    }
+
+    @Override
+    public Device[] getDevices() {
+        return devices == null ? Engine.getInstance().getDevices() : devices.clone();
+    }
+
+    @Override
+    public PairList<Initializer, Predicate<Parameter>> getInitializers() {
+        return initializers;
+    }
+
+    @Override
+    public Optimizer getOptimizer() {
+        return optimizer;
+    }
+
+    @Override
+    public Loss getLossFunction() {
+        return loss;
+    }
+
+    @Override
+    public ExecutorService getExecutorService() {
+        return executorService;
+    }
+
+    @Override
+    public List<Evaluator> getEvaluators() {
+        return evaluators;
+    }
+
+    @Override
+    public List<TrainingListener> getTrainingListeners() {
+        return listeners;
+    }
+
+    boolean namesDevices() {
+        return devices != null;
+    }
+
+    Map<String, Object> options() {
+        return Map.copyOf(options);
+    }
+}

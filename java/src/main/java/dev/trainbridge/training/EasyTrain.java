@@ -1,0 +1,85 @@
+package dev.trainbridge.training;
+
+import dev.trainbridge.engine.DataException;
+import dev.trainbridge.engine.WorkerException;
+import dev.trainbridge.training.dataset.Batch;
+import dev.trainbridge.training.dataset.Dataset;
+import dev.trainbridge.training.listener.TrainingListener;
+import dev.trainbridge.translate.TranslateException;
+import java.io.IOException;
+import java.util.function.Consumer;
+
+/** The training loop, whole or a batch at a time. */
+public final class EasyTrain {
+    private EasyTrain() {}
+
+    /**
+     * Takes one step per batch, and after each epoch evaluates the validation data unless it is
+     * null.
+     */
+    public static void fit(
+            Trainer trainer, int numEpoch, Dataset trainingDataset, Dataset validateDataset)
+            throws IOException, TranslateException {
+        for (int epoch = 0; epoch < numEpoch; epoch++) {
+            forEachBatch(
+                    trainer,
+                    trainingDataset,
+                    batch -> {
+                        trainBatch(trainer, batch);
+                        trainer.step();
+                    });
+            evaluateDataset(trainer, validateDataset);
+            trainer.notifyListeners(listener -> listener.onEpoch(trainer));
+        }
+    }
+
+    /**
+     * Runs forward and backward on every device, and returns when all have ended. Several calls
+     * before one {@link Trainer#step} act as one large batch.
+     *
+     * @throws DataException if the batch does not fit the model or the loss
+     * @throws WorkerException if a device fails, which drops the whole pending step
+     */
+    public static void trainBatch(Trainer trainer, Batch batch) {
+        long begin = System.nanoTime();
+        trainer.session().train(batch.getData(), batch.getLabels());
+        trainer.addMetric("train", begin);
+        trainer.notifyListeners(
+                listener ->
+                        listener.onTrainingBatch(trainer, new TrainingListener.BatchData(batch)));
+    }
+
+    /** Adds a batch to the evaluators' validation accumulators. */
+    public static void validateBatch(Trainer trainer, Batch batch) {
+        long begin = System.nanoTime();
+        trainer.session().validate(batch.getData(), batch.getLabels());
+        trainer.addMetric("validate", begin);
+        trainer.notifyListeners(
+                listener ->
+                        listener.onValidationBatch(trainer, new TrainingListener.BatchData(batch)));
+    }
+
+    /** Validates every batch of a data set, unless it is null. */
+    public static void evaluateDataset(Trainer trainer, Dataset testDataset)
+            throws IOException, TranslateException {
+        if (testDataset != null) {
+            forEachBatch(trainer, testDataset, batch -> validateBatch(trainer, batch));
+        }
+    }
+
+    private static void forEachBatch(Trainer trainer, Dataset dataset, Consumer<Batch> action)
+            throws IOException, TranslateException {
+        boolean empty = true;
+        for (Batch batch : trainer.iterateDataset(dataset)) {
+            empty = false;
+            try (batch) {
+                action.accept(batch);
+            }
+        }
+        if (empty) {
+            throw new DataException(
+                    "The data set gave no batch. Give it rows, and if it drops the last batch, at"
+                        + " least a full one.");
+        }
+    }
+}

@@ -1,0 +1,198 @@
+package dev.trainbridge.training;
+
+import dev.trainbridge.Device;
+import dev.trainbridge.Model;
+import dev.trainbridge.engine.GradientException;
+import dev.trainbridge.internal.array.Manager;
+import dev.trainbridge.internal.training.Access;
+import dev.trainbridge.internal.training.EngineModel;
+import dev.trainbridge.internal.training.Session;
+import dev.trainbridge.metric.Metrics;
+import dev.trainbridge.ndarray.NDList;
+import dev.trainbridge.ndarray.NDManager;
+import dev.trainbridge.ndarray.types.Shape;
+import dev.trainbridge.training.dataset.Batch;
+import dev.trainbridge.training.dataset.Dataset;
+import dev.trainbridge.training.evaluator.Evaluator;
+import dev.trainbridge.training.listener.EpochTrainingListener;
+import dev.trainbridge.training.listener.EvaluatorTrainingListener;
+import dev.trainbridge.training.listener.TrainingListener;
+import dev.trainbridge.training.loss.Loss;
+import dev.trainbridge.translate.TranslateException;
+import java.io.IOException;
+import java.util.List;
+import java.util.Map;
+import java.util.Optional;
+import java.util.concurrent.ExecutorService;
+import java.util.concurrent.atomic.AtomicBoolean;
+import java.util.function.Consumer;
+import java.util.stream.Stream;
+
+/**
+ * Trains a model on several devices, with the update that one device would make.
+ *
+ * <p>Any thread may call it: calls take turns, and share one pending step. After {@link #close}
+ * they throw {@link IllegalStateException}, and the model holds the trained weights.
+ */
+public class Trainer implements AutoCloseable {
+    private final Model model;
+    private final Loss loss;
+    private final Device[] devices;
+    private final List<Evaluator> evaluators;
+    private final List<TrainingListener> listeners;
+    private final ExecutorService executorService;
+    private final Session session;
+    private final Manager manager;
+    private final AtomicBoolean closed = new AtomicBoolean();
+    private volatile Metrics metrics;
+
+    @SuppressWarnings("this-escape") // Listeners are told last, when all is set.
+    public Trainer(Model model, TrainingConfig trainingConfig) {
+        if (model.getBlock() == null || trainingConfig.getLossFunction() == null) {
+            throw new IllegalStateException(
+                    "A trainer needs a block and a loss. Call Model.setBlock, and give the config a"
+                        + " loss.");
+        }
+        this.model = model;
+        loss = trainingConfig.getLossFunction();
+        listeners = List.copyOf(trainingConfig.getTrainingListeners());
+        executorService = trainingConfig.getExecutorService();
+        evaluators =
+                Stream.concat(trainingConfig.getEvaluators().stream(), Stream.of(loss))
+                        .distinct()
+                        .toList();
+        DefaultTrainingConfig ours =
+                trainingConfig instanceof DefaultTrainingConfig config ? config : null;
+        devices =
+                ours == null || ours.namesDevices()
+                        ? trainingConfig.getDevices()
+                        : EngineModel.defaultDevices(model);
+        trainingConfig
+                .getInitializers()
+                .forEach(pair -> model.getBlock().setInitializer(pair.getKey(), pair.getValue()));
+
+        // As in DJL, evaluators are computed only if a listener keeps their accumulators.
+        boolean measured = listeners.stream().anyMatch(EvaluatorTrainingListener.class::isInstance);
+        List<Evaluator> scored =
+                Stream.concat(Stream.of(loss), measured ? evaluators.stream() : Stream.empty())
+                        .distinct()
+                        .toList();
+        session =
+                new Session(
+                        model,
+                        devices,
+                        Access.ruleOf(trainingConfig.getOptimizer()),
+                        scored,
+                        ours == null ? Map.of() : ours.options());
+        manager = (Manager) model.getNDManager().newSubManager();
+        manager.own(session);
+        notifyListeners(listener -> listener.onTrainingBegin(this));
+    }
+
+    /** Draws the weights for inputs of these shapes. Otherwise the first batch does so. */
+    public void initialize(Shape... shapes) {
+        session.initialize(shapes);
+    }
+
+    /** Returns one pass over a data set. Close each batch after use. */
+    public Iterable<Batch> iterateDataset(Dataset dataset) throws IOException, TranslateException {
+        return dataset.getData(manager, executorService);
+    }
+
+    /**
+     * Checks the pending gradients, and updates the weights.
+     *
+     * @throws GradientException if no batch is pending, or the gradients are not finite, or they
+     *     are all zero and always have been
+     */
+    public void step() {
+        long begin = System.nanoTime();
+        session.step();
+        addMetric("step", begin);
+    }
+
+    /** Returns the block's outputs in inference mode, computed on all the devices. */
+    public NDList evaluate(NDList input) {
+        return session.predict(input);
+    }
+
+    /** Returns how many steps {@link DefaultTrainingConfig#optSkipNonFinite} has dropped. */
+    public int getSkippedSteps() {
+        return session.skippedSteps();
+    }
+
+    /** Returns what the epoch and evaluator listeners have recorded. */
+    public TrainingResult getTrainingResult() {
+        TrainingResult result = new TrainingResult();
+        for (TrainingListener listener : listeners) {
+            if (listener instanceof EpochTrainingListener epochs) {
+                result.setEpoch(epochs.getNumEpochs());
+            } else if (listener instanceof EvaluatorTrainingListener evaluations) {
+                result.setEvaluations(evaluations.getLatestEvaluations());
+            }
+        }
+        return result;
+    }
+
+    public final void notifyListeners(Consumer<TrainingListener> listenerConsumer) {
+        listeners.forEach(listenerConsumer);
+    }
+
+    public Model getModel() {
+        return model;
+    }
+
+    public Loss getLoss() {
+        return loss;
+    }
+
+    /** Returns the evaluators, with the loss last. */
+    public List<Evaluator> getEvaluators() {
+        return evaluators;
+    }
+
+    public Device[] getDevices() {
+        return devices.clone();
+    }
+
+    public Optional<ExecutorService> getExecutorService() {
+        return Optional.ofNullable(executorService);
+    }
+
+    /** Returns a manager that closes with the trainer. */
+    public NDManager getManager() {
+        return manager;
+    }
+
+    public Metrics getMetrics() {
+        return metrics;
+    }
+
+    public void setMetrics(Metrics metrics) {
+        this.metrics = metrics;
+    }
+
+    /** Records the nanoseconds since a reading of {@code System.nanoTime}, if metrics are kept. */
+    public void addMetric(String metricName, long begin) {
+        Metrics kept = metrics;
+        if (kept != null) {
+            kept.addMetric(metricName, System.nanoTime() - begin);
+        }
+    }
+
+    /** Drops any pending step, brings the weights home to the model, and frees the devices. */
+    @Override
+    public void close() {
+        if (closed.compareAndSet(false, true)) {
+            try {
+                notifyListeners(listener -> listener.onTrainingEnd(this));
+            } finally {
+                manager.close();
+            }
+        }
+    }
+
+    Session session() {
+        return session;
+    }
+}

@@ -1,0 +1,60 @@
+package dev.trainbridge.training.loss;
+
+import dev.trainbridge.engine.DataException;
+import dev.trainbridge.internal.array.Shapes;
+import dev.trainbridge.ndarray.NDArray;
+import dev.trainbridge.ndarray.NDList;
+import dev.trainbridge.training.evaluator.Evaluator;
+
+/**
+ * What training minimizes.
+ *
+ * <p>A loss of your own is traced, like a block. Several devices give the update of one if it is a
+ * mean over rows, a sum over rows, or one such sum divided by another. Any other form is logged.
+ */
+public abstract class Loss extends Evaluator {
+    public Loss(String name) {
+        super(name);
+    }
+
+    public static L2Loss l2Loss() {
+        return new L2Loss();
+    }
+
+    public static L2Loss l2Loss(String name) {
+        return new L2Loss(name);
+    }
+
+    public static L2Loss l2Loss(String name, float weight) {
+        return new L2Loss(name, weight);
+    }
+
+    public static SoftmaxCrossEntropyLoss softmaxCrossEntropyLoss() {
+        return new SoftmaxCrossEntropyLoss();
+    }
+
+    public static SoftmaxCrossEntropyLoss softmaxCrossEntropyLoss(String name) {
+        return new SoftmaxCrossEntropyLoss(name);
+    }
+
+    public static SoftmaxCrossEntropyLoss softmaxCrossEntropyLoss(
+            String name, float weight, int classAxis, boolean sparseLabel, boolean fromLogit) {
+        return new SoftmaxCrossEntropyLoss(name, weight, classAxis, sparseLabel, fromLogit);
+    }
+
+    /** Returns the one array of labels, in the prediction's shape and type. */
+    static NDArray targetFor(NDArray prediction, NDList labels) {
+        return Shapes.labelsAs(onlyLabel(labels), prediction.getShape())
+                .toType(prediction.getDataType(), false);
+    }
+
+    static NDArray onlyLabel(NDList labels) {
+        if (labels.size() != 1) {
+            throw new DataException(
+                    "This loss needs one array of labels, and the batch has "
+                            + labels.size()
+                            + ". Give it one, or write a loss of your own.");
+        }
+        return labels.head();
+    }
+}

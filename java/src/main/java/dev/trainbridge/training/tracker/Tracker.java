@@ -1,0 +1,15 @@
+package dev.trainbridge.training.tracker;
+
+/** A schedule of learning rates. It advances once per update, however many devices there are. */
+public interface Tracker {
+    /** Returns the rate of an update. Updates count from 1. */
+    float getNewValue(int numUpdate);
+
+    static Tracker fixed(float value) {
+        return numUpdate -> value;
+    }
+
+    static MultiFactorTracker.Builder multiFactor() {
+        return MultiFactorTracker.builder();
+    }
+}
