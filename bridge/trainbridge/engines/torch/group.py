@@ -55,10 +55,8 @@ class TorchGroup:
             self._build()
             return
         self._watch.require_same_structure()
-        if self._watch.weights_changed():
-            self._follow_weights()
+        self._follow_weights()
         self._watch.pass_on_settings([replica.module for replica in self.replicas])
-        self._watch.accept_weights()
         for replica in self.replicas:
             replica.forget_mode()
 
@@ -72,6 +70,7 @@ class TorchGroup:
     def average_statistics(self) -> None:
         if not self.statistics_differ():
             return
+        self._follow_weights()  # Statistics that the user has just loaded are not ours to blend.
         # Weighted by rows, so that a device that has sat idle does not pull towards stale values.
         rows = [replica.rows_since_average for replica in self.replicas]
         tables = [*(replica.statistics for replica in self.replicas), statistics_of(self._model)]
@@ -138,6 +137,8 @@ class TorchGroup:
 
     def _follow_weights(self) -> None:
         """Catch up with a load_state_dict, a freeze or an edit that the user made."""
+        if self._watch is None or not self._watch.weights_changed():
+            return
         for replica in self.replicas:
             first = replica is self.replicas[0]
             for ours, theirs in zip(replica.parameters, self._originals, strict=True):
@@ -148,6 +149,7 @@ class TorchGroup:
                 table[name].data = source[name].to(replica.device, copy=True)
         for share in self._shares:
             share.follow_weights()
+        self._watch.accept_weights()
 
 
 def _has_batch_statistics(module: nn.Module) -> bool:

@@ -1,0 +1,51 @@
+# Each target sets up what it needs, inside this folder.
+PYTHON ?= python3
+BIN := .venv/bin
+JAR := bridge/trainbridge/jvm/trainbridge.jar
+GRADLE_VERSION := 9.3.1
+
+ifneq ($(shell command -v gradle),)
+GRADLE ?= gradle
+else ifneq ($(shell command -v micromamba),)
+GRADLE ?= .tools/gradle/bin/gradle
+else
+GRADLE ?= ./gradlew
+endif
+
+.PHONY: demo test lint test-python test-java benchmark clean
+
+demo: $(JAR)
+	$(BIN)/trainbridge demo $(ARGS)
+
+test: lint test-java test-python
+
+lint: $(JAR)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+test-python: $(JAR)
+	$(BIN)/pytest $(ARGS)
+
+test-java: $(JAR) $(filter .tools/%,$(GRADLE))
+	$(GRADLE) --no-daemon --console=plain check javadoc
+
+benchmark: $(JAR)
+	$(BIN)/python benchmarks/scaling.py $(ARGS)
+
+clean:
+	rm -rf .venv .tools .gradle build dist $(JAR)
+
+.venv/installed: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt --editable .
+	touch $@
+
+$(JAR): .venv/installed bridge/trainbridge/version.py $(shell find java/src/main)
+	$(BIN)/python java/build_jar.py
+
+# Without its dependencies, so that the system's JDK is the one that builds and tests.
+.tools/gradle/bin/gradle:
+	micromamba create --yes --quiet --no-deps --prefix $(CURDIR)/.tools/gradle \
+		--override-channels --channel conda-forge gradle=$(GRADLE_VERSION)

@@ -1,0 +1,62 @@
+package dev.trainbridge.internal.bridge;
+
+import static org.junit.jupiter.api.Assertions.assertEquals;
+import static org.junit.jupiter.api.Assertions.assertNotSame;
+import static org.junit.jupiter.api.Assertions.assertSame;
+import static org.junit.jupiter.api.Assertions.assertThrows;
+
+import dev.trainbridge.Model;
+import dev.trainbridge.Rig;
+import dev.trainbridge.engine.EngineException;
+import java.nio.ByteBuffer;
+import java.nio.ByteOrder;
+import java.util.Arrays;
+import java.util.List;
+import java.util.Map;
+import org.junit.jupiter.api.Test;
+import org.junit.jupiter.params.ParameterizedTest;
+import org.junit.jupiter.params.provider.ValueSource;
+
+class BridgeTest {
+    @Test
+    void jsonKeepsAwkwardValues() {
+        Map<String, Object> value =
+                Map.of(
+                        "q\"\\\n\u00e9",
+                        Arrays.asList(
+                                null,
+                                true,
+                                -3L,
+                                1.5e-30,
+                                Double.NaN,
+                                Double.NEGATIVE_INFINITY,
+                                Map.of(),
+                                List.of()));
+        assertEquals(value, Json.read(Json.write(value)));
+        assertEquals(Map.of("a", List.of("\t/", 2L)), Json.read(" {\"a\": [\"\\t\\/\", 2]} "));
+    }
+
+    @ParameterizedTest
+    @ValueSource(strings = {"", "{", "[1,", "[1] 2", "\"open", "{1: 2}", "nope"})
+    void malformedJsonIsRefused(String text) {
+        assertThrows(IllegalArgumentException.class, () -> Json.read(text));
+    }
+
+    @Test
+    void aReleasedBufferIsUsedAgainInNativeOrder() {
+        ByteBuffer first = Buffers.acquire(77_001);
+        Buffers.release(first);
+        assertSame(first, Buffers.acquire(77_002));
+        assertNotSame(first, Buffers.acquire(77_002));
+        assertEquals(ByteOrder.nativeOrder(), Buffers.view(first, 8).order());
+    }
+
+    @Test
+    void withoutPythonTheRemedyIsNamed() {
+        Rig.assertRefused(EngineException.class, "trainbridge java", () -> Model.newInstance("m"));
+        Rig.assertRefused(
+                EngineException.class,
+                "no engine called \"TensorFlow\"",
+                () -> Model.newInstance("m", "TensorFlow"));
+    }
+}

@@ -1,0 +1,91 @@
+package dev.trainbridge.ndarray;
+
+import static org.junit.jupiter.api.Assertions.assertArrayEquals;
+import static org.junit.jupiter.api.Assertions.assertEquals;
+
+import dev.trainbridge.Device;
+import dev.trainbridge.Rig;
+import dev.trainbridge.engine.DataException;
+import dev.trainbridge.engine.DeviceException;
+import dev.trainbridge.engine.Engine;
+import dev.trainbridge.ndarray.types.DataType;
+import dev.trainbridge.ndarray.types.Shape;
+import dev.trainbridge.nn.Parameter;
+import dev.trainbridge.training.initializer.XavierInitializer;
+import java.nio.ByteBuffer;
+import java.util.stream.Stream;
+import org.junit.jupiter.api.AfterEach;
+import org.junit.jupiter.api.Test;
+
+class NDManagerTest {
+    private final NDManager manager = NDManager.newBaseManager();
+
+    @AfterEach
+    void closeManager() {
+        manager.close();
+    }
+
+    @Test
+    void closingAManagerClosesWhatItOwnsAndNothingElse() {
+        NDManager child = manager.newSubManager();
+        NDArray owned = child.newSubManager().create(1f);
+        NDArray moved = child.create(2f);
+        NDArray detached = child.create(3f);
+        moved.attach(manager);
+        detached.detach();
+        child.close();
+        Rig.assertRefused(IllegalStateException.class, "is closed", owned::getFloat);
+        Rig.assertRefused(IllegalStateException.class, "is closed", () -> child.create(1f));
+        assertEquals(5, moved.getFloat() + detached.getFloat());
+    }
+
+    @Test
+    void aByteBufferIsReadFromItsPositionInItsOwnOrder() {
+        ByteBuffer bigEndian =
+                ByteBuffer.allocate(12).putFloat(1).putFloat(2).putFloat(3).position(4);
+        assertArrayEquals(
+                new float[] {2, 3},
+                manager.create(bigEndian, new Shape(2), DataType.FLOAT32).toFloatArray());
+        assertEquals(4, bigEndian.position());
+    }
+
+    @Test
+    void valuesThatDoNotFitAreNamed() {
+        Rig.assertRefused(
+                DataException.class,
+                "3 values do not fit the shape (2, 2)",
+                () -> manager.create(new int[3], new Shape(2, 2)));
+        Rig.assertRefused(
+                DataException.class,
+                "(2) and float32 (1)",
+                () -> manager.create(new float[][] {{1, 2}, {3}}));
+        Rig.assertRefused(
+                IllegalStateException.class, "toType", () -> manager.create(1).toFloatArray());
+        Rig.assertRefused(DeviceException.class, "tpu(0)", () -> Device.of("tpu", 0));
+    }
+
+    @Test
+    void defaultWeightsHaveDjlsSpread() {
+        Engine.getInstance().setRandomSeed(1);
+        Shape shape = new Shape(300, 200);
+        assertEquals(
+                2.0 / 200,
+                meanSquare(
+                        Parameter.Type.WEIGHT
+                                .getInitializer()
+                                .initialize(manager, shape, DataType.FLOAT32)),
+                2e-4);
+        assertEquals(
+                12.0 / 500 / 3,
+                meanSquare(new XavierInitializer().initialize(manager, shape, DataType.FLOAT32)),
+                2e-4);
+    }
+
+    private static double meanSquare(NDArray array) {
+        return Stream.of(array.toArray())
+                .mapToDouble(Number::doubleValue)
+                .map(x -> x * x)
+                .average()
+                .orElseThrow();
+    }
+}

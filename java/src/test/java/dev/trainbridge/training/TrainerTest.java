@@ -1,0 +1,240 @@
+package dev.trainbridge.training;
+
+import static org.junit.jupiter.api.Assertions.assertArrayEquals;
+import static org.junit.jupiter.api.Assertions.assertEquals;
+import static org.junit.jupiter.api.Assertions.assertTrue;
+
+import dev.trainbridge.Device;
+import dev.trainbridge.OnBothEngines;
+import dev.trainbridge.Rig;
+import dev.trainbridge.engine.DataException;
+import dev.trainbridge.engine.DeviceException;
+import dev.trainbridge.engine.GradientException;
+import dev.trainbridge.ndarray.NDList;
+import dev.trainbridge.ndarray.NDManager;
+import dev.trainbridge.ndarray.types.DataType;
+import dev.trainbridge.ndarray.types.Shape;
+import dev.trainbridge.training.dataset.ArrayDataset;
+import dev.trainbridge.training.dataset.Batch;
+import dev.trainbridge.training.evaluator.Accuracy;
+import dev.trainbridge.training.listener.EvaluatorTrainingListener;
+import dev.trainbridge.training.listener.TrainingListener;
+import dev.trainbridge.training.loss.Loss;
+import dev.trainbridge.training.optimizer.Optimizer;
+import dev.trainbridge.training.tracker.Tracker;
+import java.util.ArrayList;
+import java.util.List;
+import java.util.concurrent.Callable;
+import java.util.concurrent.ExecutorService;
+import java.util.concurrent.Executors;
+import java.util.concurrent.Future;
+import java.util.stream.IntStream;
+
+class TrainerTest {
+    @OnBothEngines
+    void accumulatedUnevenBatchesOnFourDevicesGiveTheOneDeviceUpdate(String engine)
+            throws Exception {
+        try (Rig one = new Rig(engine, 1);
+                Rig four = new Rig(engine, 4)) {
+            one.train(13);
+            ArrayDataset data =
+                    new ArrayDataset.Builder()
+                            .setData(four.rows(13))
+                            .optLabels(four.classes(13))
+                            .setSampling(5, false)
+                            .build();
+            for (Batch batch : four.trainer.iterateDataset(data)) {
+                EasyTrain.trainBatch(four.trainer, batch);
+                batch.close();
+            }
+            four.trainer.step();
+            assertArrayEquals(one.weights(), four.weights(), 1e-6f);
+        }
+    }
+
+    @OnBothEngines
+    void badBatchesAreNamedAndChangeNothing(String engine) {
+        try (Rig rig = new Rig(engine, 2);
+                Rig clean = new Rig(engine, 2)) {
+            NDManager m = rig.manager;
+            EasyTrain.trainBatch(rig.trainer, rig.batch(rig.rows(6), rig.classes(6)));
+            Rig.assertRefused(
+                    DataException.class,
+                    "x[0] has 6, y[0] has 5",
+                    () -> rig.train(rig.rows(6), rig.classes(5)));
+            Rig.assertRefused(
+                    DataException.class,
+                    "empty",
+                    () -> rig.train(m.zeros(new Shape(0, 4)), m.zeros(new Shape(0))));
+            Rig.assertRefused(
+                    DataException.class,
+                    "(6, 4) was given an input of shape (3, 5)",
+                    () -> rig.train(m.ones(new Shape(6, 5)), rig.classes(6)));
+            Rig.assertRefused(
+                    DataException.class,
+                    "labels have shape (3, 2)",
+                    () -> rig.train(rig.rows(6), m.ones(new Shape(6, 2))));
+            Rig.assertRefused(
+                    DataException.class,
+                    "label 3 is out of range",
+                    () -> rig.train(rig.rows(2), m.create(new int[] {0, 3})));
+            Rig.assertRefused(
+                    DataException.class,
+                    "label 0.5",
+                    () -> rig.train(rig.rows(2), m.create(new float[] {0, 0.5f})));
+            Rig.assertRefused(
+                    DataException.class, "one array of labels", () -> rig.train(rig.rows(2)));
+            rig.trainer.step();
+            clean.train(6);
+            assertArrayEquals(clean.weights(), rig.weights());
+        }
+    }
+
+    @OnBothEngines
+    void doublesAndAColumnOfLabelsJustWork(String engine) {
+        try (Rig rig = new Rig(engine, 2);
+                Rig plain = new Rig(engine, 2)) {
+            rig.train(
+                    rig.rows(7).toType(DataType.FLOAT64, false),
+                    rig.classes(7).toType(DataType.FLOAT64, false).reshape(7, 1));
+            plain.train(7);
+            assertArrayEquals(plain.weights(), rig.weights());
+        }
+    }
+
+    @OnBothEngines
+    void aFailedCheckLeavesWeightsAndScheduleAndCarriesPythonsTraceback(String engine) {
+        List<Integer> asked = new ArrayList<>();
+        Tracker rate = update -> asked.add(update) ? 0.1f : 0;
+        DefaultTrainingConfig config =
+                Rig.config(Loss.softmaxCrossEntropyLoss(), 2)
+                        .optOptimizer(Optimizer.adamW().optLearningRateTracker(rate).build());
+        try (Rig rig = new Rig(engine, Rig.network(), config)) {
+            Rig.assertRefused(GradientException.class, "no finished backward", rig.trainer::step);
+            rig.train(4);
+            float[] before = rig.weights();
+            GradientException e =
+                    Rig.assertRefused(
+                            GradientException.class,
+                            "NaN",
+                            () -> rig.train(rig.rows(4).log(), rig.classes(4)));
+            assertTrue(e.getCause().getMessage().contains("Traceback"));
+            assertArrayEquals(before, rig.weights());
+            rig.train(4);
+            assertEquals(List.of(1, 2, 2), asked);
+        }
+    }
+
+    @OnBothEngines
+    void nonFiniteStepsCanBeSkippedAndCounted(String engine) {
+        try (Rig rig =
+                new Rig(
+                        engine,
+                        Rig.network(),
+                        Rig.config(Loss.softmaxCrossEntropyLoss(), 2).optSkipNonFinite(true))) {
+            rig.train(4);
+            float[] before = rig.weights();
+            rig.train(rig.rows(4).log(), rig.classes(4));
+            assertEquals(1, rig.trainer.getSkippedSteps());
+            assertArrayEquals(before, rig.weights());
+        }
+    }
+
+    @OnBothEngines
+    void absentDevicesAreRefusedAtOnce(String engine) {
+        DefaultTrainingConfig config =
+                new DefaultTrainingConfig(Loss.l2Loss()).optDevices(new Device[] {Device.gpu(99)});
+        Rig.assertRefused(
+                DeviceException.class,
+                "gpu:99 was asked for",
+                () -> new Rig(engine, Rig.network(), config));
+    }
+
+    @OnBothEngines
+    void weightsOutliveTheirTrainerAndPassToTheNext(String engine) {
+        try (Rig rig = new Rig(engine, 2);
+                Rig unbroken = new Rig(engine, 2)) {
+            rig.train(8);
+            try (Trainer next =
+                    rig.model.newTrainer(Rig.config(Loss.softmaxCrossEntropyLoss(), 3))) {
+                EasyTrain.trainBatch(next, rig.batch(rig.rows(9), rig.classes(9)));
+                next.step();
+                Rig.assertRefused(IllegalStateException.class, "newer trainer", () -> rig.train(8));
+            }
+            unbroken.train(8);
+            unbroken.train(9);
+            assertArrayEquals(unbroken.weights(), rig.weights(), 1e-6f);
+        }
+    }
+
+    @OnBothEngines
+    void closedObjectsSaySo(String engine) {
+        Rig rig = new Rig(engine, 2);
+        Batch batch = rig.batch(rig.rows(4), rig.classes(4));
+        EasyTrain.trainBatch(rig.trainer, batch);
+        batch.close();
+        Rig.assertRefused(
+                IllegalStateException.class,
+                "is closed",
+                () -> EasyTrain.trainBatch(rig.trainer, batch));
+        rig.model.close();
+        Rig.assertRefused(IllegalStateException.class, "is closed", rig.trainer::step);
+        Rig.assertRefused(
+                IllegalStateException.class,
+                "is closed",
+                () -> rig.model.newTrainer(Rig.config(Loss.l2Loss(), 1)));
+        rig.close();
+    }
+
+    @OnBothEngines
+    void evaluatorsWeighRowsAndAreCurrentBeforeTheStep(String engine) {
+        Loss loss = Loss.softmaxCrossEntropyLoss();
+        Accuracy accuracy = new Accuracy();
+        DefaultTrainingConfig config =
+                Rig.config(loss, 3)
+                        .addEvaluator(accuracy)
+                        .addTrainingListeners(TrainingListener.Defaults.basic());
+        try (Rig rig = new Rig(engine, Rig.network(), config)) {
+            double lossSum = 0;
+            long right = 0;
+            for (int rows : new int[] {11, 2}) {
+                NDList labels = new NDList(rig.classes(rows));
+                NDList predictions = rig.trainer.evaluate(new NDList(rig.rows(rows)));
+                float expected = loss.evaluate(labels, predictions).getFloat();
+                lossSum += expected * rows;
+                right += accuracy.evaluate(labels, predictions).getLong();
+                EasyTrain.validateBatch(rig.trainer, rig.batch(rig.rows(rows), rig.classes(rows)));
+                EasyTrain.trainBatch(rig.trainer, rig.batch(rig.rows(rows), rig.classes(rows)));
+                assertEquals(
+                        expected, loss.getAccumulator(EvaluatorTrainingListener.TRAIN_ALL), 1e-6);
+            }
+            rig.trainer.step();
+            rig.trainer.notifyListeners(listener -> listener.onEpoch(rig.trainer));
+            TrainingResult result = rig.trainer.getTrainingResult();
+            assertEquals(1, result.getEpoch());
+            assertEquals(lossSum / 13, result.getTrainLoss(), 1e-6);
+            assertEquals(lossSum / 13, result.getValidateLoss(), 1e-6);
+            assertEquals(right / 13f, result.getEvaluations().get("validate_Accuracy"));
+        }
+    }
+
+    @OnBothEngines
+    void trainersOnSeveralThreadsDoNotDisturbEachOther(String engine) throws Exception {
+        Callable<float[]> run =
+                () -> {
+                    try (Rig rig = new Rig(engine, 2)) {
+                        IntStream.range(3, 20).forEach(rig::train);
+                        return rig.weights();
+                    }
+                };
+        float[] alone = run.call();
+        ExecutorService threads = Executors.newFixedThreadPool(3);
+        try {
+            for (Future<float[]> together : threads.invokeAll(List.of(run, run, run))) {
+                assertArrayEquals(alone, together.get());
+            }
+        } finally {
+            threads.shutdown();
+        }
+    }
+}

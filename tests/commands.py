@@ -1,0 +1,30 @@
+"""Running the command line as a user would. A JVM never starts inside pytest, which would crash it."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+TRAINBRIDGE = [sys.executable, "-m", "trainbridge"]
+ENGINES = ["PyTorch", "MXNet"]
+
+
+def run(*words, status=0, **options):
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, **options)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def trainbridge(*words, **options):
+    return run(*TRAINBRIDGE, *words, **options)
+
+
+def compile_java(sources, classes):
+    run("javac", "-cp", trainbridge("classpath").stdout.strip(), "-d", classes, *sources)
+    return classes
+
+
+def final_accuracy(demo):
+    label, _, accuracy = demo.stdout.splitlines()[-1].partition(": ")
+    assert label == "Validation accuracy"
+    return float(accuracy)

@@ -1,0 +1,46 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from commands import final_accuracy, trainbridge
+
+FASHION = Path("/usr/share/datasets/fashion-mnist")
+needs_fashion = pytest.mark.skipif(not FASHION.is_dir(), reason="apt install dataset-fashion-mnist")
+
+
+@pytest.mark.parametrize("engine", ["pytorch", "mxnet"])
+def test_the_demo_learns_the_digits_on_two_devices(engine):
+    demo = trainbridge("demo", "--engine", engine, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    assert "[cpu(0), cpu(1)]" in demo.stdout
+    assert "100% |####" in demo.stdout
+    assert final_accuracy(demo) >= 0.95
+
+
+@needs_fashion
+def test_the_mlp_reaches_0_875_on_fashion_mnist():
+    assert (
+        final_accuracy(trainbridge("demo", "--devices", "cpu:0,cpu:1", "--data", FASHION)) >= 0.875
+    )
+
+
+@needs_fashion
+def test_a_cut_off_download_is_named(tmp_path):
+    shutil.copytree(FASHION, tmp_path, dirs_exist_ok=True)
+    os.truncate(tmp_path / "t10k-images-idx3-ubyte.gz", 100_000)
+    errors = trainbridge("demo", "--data", tmp_path, status=1).stderr
+    assert "t10k-images-idx3-ubyte.gz is cut off" in errors
+
+
+@pytest.mark.parametrize(("device", "message"), [("gpu:99", "asked for"), ("tpu", "not a device")])
+def test_a_bad_device_is_named(device, message):
+    errors = trainbridge("demo", "--devices", "cpu:0", device, status=1).stderr
+    assert errors.startswith("DeviceException")
+    assert message in errors
+
+
+def test_a_missing_engine_is_named(tmp_path):
+    (tmp_path / "mxnet.py").write_text("raise ModuleNotFoundError(\"No module named 'mxnet'\")")
+    hidden = os.environ | {"PYTHONPATH": str(tmp_path)}
+    assert '"mxnet" extra' in trainbridge("demo", "--engine", "mxnet", status=1, env=hidden).stderr

@@ -1,0 +1,131 @@
+"""``trainbridge java`` starts and ends as ``java`` does."""
+
+import json
+import os
+import signal
+import subprocess
+
+import pytest
+
+from commands import ENGINES, ROOT, TRAINBRIDGE, run, trainbridge
+from trainbridge.jvm.endpoint import Endpoint
+
+ENDINGS = {
+    "return": ("return", None, 0),
+    "System.exit": ("exit", None, 3),
+    "uncaught exception": ("throw", None, 1),
+    "Ctrl-C": ("wait", signal.SIGINT, 130),
+    "SIGTERM": ("wait", signal.SIGTERM, 143),
+}
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_it_ends_as_java_does_while_an_engine_is_busy(classes, tmp_path, engine, ending):
+    word, sent, status = ENDINGS[ending]
+    # A shell leaves Ctrl-C ignored in a background job, and java respects that.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    command = [*TRAINBRIDGE, "java", "-cp", classes, "Ending", engine, word]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, cwd=tmp_path) as process:
+        signal.signal(signal.SIGINT, previous)
+        try:
+            first_line = process.stdout.readline()
+            if sent:
+                process.send_signal(sent)
+            process.wait(60)
+        finally:
+            process.kill()
+        output, errors = process.stdout.read(), process.stderr.read()
+    assert (first_line, process.returncode) == ("busy, with 1 caught\n", status), errors
+    outlived = "a thread outlived main\n" if word == "return" else ""
+    assert output == outlived + "the hook used the trainer\n"
+    uncaught = 'Exception in thread "main" java.lang.IllegalStateException: planted'
+    assert errors.startswith(uncaught) if word == "throw" else errors == ""
+
+
+@pytest.fixture
+def application(classes, tmp_path):
+    folder = tmp_path / "an app é"
+    (folder / "lib").mkdir(parents=True)
+    run(
+        "jar",
+        "--create",
+        "--file",
+        folder / "lib/app.jar",
+        "-e",
+        "Echo",
+        "-C",
+        classes,
+        "Echo.class",
+    )
+    (folder / "options").write_text('-cp "lib/app.jar" # a comment\r\nEcho\r\n')
+    return folder
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["-jar", "lib/app.jar"],
+        ["-cp", "nowhere:lib/*", "Echo"],
+        [
+            "--class-path=lib/app.jar",
+            "--add-opens",
+            "java.base/java.util=ALL-UNNAMED",
+            "-ea",
+            "Echo",
+        ],
+        ["@options"],
+        [ROOT / "tests/jvm/programs/Echo.java"],
+    ],
+    ids=["jar", "wildcard", "long options", "argument file", "source file"],
+)
+def test_it_takes_javas_arguments(application, words):
+    done = trainbridge("java", "-Dword=a b", "-Xmx96m", *words, "-cp", "", "@x", cwd=application)
+    assert done.stdout == "-cp||@x a b true gpu(0)\n"
+
+
+def test_the_class_path_defaults_to_the_variable(classes):
+    done = trainbridge("java", "Echo", env=os.environ | {"CLASSPATH": str(classes)})
+    assert done.stdout.endswith("gpu(0)\n")
+    assert "version" in trainbridge("java", "-version").stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "no program to run"),
+        (["-cp"], "-cp needs a value"),
+        (["Absent"], "Could not find or load main class Absent"),
+        (["java.lang.String"], "no main method"),
+        (["-jar", "absent.jar"], "absent.jar cannot be read"),
+        (["-Xnonsense", "Echo"], "-Xnonsense"),
+    ],
+)
+def test_a_bad_command_line_is_named(words, message):
+    errors = trainbridge("java", *words, status=1).stderr
+    assert message in errors
+    assert "Traceback" not in errors
+
+
+def test_a_missing_jvm_is_named(tmp_path):
+    done = trainbridge("demo", status=1, env=os.environ | {"JAVA_HOME": str(tmp_path)})
+    assert "holds no JVM. Set JAVA_HOME" in done.stderr
+
+
+def test_a_jar_of_another_version_is_refused_with_a_value():
+    status, header, _ = Endpoint().serve("hello", '{"version": "0.0.1", "arrays": []}', [])
+    assert status == "error"
+    assert "jar is version 0.0.1" in json.loads(header)["message"]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_memory_and_threads_stay_flat_over_20000_steps(classes, engine):
+    # A fixed, touched heap, so that only a leak can move the resident size.
+    heap = ["-Xms48m", "-Xmx48m", "-XX:+AlwaysPreTouch"]
+    lines = trainbridge("java", *heap, "-cp", classes, "Soak", engine).stdout.splitlines()[1:]
+    steps, resident_kib, threads = zip(*(map(int, line.split()[:3]) for line in lines), strict=True)
+    assert steps[-1] == 20_000
+    # The first half warms the JIT compiler. A leak of 1 KiB a step would show in the second.
+    assert resident_kib[-1] - resident_kib[4] < 10_000
+    assert threads[-1] <= max(threads[:5])

@@ -1,0 +1,189 @@
+"""The few things that a conformance test must say in each engine's own words."""
+
+import importlib.util
+
+import numpy as np
+import pytest
+import torch
+
+import trainbridge as tb
+
+
+class TorchKit:
+    def __init__(self, monkeypatch):
+        self.math = torch
+
+    def devices(self, count):
+        return [f"cpu:{index}" for index in range(count)]
+
+    def model(self, forward, weights, frozen=()):
+        """Make a model that computes ``forward(w, *inputs)`` from a dict of weights."""
+
+        class Model(torch.nn.Module):
+            def forward(self, *inputs):
+                return forward(dict(self.named_parameters()), *inputs)
+
+        model = Model()
+        for name, array in weights.items():
+            model.register_parameter(
+                name, torch.nn.Parameter(torch.tensor(array), name not in frozen)
+            )
+        return model
+
+    def layers(self, *names):
+        """Make a stock network on rows of 4, the same on every call."""
+        torch.manual_seed(0)
+        stock = {
+            "linear": lambda: torch.nn.Linear(4, 4),
+            "lazy": lambda: torch.nn.LazyLinear(4),
+            "norm": lambda: torch.nn.BatchNorm1d(4, momentum=0.1),
+            "dropout": lambda: torch.nn.Dropout(0.5),
+        }
+        return torch.nn.Sequential(*(stock[name]() for name in names))
+
+    def linear(self, x, weight):
+        return x @ weight.T
+
+    def row_sums(self, x):
+        return x.sum(-1)
+
+    def freeze(self, model, name, frozen):
+        getattr(model, name).requires_grad_(not frozen)
+
+    def set_weight(self, model, name, array):
+        with torch.no_grad():
+            getattr(model, name).copy_(torch.tensor(array))
+
+    def weight(self, model, name):
+        return getattr(model, name).numpy(force=True)
+
+    def is_recording(self):
+        return torch.is_grad_enabled()
+
+    def native_sgd(self, lr):
+        return lambda parameters: torch.optim.SGD(parameters, lr)
+
+    def replica_weights(self, trainer):
+        return [[p.numpy(force=True) for p in r.parameters] for r in trainer._group.replicas]
+
+    def gradients(self, loss, weights):
+        """Differentiate ``loss(w, tensor)`` on one device, with no trainer involved."""
+        w = {name: torch.tensor(array, requires_grad=True) for name, array in weights.items()}
+        value = loss(w, torch.tensor)
+        value.backward()
+        return value.item(), {name: p.grad.numpy() for name, p in w.items() if p.grad is not None}
+
+    def mean_cross_entropy(self, logits, labels):
+        return torch.nn.functional.cross_entropy(logits, labels.long())
+
+
+class SeparateMemoryKit(TorchKit):
+    """CPU replicas that each hold their own weights, as GPUs do."""
+
+    def __init__(self, monkeypatch):
+        super().__init__(monkeypatch)
+        monkeypatch.setattr("trainbridge.engines.torch.copies.can_share_memory", lambda *_: False)
+
+
+class TorchGpuKit(SeparateMemoryKit):
+    def __init__(self, monkeypatch):
+        if not torch.cuda.is_available():
+            pytest.skip("PyTorch sees no GPU")
+        super().__init__(monkeypatch)
+
+    def devices(self, count):
+        return [f"gpu:{index % torch.cuda.device_count()}" for index in range(count)]
+
+
+class MxnetKit:
+    devices = TorchKit.devices
+
+    def __init__(self, monkeypatch):
+        self.mx = tb.import_mxnet()
+        self.math = self.mx.nd
+
+    def model(self, forward, weights, frozen=()):
+        class Model(self.mx.gluon.Block):
+            def forward(self, *inputs):
+                w = {name: getattr(self, name).data(inputs[0].context) for name in weights}
+                return forward(w, *inputs)
+
+        model = Model()
+        for name, array in weights.items():
+            setattr(model, name, model.params.get(name, shape=array.shape, init="zeros"))
+            getattr(model, name).initialize()
+            self.set_weight(model, name, array)
+            self.freeze(model, name, name in frozen)
+        return model
+
+    def layers(self, *names):
+        self.mx.random.seed(0)
+        nn = self.mx.gluon.nn
+        stock = {
+            "linear": lambda: nn.Dense(4, in_units=4),
+            "lazy": lambda: nn.Dense(4),
+            "norm": lambda: nn.BatchNorm(in_channels=4),
+            "dropout": lambda: nn.Dropout(0.5),
+        }
+        model = nn.HybridSequential()
+        model.add(*(stock[name]() for name in names))
+        model.initialize(self.mx.init.Xavier())
+        model.hybridize()
+        return model
+
+    def linear(self, x, weight):
+        return self.math.dot(x, weight, transpose_b=True)
+
+    def row_sums(self, x):
+        return x.sum(axis=-1)
+
+    def freeze(self, model, name, frozen):
+        getattr(model, name).grad_req = "null" if frozen else "write"
+
+    def set_weight(self, model, name, array):
+        getattr(model, name).set_data(self.math.array(array))
+
+    def weight(self, model, name):
+        return getattr(model, name).list_data()[0].asnumpy()
+
+    def is_recording(self):
+        return self.mx.autograd.is_recording()
+
+    def native_sgd(self, lr):
+        return lambda parameters: self.mx.optimizer.SGD(learning_rate=lr)
+
+    def replica_weights(self, trainer):
+        parameters = trainer._group._parameters
+        return [[p.data(r.context).asnumpy() for p in parameters] for r in trainer._group.replicas]
+
+    def gradients(self, loss, weights):
+        w = {name: self.math.array(array) for name, array in weights.items()}
+        for weight in w.values():
+            weight.attach_grad()
+        with self.mx.autograd.record():
+            value = loss(w, self.math.array)
+        value.backward()
+        return value.asscalar(), {name: p.grad.asnumpy() for name, p in w.items() if p._fresh_grad}
+
+    def mean_cross_entropy(self, logits, labels):
+        return self.mx.gluon.loss.SoftmaxCrossEntropyLoss()(logits, labels).mean()
+
+
+class MxnetGpuKit(MxnetKit):
+    def __init__(self, monkeypatch):
+        if importlib.util.find_spec("mxnet") is None or not tb.import_mxnet().context.num_gpus():
+            pytest.skip("MXNet sees no GPU")
+        super().__init__(monkeypatch)
+
+    def devices(self, count):
+        if count > self.mx.context.num_gpus():
+            pytest.skip(f"MXNet needs {count} distinct GPUs")
+        return [f"gpu:{index}" for index in range(count)]
+
+
+KITS = {"torch": TorchKit, "torch-separate": SeparateMemoryKit, "mxnet": MxnetKit}
+GPU_KITS = {"torch-gpu": TorchGpuKit, "mxnet-gpu": MxnetGpuKit}
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)

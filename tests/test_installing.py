@@ -1,0 +1,77 @@
+"""The package as a user gets it, outside the checkout."""
+
+import os
+import re
+import shutil
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from commands import ROOT, final_accuracy, run, trainbridge
+
+PIP_INSTALL = ["-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation"]
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A repository of the working tree, without anything that a build has left in it."""
+    folder = tmp_path / "source"
+    listed = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
+    for name in filter(lambda name: (ROOT / name).is_file(), listed.stdout.split("\0")):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, folder / name)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for words in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
+        run("git", *words, cwd=folder)
+    return folder
+
+
+@pytest.fixture
+def commands(tmp_path):
+    """The bin folder of a new environment, which borrows our dependencies but not our package."""
+    folder = tmp_path / "environment"
+    venv.create(folder, symlinks=True)
+    packages = next(folder.glob("lib/*/site-packages"))
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    return folder / "bin"
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_the_demo_runs_from_an_installed_package(source, commands, tmp_path, origin):
+    package = f"git+{source.as_uri()}"
+    if origin == "wheel":  # By way of the source distribution, so that is checked too.
+        run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source)
+        (package,) = tmp_path.glob("*.whl")
+    run(commands / "python", *PIP_INSTALL, "--ignore-installed", package)
+    shutil.rmtree(source)
+    jar = Path(run(commands / "trainbridge", "classpath").stdout.strip())
+    assert jar.is_relative_to(commands.parent)
+    assert final_accuracy(run(commands / "trainbridge", "demo", cwd=tmp_path)) >= 0.95
+
+
+def test_without_a_jdk_the_python_side_installs_and_java_commands_say_why(source, commands):
+    bare = {"PATH": str(commands), "HOME": os.environ.get("HOME", "")}
+    run(commands / "python", *PIP_INSTALL, "--ignore-installed", source, env=bare)
+    run(commands / "python", "-c", readme_example("python"), env=bare)
+    assert "no JDK 17" in run(commands / "trainbridge", "classpath", status=1, env=bare).stderr
+    assert "No Java was found" in run(commands / "trainbridge", "demo", status=1, env=bare).stderr
+
+
+def readme_example(language):
+    return re.search(f"```{language}\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+
+
+def test_the_readmes_python_example_learns():
+    assert run(sys.executable, "-c", readme_example("python")).stdout == "[0 1 1 0]\n"
+
+
+def test_the_readmes_java_example_learns(tmp_path):
+    whole = (ROOT / "examples/Quickstart.java").read_text()
+    imports = "".join(re.findall("^import .*\n", whole, re.MULTILINE))
+    main = f"public static void main(String[] args) throws Exception {{ {readme_example('java')} }}"
+    (tmp_path / "Readme.java").write_text(f"{imports} class Readme {{ {main} }}")
+    for program in (tmp_path / "Readme.java", ROOT / "examples/Quickstart.java"):
+        assert trainbridge("java", program).stdout.endswith("[0, 1, 1, 0]\n")
