@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import trainbridge as tb
+from trainbridge.allocator import keep_freed_memory
 
 ROWS = 128
 
@@ -28,6 +29,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=10, help="in each round")
     options = parser.parse_args()
 
+    keep_freed_memory()  # As the trainbridge command does.
     torch.manual_seed(0)
     random = np.random.default_rng(0)
     batch = random.random((ROWS, 1, 28, 28), np.float32), random.integers(10, size=ROWS)

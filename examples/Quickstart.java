@@ -16,7 +16,7 @@ public final class Quickstart {
         try (Model model = Model.newInstance("xor", "PyTorch")) {
             model.setBlock(
                     new SequentialBlock()
-                            .add(Linear.builder().setUnits(32).build())
+                            .add(Linear.builder().setUnits(256).build())
                             .add(Activation::relu)
                             .add(Linear.builder().setUnits(2).build()));
             var x = model.getNDManager().create(new float[][] {{0, 0}, {0, 1}, {1, 0}, {1, 1}});
@@ -25,7 +25,7 @@ public final class Quickstart {
             var config = new DefaultTrainingConfig(Loss.softmaxCrossEntropyLoss());
             config.optDevices(new Device[] {Device.of("cpu", 0), Device.of("cpu", 1)});
             try (Trainer trainer = model.newTrainer(config)) {
-                EasyTrain.fit(trainer, 1000, data.build(), null);
+                EasyTrain.fit(trainer, 300, data.build(), null);
                 System.out.println(trainer.evaluate(new NDList(x)).head().argMax(1));
             }
         }

@@ -1,4 +1,4 @@
-"""Running the command line as a user would. A JVM never starts inside pytest, which would crash it."""
+"""Running the command line as a user would. No JVM starts in pytest, whose handlers crash it."""
 
 import subprocess
 import sys

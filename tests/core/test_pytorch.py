@@ -178,7 +178,7 @@ def test_recomputed_dropout_is_refused_side_by_side_and_exact_in_turns():
         pytest.raises(tb.TrainBridgeError, match="deterministic=True"),
     ):
         trainer.train_batch(*rows(9))
-    for model.recompute in (True, False):  # noqa: B020
+    for model.recompute in (True, False):
         options = {"devices": DEVICES, "seed": 0, "deterministic": True}
         with tb.Trainer(copy.deepcopy(model), "cross_entropy", **options) as trainer:
             train(trainer, *rows(9))

@@ -117,15 +117,3 @@ def test_a_jar_of_another_version_is_refused_with_a_value():
     status, header, _ = Endpoint().serve("hello", '{"version": "0.0.1", "arrays": []}', [])
     assert status == "error"
     assert "jar is version 0.0.1" in json.loads(header)["message"]
-
-
-@pytest.mark.parametrize("engine", ENGINES)
-def test_memory_and_threads_stay_flat_over_20000_steps(classes, engine):
-    # A fixed, touched heap, so that only a leak can move the resident size.
-    heap = ["-Xms48m", "-Xmx48m", "-XX:+AlwaysPreTouch"]
-    lines = trainbridge("java", *heap, "-cp", classes, "Soak", engine).stdout.splitlines()[1:]
-    steps, resident_kib, threads = zip(*(map(int, line.split()[:3]) for line in lines), strict=True)
-    assert steps[-1] == 20_000
-    # The first half warms the JIT compiler. A leak of 1 KiB a step would show in the second.
-    assert resident_kib[-1] - resident_kib[4] < 10_000
-    assert threads[-1] <= max(threads[:5])

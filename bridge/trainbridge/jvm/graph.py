@@ -10,7 +10,7 @@ from trainbridge.engines.operations import Operations, Tensor
 from trainbridge.trees import Array
 
 _LEAVES = ("input", "parameter", "constant", "scalar")
-# These index their first operand by their second, along an axis. Engines clip a bad index, or crash.
+# These index their first operand by their second. Engines clip a bad index, or crash.
 _INDEXING = ("pick",)
 
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from trainbridge.allocator import keep_freed_memory
 from trainbridge.errors import TrainBridgeError
 from trainbridge.jvm import command_line
 from trainbridge.jvm.endpoint import Endpoint
@@ -27,6 +28,7 @@ def launch(words: Sequence[str]) -> NoReturn:
     library = jvm_library()
     if command.target is None:
         os.execv(java_home() / "bin/java", ["java", *words])
+    keep_freed_memory()
     class_path = [*command.class_path, str(jar_path())]
     from_source = _SOURCE_FILE_OPTIONS if command.target.endswith(".java") else ()
     try:

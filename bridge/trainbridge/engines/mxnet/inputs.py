@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Sequence
-from trainbridge.engines.mxnet.runtime import enqueueing
 from typing import Any
 
 import mxnet as mx
@@ -10,6 +9,7 @@ import mxnet as mx
 from trainbridge.batch import on_host
 from trainbridge.engines.contract import Forward
 from trainbridge.engines.mxnet.operations import as_gluon_expects, on_context
+from trainbridge.engines.mxnet.runtime import enqueueing
 from trainbridge.engines.operations import Tensor
 from trainbridge.errors import DataError
 from trainbridge.trees import Array, Tree, call_with, map_leaves
