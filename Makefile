@@ -25,11 +25,11 @@ lint: $(JAR)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-test-python: $(JAR)
+test-python: $(JAR) build/djl
 	$(BIN)/pytest $(ARGS)
 
 test-java: $(JAR) $(filter .tools/%,$(GRADLE))
-	$(GRADLE) --no-daemon --console=plain check javadoc
+	$(GRADLE) --no-daemon --console=plain check javadoc copyDjl
 
 benchmark: $(JAR)
 	$(BIN)/python benchmarks/scaling.py $(ARGS)
@@ -44,6 +44,9 @@ clean:
 
 $(JAR): .venv/installed bridge/trainbridge/version.py $(shell find java/src/main)
 	$(BIN)/python java/build_jar.py
+
+build/djl: | $(filter .tools/%,$(GRADLE))
+	$(GRADLE) --no-daemon --quiet copyDjl
 
 # Without its dependencies, so that the system's JDK is the one that builds and tests.
 .tools/gradle/bin/gradle:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from trainbridge.batch import Batch
 from trainbridge.devices import Device, VisibleGpus
@@ -114,6 +114,38 @@ class Group(Protocol):
         """Leave the trained model where it was found."""
 
 
+class FunctionalModel(Protocol):
+    """A native model whose state has the names that ``weight_name`` gives."""
+
+    def set_trainable(self, flags: Sequence[bool]) -> None: ...
+
+    def assign(self, weights: Sequence[Array]) -> None: ...
+
+
+def weight_name(index: int, is_statistic: bool) -> str:
+    # The ending by which both engines' groups know a model with batch statistics.
+    return f"p{index}_running_mean" if is_statistic else f"p{index}"
+
+
+class NativeWeight(NamedTuple):
+    name: str
+    role: Literal["trainable", "frozen", "statistic"]
+    values: Array | None  # None until the model has seen an input, if it defers its shape.
+
+
+class NativeFunction(Protocol):
+    """A native model as a function of its weights, so that a graph can call it on any device."""
+
+    def argument_names(self) -> list[str]: ...
+
+    def weights(self) -> list[NativeWeight]: ...
+
+    def probe(self, inputs: Tree, training: bool) -> Tree:
+        """Run on host arrays, for the outputs' shapes. That settles any deferred weights."""
+
+    def __call__(self, weights: Sequence[Tensor], inputs: Tree, training: bool) -> Tree: ...
+
+
 class Engine(Protocol):
     """The module ``engine`` of an engine's package."""
 
@@ -127,11 +159,15 @@ class Engine(Protocol):
     def native_scorer(self, loss: object) -> Scorer | None:
         """Return the scorer for one of the engine's own loss objects, or None."""
 
-    def functional_model(self, forward: Forward, weights: Sequence[Array]) -> Any:
+    def functional_model(
+        self, forward: Forward, weights: Sequence[Array], statistics: Sequence[bool]
+    ) -> FunctionalModel:
         """Make a native model that calls ``forward``, and takes its inputs' types as they are.
 
-        Its weights are named p0, p1, ..., and its ``set_trainable`` takes a flag for each.
+        The flags mark the weights that are batch statistics, which ``forward`` itself updates.
         """
+
+    def native_function(self, model: Any) -> NativeFunction: ...
 
     def compute(self, forward: Forward, inputs: Sequence[Array]) -> list[Array]:
         """Call ``forward`` once on the host, with no parameters and no recording."""

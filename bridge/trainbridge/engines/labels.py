@@ -66,9 +66,9 @@ def check_classes(labels: Array, classes: int, ignored: int | None = None) -> No
         valid |= labels == ignored
     if not valid.all():
         raise DataError(
-            f"The label {labels[~valid][0]} is out of range: the model predicts {classes} classes, "
-            f"so labels are whole numbers from 0 to {classes - 1}. Mend the labels, or widen the "
-            "last layer."
+            f"The label {labels[~valid][0]} is out of range: there are {classes} classes, so "
+            f"labels and ids are whole numbers from 0 to {classes - 1}. Mend the data, or widen "
+            "the layer."
         )
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from trainbridge import devices, engines
 from trainbridge.errors import TrainBridgeError
 from trainbridge.jvm.graph import Graph
+from trainbridge.jvm.python_block import PythonBlock
 from trainbridge.jvm.session import Session, UntracedError
 from trainbridge.trees import Array
 from trainbridge.version import __version__
@@ -28,6 +29,7 @@ class Endpoint:
 
     def __init__(self) -> None:
         self._sessions: dict[int, Session] = {}
+        self._blocks: dict[int, PythonBlock] = {}
         self._handles = itertools.count(1)
         # A Java thread loses its Python thread state between calls, so engines never run on one.
         self._host = ThreadPoolExecutor(1, thread_name_prefix="trainbridge-host")
@@ -84,10 +86,12 @@ class Endpoint:
         self._off_java(lambda: devices.resolve(request["devices"], engine.visible_gpus))
         return {}
 
-    def _on_compute(self, request: Header, inputs: list[Array]) -> Header:
+    def _on_compute(self, request: Header, arrays: list[Array]) -> Header:
+        inputs, constants = arrays[: request["inputs"]], arrays[request["inputs"] :]
+
         def compute() -> list[Array]:
             engine = engines.by_name(request["engine"])
-            graph = Graph(engine.operations, request["graph"], ())
+            graph = Graph(engine.operations, request["graph"], constants, self._blocks)
             graph.check(inputs)
             results = zip(engine.compute(graph, inputs), graph.outputs, strict=True)
             return [np.asarray(result, node.dtype).reshape(node.shape) for result, node in results]
@@ -100,7 +104,9 @@ class Endpoint:
         return {"handle": handle}
 
     def _on_graph(self, request: Header, constants: list[Array]) -> Header:
-        self._sessions[request["handle"]].add_graph(request["key"], request["graph"], constants)
+        self._sessions[request["handle"]].add_graph(
+            request["key"], request["graph"], constants, self._blocks
+        )
         return {}
 
     def _on_train(self, request: Header, arrays: list[Array]) -> Header:
@@ -123,8 +129,37 @@ class Endpoint:
     def _on_weights(self, request: Header, _: list[Array]) -> Header:
         return {"arrays": self._sessions[request["handle"]].weights()}
 
+    def _on_assign(self, request: Header, weights: list[Array]) -> Header:
+        self._sessions[request["handle"]].assign(weights)
+        return {}
+
+    def _on_block(self, request: Header, _: list[Array]) -> Header:
+        handle = next(self._handles)
+        block = self._off_java(lambda: PythonBlock(request["factory"], request["arguments"]))
+        self._blocks[handle] = block
+        weights = self._off_java(block.function.weights)
+        return {"handle": handle, "weights": [(weight.name, weight.role) for weight in weights]}
+
+    def _on_block_outputs(self, request: Header, _: list[Array]) -> Header:
+        describe = self._blocks[request["handle"]].describe_outputs
+        return {
+            "outputs": self._off_java(
+                lambda: describe(request.get("engine"), request["inputs"], request["training"])
+            )
+        }
+
+    def _on_block_weights(self, request: Header, _: list[Array]) -> Header:
+        """Reply with no arrays while any weight still lacks a shape."""
+        weights = self._off_java(self._blocks[request["handle"]].function.weights)
+        values = [weight.values for weight in weights]
+        return {} if any(array is None for array in values) else {"arrays": values}
+
+    def _on_forget_block(self, request: Header, _: list[Array]) -> Header:
+        del self._blocks[request["handle"]]
+        return {}
+
     def _on_close(self, request: Header, _: list[Array]) -> Header:
-        return {"arrays": self._sessions.pop(request["handle"]).finish()}
+        return {"arrays": self._sessions.pop(request["handle"]).finish(request["weights"])}
 
     def _off_java(self, task: Callable[[], Result]) -> Result:
         return self._host.submit(task).result()

@@ -1,17 +1,20 @@
 """A graph traced in Java, replayed on an engine's table of operations."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from trainbridge.engines.labels import check_classes
 from trainbridge.engines.operations import Operations, Tensor
+from trainbridge.jvm.python_block import PythonBlock
 from trainbridge.trees import Array
 
 _LEAVES = ("input", "parameter", "constant", "scalar")
 # These index their first operand by their second. Engines clip a bad index, or crash.
-_INDEXING = ("pick",)
+_INDEXING = ("pick", "take")
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,11 @@ class Node:
 
 class Graph:
     def __init__(
-        self, ops: Operations, description: dict[str, Any], constants: Sequence[Array]
+        self,
+        ops: Operations,
+        description: dict[str, Any],
+        constants: Sequence[Array],
+        blocks: Mapping[int, PythonBlock],
     ) -> None:
         self._ops = ops
         self._nodes = [Node(*node) for node in description["nodes"]]
@@ -33,6 +40,11 @@ class Graph:
         self._constants = [constant.copy() for constant in constants]  # Java recycles its own.
         self._placed_constants: dict[tuple[int, int], Tensor] = {}
         self._steps = self._schedule()
+        self._functions = {
+            position: self._function_of(node, blocks)
+            for position, node, _ in self._steps
+            if node.operation not in _LEAVES
+        }
         self._input_ranges: list[tuple[int, int]] = []
         self._computed_ranges: dict[int, int] = {}
         for position, node, _ in self._steps:
@@ -62,10 +74,18 @@ class Graph:
                 check_classes(self._ops.to_numpy(operands[1]), self._computed_ranges[position])
             if node.operation in _INDEXING:
                 operands[1] = self._ops.cast(operands[1], "int64")
-            values[position] = getattr(self._ops, node.operation)(*operands, **node.attributes)
+            values[position] = self._functions[position](*operands)
             for operand in spent:
                 del values[operand]
         return tuple(values[position] for position in self._outputs)
+
+    def _function_of(self, node: Node, blocks: Mapping[int, PythonBlock]) -> Callable[..., Tensor]:
+        attributes = dict(node.attributes)
+        if node.operation == "call":
+            return partial(blocks[attributes.pop("block")], **attributes)
+        if node.operation == "output":  # One of a call's.
+            return itemgetter(attributes["index"])
+        return partial(getattr(self._ops, node.operation), **attributes)
 
     def _leaf(self, node: Node, parameters: Sequence[Tensor], inputs: Sequence[Tensor]) -> Tensor:
         if node.operation == "scalar":
@@ -95,5 +115,7 @@ class Graph:
             source = self._nodes[source.operands[0]]
         if source.operation == "input":
             self._input_ranges.append((source.attributes["index"], classes))
+        elif source.operation == "constant":
+            check_classes(self._constants[source.attributes["index"]], classes)
         else:
             self._computed_ranges[position] = classes

@@ -71,7 +71,7 @@ class _Transport:
         )
         results = [self._pool.acquire(array.nbytes) for array in arrays]
         for result, array in zip(results, arrays, strict=True):
-            memoryview(result).cast("B")[: array.nbytes] = array.reshape(-1).view("uint8").data
+            memoryview(result).cast("B")[: array.nbytes] = array.ravel().view("uint8").data
         return self._message(status, header, results)
 
 

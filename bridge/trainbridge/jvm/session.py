@@ -1,7 +1,7 @@
 """A trainer whose model, loss and metrics are graphs that Java has traced."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,8 +9,10 @@ import numpy as np
 
 from trainbridge import engines, optimizers
 from trainbridge.batch import Batch, shard_sizes
+from trainbridge.engines.contract import weight_name
 from trainbridge.engines.operations import Tensor
 from trainbridge.jvm.graph import Graph
+from trainbridge.jvm.python_block import PythonBlock
 from trainbridge.totals import Totals
 from trainbridge.trainer import Trainer
 from trainbridge.trees import Array
@@ -33,12 +35,15 @@ class Session(Trainer):
 
     def __init__(self, request: dict[str, Any], weights: Sequence[Array]) -> None:
         self._engine = engines.by_name(request["engine"])
-        self._shapes = [weight.shape for weight in weights]
+        statistics = request["statistics"]
+        self._shapes = {
+            weight_name(i, statistics[i]): weight.shape for i, weight in enumerate(weights)
+        }
         self._graphs: OrderedDict[str, Graph] = OrderedDict()
         self._graphs_by_rows: dict[int, Graph] = {}
-        self._trainable = [True] * len(weights)
+        self._trainable: list[bool] | None = None
         self._rate = 0.0
-        self._model = self._engine.functional_model(self._forward, weights)
+        self._model = self._engine.functional_model(self._forward, weights, statistics)
         self._score_names = ["loss", *map(str, range(1, request["scores"]))]
         scores = {name: partial(_score, index) for index, name in enumerate(self._score_names)}
         optimizer = getattr(optimizers, request["optimizer"])
@@ -52,8 +57,14 @@ class Session(Trainer):
             **request["options"],
         )
 
-    def add_graph(self, key: str, description: dict[str, Any], constants: Sequence[Array]) -> None:
-        self._graphs[key] = Graph(self._engine.operations, description, constants)
+    def add_graph(
+        self,
+        key: str,
+        description: dict[str, Any],
+        constants: Sequence[Array],
+        blocks: Mapping[int, PythonBlock],
+    ) -> None:
+        self._graphs[key] = Graph(self._engine.operations, description, constants, blocks)
         if len(self._graphs) > _MOST_GRAPHS:
             self._graphs.popitem(last=False)
 
@@ -89,13 +100,16 @@ class Session(Trainer):
 
     def weights(self) -> list[Array]:
         state = self.state_dict()
-        return [state[f"p{index}"].reshape(shape) for index, shape in enumerate(self._shapes)]
+        return [state[name].reshape(shape) for name, shape in self._shapes.items()]
 
-    def finish(self) -> list[Array]:
-        """Close, and return the last weights."""
+    def assign(self, weights: Sequence[Array]) -> None:
+        self._workers.run_on_first(partial(self._model.assign, weights))
+
+    def finish(self, with_weights: bool) -> list[Array]:
+        """Close, and return the last weights if Java lacks them."""
         try:
             self._drop_pending_step()
-            return self.weights()
+            return self.weights() if with_weights else []
         finally:
             self.close()
             # The model refers back to this session, and that cycle must not hold its memory.

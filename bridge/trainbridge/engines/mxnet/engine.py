@@ -7,13 +7,22 @@ import mxnet as mx
 from trainbridge.devices import VisibleGpus
 from trainbridge.engines.contract import Forward
 from trainbridge.engines.mxnet import operations
+from trainbridge.engines.mxnet.functional import FunctionalModel as functional_model  # noqa: N813
 from trainbridge.engines.mxnet.group import MxnetGroup as group  # noqa: N813
-from trainbridge.engines.mxnet.inputs import FunctionalModel as functional_model  # noqa: N813
 from trainbridge.engines.mxnet.losses import native_scorer
+from trainbridge.engines.mxnet.native import NativeFunction as native_function  # noqa: N813
 from trainbridge.engines.mxnet.runtime import enqueueing
 from trainbridge.trees import Array
 
-__all__ = ["compute", "functional_model", "group", "native_scorer", "operations", "visible_gpus"]
+__all__ = [
+    "compute",
+    "functional_model",
+    "group",
+    "native_function",
+    "native_scorer",
+    "operations",
+    "visible_gpus",
+]
 
 
 def visible_gpus() -> VisibleGpus:

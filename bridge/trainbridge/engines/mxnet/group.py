@@ -7,6 +7,7 @@ import numpy as np
 
 from trainbridge.batch import Batch
 from trainbridge.engines.contract import Setup
+from trainbridge.engines.mxnet.native import named_parameters
 from trainbridge.engines.mxnet.operations import is_tensor, on_context
 from trainbridge.engines.mxnet.replica import MxnetReplica, statistics_of
 from trainbridge.engines.mxnet.runtime import enqueueing, wait_for
@@ -85,9 +86,7 @@ class MxnetGroup:
             replica.rows_since_average = 0
 
     def state(self) -> dict[str, Array]:
-        # The names of save_parameters, which do not depend on what else the process has built.
-        named = self._setup.model._collect_params_with_prefix()
-        named |= {p.name: p for p in self._parameters if p not in named.values()}
+        named = named_parameters(self._setup.model)
         return {name: p.list_data()[0].asnumpy() for name, p in named.items() if p._data}
 
     def close(self) -> None:

@@ -9,6 +9,7 @@ import mxnet as mx
 import numpy as np
 from mxnet import nd
 
+from trainbridge.engines.mxnet import layers
 from trainbridge.engines.mxnet.runtime import enqueueing
 from trainbridge.engines.operations import Tensor
 from trainbridge.trees import Array
@@ -16,6 +17,11 @@ from trainbridge.trees import Array
 add, sub, mul, div = nd.add, nd.subtract, nd.multiply, nd.divide
 neg, abs, square, sqrt = nd.negative, nd.abs, nd.square, nd.sqrt
 exp, log, relu, sigmoid, tanh = nd.exp, nd.log, nd.relu, nd.sigmoid, nd.tanh
+pow, mod, sign, floor, ceil = nd.power, nd.modulo, nd.sign, nd.floor, nd.ceil
+sin, cos, tan, erf = nd.sin, nd.cos, nd.tan, nd.erf
+linear = layers.linear
+convolution, pool, dropout = layers.convolution, layers.pool, layers.dropout
+batch_norm, layer_norm, lstm, gru = layers.batch_norm, layers.layer_norm, layers.lstm, layers.gru
 
 _STORED_AS = {
     "bool": "uint8",
@@ -68,7 +74,7 @@ def read_scalars(scalars: Sequence[Tensor]) -> list[float]:
 
 
 def detach(x: Tensor) -> Tensor:
-    return x.detach()
+    return nd.stop_gradient(x) if mx.autograd.is_recording() else x.detach()
 
 
 def eq(x: Tensor, y: Tensor) -> Tensor:
@@ -77,6 +83,27 @@ def eq(x: Tensor, y: Tensor) -> Tensor:
 
 def gt(x: Tensor, y: Tensor) -> Tensor:
     return nd.greater(x, y).astype("uint8")
+
+
+def gte(x: Tensor, y: Tensor) -> Tensor:
+    return nd.greater_equal(x, y).astype("uint8")
+
+
+def lt(x: Tensor, y: Tensor) -> Tensor:
+    return nd.lesser(x, y).astype("uint8")
+
+
+def lte(x: Tensor, y: Tensor) -> Tensor:
+    return nd.lesser_equal(x, y).astype("uint8")
+
+
+def neq(x: Tensor, y: Tensor) -> Tensor:
+    return nd.not_equal(x, y).astype("uint8")
+
+
+def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    shape = np.broadcast_shapes(condition.shape, x.shape, y.shape)
+    return nd.where(*(broadcast(operand, shape) for operand in (condition.detach(), x, y)))
 
 
 def softplus(x: Tensor) -> Tensor:
@@ -107,14 +134,56 @@ def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
     return nd.reshape(x, tuple(shape) or (1,))
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    units = weight.shape[0]
-    return nd.FullyConnected(x, weight, bias, num_hidden=units, no_bias=bias is None, flatten=False)
-
-
 def normal(like: Tensor, shape: Sequence[int], dtype: str) -> Tensor:
     return nd.random.normal(shape=tuple(shape) or (1,), dtype=dtype, ctx=like.context)
 
 
 def uniform(like: Tensor, shape: Sequence[int], dtype: str) -> Tensor:
     return nd.random.uniform(shape=tuple(shape) or (1,), dtype=dtype, ctx=like.context)
+
+
+def max(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return nd.max(x, tuple(axes))
+
+
+def min(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return nd.min(x, tuple(axes))
+
+
+def prod(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return nd.prod(x, tuple(axes))
+
+
+def cumsum(x: Tensor, axis: int) -> Tensor:
+    return nd.cumsum(x, axis)
+
+
+def softmax(x: Tensor, axis: int) -> Tensor:
+    return nd.softmax(x, axis=axis)
+
+
+def transpose(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return nd.transpose(x, tuple(axes))
+
+
+def broadcast(x: Tensor, shape: Sequence[int]) -> Tensor:
+    if x.shape == tuple(shape):
+        return x
+    return nd.broadcast_to(reshape(x, (1,) * (len(shape) - x.ndim) + x.shape), tuple(shape))
+
+
+def concat(*parts: Tensor, axis: int) -> Tensor:
+    return nd.concat(*parts, dim=axis)
+
+
+def narrow(x: Tensor, axis: int, start: int, stop: int) -> Tensor:
+    return nd.slice_axis(x, axis, start, stop)
+
+
+def take(x: Tensor, index: Tensor, axis: int) -> Tensor:
+    return nd.take(x, index.detach(), axis)
+
+
+def matmul(x: Tensor, y: Tensor) -> Tensor:
+    # On the CPU, FullyConnected is several times as fast as dot.
+    return linear(x, nd.transpose(y)) if x.ndim == 2 else nd.batch_dot(x, y)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trainbridge.errors import TrainBridgeError
+from trainbridge.trees import Tree, call_with
 
 _PLAIN = (bool, int, float, str, type(None))
 
@@ -55,6 +56,30 @@ def copy_model(model: nn.Module, device: torch.device, *, first: bool) -> nn.Mod
             f"The model cannot be copied for each device: {error}. Keep locks, files and the like "
             "outside the model, or give it a __deepcopy__."
         ) from error
+
+
+def set_mode(model_copy: nn.Module, model: nn.Module, training: bool) -> None:
+    model_copy.train(training)
+    if training and model.training:
+        # Layers that the user put in eval mode, a frozen BatchNorm say, stay so.
+        for ours, theirs in zip(model_copy.modules(), model.modules(), strict=True):
+            ours.training = theirs.training
+
+
+def has_lazy_layers(model: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers())))
+
+
+def settle_lazy_layers(model: nn.Module, inputs: Tree) -> None:
+    """Give lazy layers their shapes, once, so that all copies start from one draw."""
+    if not has_lazy_layers(model):
+        return
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        call_with(model.eval(), inputs)
+    finally:
+        for module, training in modes:
+            module.training = training
 
 
 class ModelWatch:

@@ -7,12 +7,21 @@ import torch
 from trainbridge.devices import VisibleGpus
 from trainbridge.engines.contract import Forward
 from trainbridge.engines.torch import operations
+from trainbridge.engines.torch.functional import FunctionalModel as functional_model  # noqa: N813
 from trainbridge.engines.torch.group import TorchGroup as group  # noqa: N813
-from trainbridge.engines.torch.inputs import FunctionalModel as functional_model  # noqa: N813
 from trainbridge.engines.torch.losses import native_scorer
+from trainbridge.engines.torch.native import NativeFunction as native_function  # noqa: N813
 from trainbridge.trees import Array
 
-__all__ = ["compute", "functional_model", "group", "native_scorer", "operations", "visible_gpus"]
+__all__ = [
+    "compute",
+    "functional_model",
+    "group",
+    "native_function",
+    "native_scorer",
+    "operations",
+    "visible_gpus",
+]
 
 
 def visible_gpus() -> VisibleGpus:

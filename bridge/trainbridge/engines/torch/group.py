@@ -9,13 +9,20 @@ from trainbridge.batch import Batch
 from trainbridge.engines.contract import Setup
 from trainbridge.engines.shares import plan_shares
 from trainbridge.engines.torch import operations, randomness
-from trainbridge.engines.torch.copies import ModelWatch, copy_model, statistics_of, weight_for
+from trainbridge.engines.torch.copies import (
+    ModelWatch,
+    copy_model,
+    has_lazy_layers,
+    settle_lazy_layers,
+    statistics_of,
+    weight_for,
+)
 from trainbridge.engines.torch.inputs import input_placer
 from trainbridge.engines.torch.replica import TorchReplica
 from trainbridge.engines.torch.share import TorchShare
 from trainbridge.errors import TrainBridgeError
 from trainbridge.optimizers import Optimizer
-from trainbridge.trees import Array, call_with
+from trainbridge.trees import Array
 
 
 class TorchGroup:
@@ -51,7 +58,8 @@ class TorchGroup:
 
     def prepare(self, batch: Batch) -> None:
         if self._watch is None:
-            self._materialize(batch)
+            if has_lazy_layers(self._model):
+                self._materialize(batch)
             self._build()
             return
         self._watch.require_same_structure()
@@ -94,20 +102,11 @@ class TorchGroup:
         self._model.to(self._home)
 
     def _materialize(self, batch: Batch) -> None:
-        """Give lazy layers their shapes, once, so that all replicas start from one draw."""
-        tensors = chain(self._model.parameters(), self._model.buffers())
-        if not any(map(nn.parameter.is_lazy, tensors)):
-            return
-        modes = [(module, module.training) for module in self._model.modules()]
         inputs = input_placer(self._model, self.replicas[0].device)(batch.take(slice(2)).inputs)
-        try:
-            with randomness.as_global_generator(
-                torch.Generator().manual_seed(self._setup.seeds[0] + 1)
-            ):
-                call_with(self._model.eval(), inputs)
-        finally:
-            for module, training in modes:
-                module.training = training
+        with randomness.as_global_generator(
+            torch.Generator().manual_seed(self._setup.seeds[0] + 1)
+        ):
+            settle_lazy_layers(self._model, inputs)
 
     def _build(self) -> None:
         self._originals = list(self._model.parameters())
@@ -153,7 +152,8 @@ class TorchGroup:
 
 
 def _has_batch_statistics(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.batchnorm._BatchNorm) or "running_mean" in module._buffers
+    running = any(name.endswith("running_mean") for name in module._buffers)
+    return running or isinstance(module, nn.modules.batchnorm._BatchNorm)
 
 
 def _average(buffers: list[Tensor], rows: list[int]) -> Tensor:

@@ -1,34 +1,16 @@
 """Bringing a batch's inputs to a device, in the types that the model expects."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
-from trainbridge.engines.contract import Forward
+from trainbridge.engines.torch.functional import FunctionalModel
 from trainbridge.engines.torch.operations import host_tensor
 from trainbridge.trees import Array, Tree, map_leaves
 
 _NEED_REALS = (nn.Linear, nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.LayerNorm)
 _NEED_INDICES = (nn.Embedding, nn.EmbeddingBag)
-
-
-class FunctionalModel(nn.Module):
-    """A function of parameters and inputs, as a module."""
-
-    def __init__(self, forward: Forward, weights: Sequence[Array]) -> None:
-        super().__init__()
-        # A closure, so that copies of this module share the function.
-        self._function: Forward = lambda *arguments: forward(*arguments)
-        for index, array in enumerate(weights):
-            self.register_parameter(f"p{index}", nn.Parameter(torch.tensor(array)))
-
-    def set_trainable(self, flags: Sequence[bool]) -> None:
-        for parameter, flag in zip(self.parameters(), flags, strict=True):
-            parameter.requires_grad_(flag)
-
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return self._function(list(self._parameters.values()), inputs)
 
 
 def input_placer(model: nn.Module, device: torch.device) -> Callable[[Tree], Tree]:

@@ -7,12 +7,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from trainbridge.engines.torch import layers
 from trainbridge.engines.torch.randomness import replica_generator
 from trainbridge.trees import Array
 
 add, sub, mul, div, eq, gt = torch.add, torch.sub, torch.mul, torch.div, torch.eq, torch.gt
 neg, abs, square, sqrt = torch.neg, torch.abs, torch.square, torch.sqrt
 exp, log, relu, sigmoid, tanh = torch.exp, torch.log, torch.relu, torch.sigmoid, torch.tanh
+gte, lt, lte, neq, pow, mod = torch.ge, torch.lt, torch.le, torch.ne, torch.pow, torch.remainder
+sign, floor, ceil, where, matmul = torch.sign, torch.floor, torch.ceil, torch.where, torch.matmul
+sin, cos, tan, erf = torch.sin, torch.cos, torch.tan, torch.erf
+convolution, pool, dropout = layers.convolution, layers.pool, layers.dropout
+batch_norm, layer_norm, lstm, gru = layers.batch_norm, layers.layer_norm, layers.lstm, layers.gru
 softplus, linear = functional.softplus, functional.linear
 
 
@@ -89,3 +95,45 @@ def normal(like: Tensor, shape: Sequence[int], dtype: str) -> Tensor:
 def uniform(like: Tensor, shape: Sequence[int], dtype: str) -> Tensor:
     empty = like.new_empty(shape, dtype=getattr(torch, dtype))
     return empty.uniform_(generator=replica_generator())
+
+
+def max(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return x.amax(tuple(axes))
+
+
+def min(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return x.amin(tuple(axes))
+
+
+def prod(x: Tensor, axes: Sequence[int]) -> Tensor:
+    for axis in sorted(axes, reverse=True):
+        x = x.prod(axis)
+    return x
+
+
+def cumsum(x: Tensor, axis: int) -> Tensor:
+    return x.cumsum(axis)
+
+
+def softmax(x: Tensor, axis: int) -> Tensor:
+    return x.softmax(axis)
+
+
+def transpose(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return x.permute(*axes)
+
+
+def broadcast(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return x.expand(*shape)
+
+
+def concat(*parts: Tensor, axis: int) -> Tensor:
+    return torch.cat(parts, axis)
+
+
+def narrow(x: Tensor, axis: int, start: int, stop: int) -> Tensor:
+    return x.narrow(axis, start, stop - start)
+
+
+def take(x: Tensor, index: Tensor, axis: int) -> Tensor:
+    return x.index_select(axis, index)

@@ -60,8 +60,9 @@ def _dropout(module: Any, input: Tensor) -> Tensor:
             "cannot repeat its mask. Pass deterministic=True."
         )
     shared = min(_SHARED_AXES[type(module)], max(input.ndim - 2, 0))
-    mask = input.new_empty(input.shape[: input.ndim - shared] + (1,) * shared)
-    mask.bernoulli_(1 - module.p, generator=this_thread.generator)
-    if module.p < 1:
-        mask.div_(1 - module.p)
-    return input * mask
+    return drop(input, module.p, input.shape[: input.ndim - shared] + (1,) * shared)
+
+
+def drop(x: Tensor, rate: float, mask_shape: tuple[int, ...]) -> Tensor:
+    mask = x.new_empty(mask_shape).bernoulli_(1 - rate, generator=this_thread.generator)
+    return x * (mask.div_(1 - rate) if rate < 1 else mask)

@@ -13,7 +13,7 @@ from trainbridge.engines.contract import Setup
 from trainbridge.engines.replica import ReplicaBase
 from trainbridge.engines.scores import read_back
 from trainbridge.engines.torch import operations, randomness
-from trainbridge.engines.torch.copies import statistics_of
+from trainbridge.engines.torch.copies import set_mode, statistics_of
 from trainbridge.engines.torch.inputs import input_placer
 from trainbridge.errors import DeviceError
 from trainbridge.totals import Totals
@@ -99,17 +99,9 @@ class TorchReplica(ReplicaBase):
 
     def _forward(self, shard: Batch, *, training: bool) -> Tree:
         if training is not self._training:
-            self._set_mode(training)
+            set_mode(self.module, self._setup.model, training)
+            self._training = training
         return call_with(self.module, self._place(shard.inputs))
-
-    def _set_mode(self, training: bool) -> None:
-        self.module.train(training)
-        model = self._setup.model
-        if training and model.training:
-            # Layers that the user put in eval mode, a frozen BatchNorm say, stay so.
-            for ours, theirs in zip(self.module.modules(), model.modules(), strict=True):
-                ours.training = theirs.training
-        self._training = training
 
     def _backward(self, loss: Tensor) -> None:
         randomness.this_thread.in_backward = True

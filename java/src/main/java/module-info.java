@@ -1,12 +1,27 @@
 /** Multi-device training in DJL's vocabulary. */
 module dev.trainbridge {
+    requires java.desktop;
+
     exports dev.trainbridge;
+    exports dev.trainbridge.basicdataset.cv.classification;
+    exports dev.trainbridge.basicmodelzoo.basic;
+    exports dev.trainbridge.basicmodelzoo.cv.classification;
     exports dev.trainbridge.engine;
+    exports dev.trainbridge.inference;
     exports dev.trainbridge.metric;
+    exports dev.trainbridge.modality.cv;
+    exports dev.trainbridge.modality.cv.transform;
     exports dev.trainbridge.ndarray;
+    exports dev.trainbridge.ndarray.index;
     exports dev.trainbridge.ndarray.types;
     exports dev.trainbridge.nn;
+    exports dev.trainbridge.nn.convolutional;
     exports dev.trainbridge.nn.core;
+    exports dev.trainbridge.nn.norm;
+    exports dev.trainbridge.nn.pooling;
+    exports dev.trainbridge.nn.recurrent;
+    exports dev.trainbridge.nn.transformer;
+    exports dev.trainbridge.repository;
     exports dev.trainbridge.training;
     exports dev.trainbridge.training.dataset;
     exports dev.trainbridge.training.evaluator;

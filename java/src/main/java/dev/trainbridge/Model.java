@@ -1,12 +1,14 @@
 package dev.trainbridge;
 
 import dev.trainbridge.engine.Engine;
+import dev.trainbridge.inference.Predictor;
 import dev.trainbridge.internal.training.EngineModel;
 import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.ndarray.types.DataType;
 import dev.trainbridge.nn.Block;
 import dev.trainbridge.training.Trainer;
 import dev.trainbridge.training.TrainingConfig;
+import dev.trainbridge.translate.Translator;
 
 /** A block, its weights, and the engine that runs it. Use a model from one thread at a time. */
 public interface Model extends AutoCloseable {
@@ -54,6 +56,15 @@ public interface Model extends AutoCloseable {
 
     /** Makes a trainer. An earlier trainer of the same block hands its weights over and ends. */
     Trainer newTrainer(TrainingConfig trainingConfig);
+
+    /** Makes a predictor on the model's device, else the engine's first. */
+    default <I, O> Predictor<I, O> newPredictor(Translator<I, O> translator) {
+        return newPredictor(translator, EngineModel.defaultDevices(this)[0]);
+    }
+
+    default <I, O> Predictor<I, O> newPredictor(Translator<I, O> translator, Device device) {
+        return new Predictor<>(this, translator, device, false);
+    }
 
     /** Frees the weights, and the devices of any trainer that is still open. */
     @Override

@@ -20,4 +20,11 @@ public final class Settings {
         }
         return value;
     }
+
+    /** Refuses settings that contradict each other. */
+    public static void check(boolean consistent, String complaint) {
+        if (!consistent) {
+            throw new IllegalArgumentException(complaint);
+        }
+    }
 }

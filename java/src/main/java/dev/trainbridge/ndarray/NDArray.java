@@ -1,16 +1,25 @@
 package dev.trainbridge.ndarray;
 
 import dev.trainbridge.Device;
+import dev.trainbridge.internal.Access;
+import dev.trainbridge.internal.array.Assignment;
 import dev.trainbridge.internal.array.Elementwise;
+import dev.trainbridge.internal.array.HostArray;
+import dev.trainbridge.internal.array.Products;
 import dev.trainbridge.internal.array.Reductions;
 import dev.trainbridge.internal.array.Shapes;
 import dev.trainbridge.internal.array.Values;
+import dev.trainbridge.ndarray.index.NDIndex;
 import dev.trainbridge.ndarray.types.DataType;
 import dev.trainbridge.ndarray.types.Shape;
+import java.nio.ByteBuffer;
 import java.nio.DoubleBuffer;
 import java.nio.FloatBuffer;
 import java.nio.IntBuffer;
 import java.nio.LongBuffer;
+import java.util.Arrays;
+import java.util.stream.IntStream;
+import java.util.stream.LongStream;
 
 /**
  * An array of numbers. On the host it holds values. Inside a block or a loss it is traced: it has a
@@ -106,6 +115,84 @@ public interface NDArray extends AutoCloseable {
         return Values.numbers(this);
     }
 
+    default boolean getBoolean(long... indices) {
+        return getDouble(indices) != 0;
+    }
+
+    default boolean[] toBooleanArray() {
+        ByteBuffer source = Values.bytesOf(this, DataType.BOOLEAN);
+        boolean[] values = new boolean[source.remaining()];
+        IntStream.range(0, values.length).forEach(i -> values[i] = source.get(i) != 0);
+        return values;
+    }
+
+    default int[] toUint8Array() {
+        ByteBuffer source = Values.bytesOf(this, DataType.UINT8);
+        return IntStream.range(0, source.remaining())
+                .map(i -> Byte.toUnsignedInt(source.get(i)))
+                .toArray();
+    }
+
+    default byte[] toByteArray() {
+        return toByteBuffer().array();
+    }
+
+    /** Returns a copy of the raw elements, in native order. */
+    default ByteBuffer toByteBuffer() {
+        ByteBuffer source = HostArray.of(this).bytes();
+        return ByteBuffer.allocate(source.remaining()).order(source.order()).put(source).flip();
+    }
+
+    default boolean contentEquals(NDArray other) {
+        return getShape().equals(other.getShape()) && Arrays.equals(toArray(), other.toArray());
+    }
+
+    default boolean allClose(NDArray other) {
+        return allClose(other, 1e-5, 1e-8, false);
+    }
+
+    default boolean allClose(NDArray other, double rtol, double atol, boolean equalNan) {
+        return Values.allClose(this, other, rtol, atol, equalNan);
+    }
+
+    // Indexing. What is got is a copy, never a view.
+
+    default NDArray get(NDIndex index) {
+        return Access.entriesOf(index).applyTo(this);
+    }
+
+    /** Indexes in NumPy's notation, such as {@code ":, -1"}. */
+    default NDArray get(String indices, Object... args) {
+        return get(new NDIndex(indices, args));
+    }
+
+    default NDArray get(long... indices) {
+        return get(new NDIndex(indices));
+    }
+
+    /** Takes the rows at these positions, or the elements where a host mask is true. */
+    default NDArray get(NDArray index) {
+        return get("{}", index);
+    }
+
+    default void set(NDIndex index, NDArray value) {
+        Assignment.set(this, index, value);
+    }
+
+    default void set(NDIndex index, Number value) {
+        try (NDArray scalar = Elementwise.scalarLike(this, value)) {
+            set(index, scalar);
+        }
+    }
+
+    default void set(float[] data) {
+        Assignment.overwrite(this, getManager().create(data, getShape()));
+    }
+
+    default void copyTo(NDArray array) {
+        Assignment.overwrite(array, duplicate());
+    }
+
     // Types and shapes.
 
     default NDArray duplicate() {
@@ -127,7 +214,126 @@ public interface NDArray extends AutoCloseable {
         return Shapes.reshape(this, shape);
     }
 
-    // Elementwise.
+    /** Returns the array or a copy, on the host still. */
+    default NDArray toDevice(Device device, boolean copy) {
+        return copy ? duplicate() : this;
+    }
+
+    default NDArray stopGradient() {
+        return Elementwise.unary("detach", this);
+    }
+
+    default NDArray zerosLike() {
+        return getManager().zeros(getShape(), getDataType());
+    }
+
+    default NDArray onesLike() {
+        return getManager().ones(getShape(), getDataType());
+    }
+
+    default NDArray flatten() {
+        return reshape(size());
+    }
+
+    default NDArray expandDims(int axis) {
+        int at = Shapes.axis(getShape().add(1), axis);
+        return reshape(getShape().slice(0, at).add(1).addAll(getShape().slice(at)));
+    }
+
+    default NDArray squeeze() {
+        return reshape(LongStream.of(getShape().getShape()).filter(size -> size != 1).toArray());
+    }
+
+    default NDArray squeeze(int axis) {
+        return squeeze(new int[] {axis});
+    }
+
+    default NDArray squeeze(int[] axes) {
+        return Shapes.squeeze(this, axes);
+    }
+
+    default NDArray transpose() {
+        return transpose(IntStream.of(Reductions.allAxes(this)).map(axis -> -1 - axis).toArray());
+    }
+
+    default NDArray transpose(int... axes) {
+        return Shapes.transpose(this, axes);
+    }
+
+    default NDArray swapAxes(int axis1, int axis2) {
+        int[] order = Reductions.allAxes(this);
+        order[Shapes.axis(getShape(), axis1)] = axis2;
+        order[Shapes.axis(getShape(), axis2)] = axis1;
+        return transpose(order);
+    }
+
+    default NDArray broadcast(Shape shape) {
+        return Shapes.broadcast(this, shape);
+    }
+
+    default NDArray broadcast(long... shape) {
+        return broadcast(new Shape(shape));
+    }
+
+    default NDArray flip(int... axes) {
+        return Shapes.flip(this, axes);
+    }
+
+    default NDArray repeat(int axis, long repeats) {
+        return Shapes.remap(this, axis, size(axis) * repeats, i -> i / repeats);
+    }
+
+    default NDArray tile(int axis, long repeats) {
+        return Shapes.remap(this, axis, size(axis) * repeats, i -> i % size(axis));
+    }
+
+    default NDArray concat(NDArray array) {
+        return concat(array, 0);
+    }
+
+    default NDArray concat(NDArray array, int axis) {
+        return NDArrays.concat(new NDList(this, array), axis);
+    }
+
+    default NDArray stack(NDArray array) {
+        return stack(array, 0);
+    }
+
+    default NDArray stack(NDArray array, int axis) {
+        return NDArrays.stack(new NDList(this, array), axis);
+    }
+
+    default NDList split(long sections) {
+        return split(sections, 0);
+    }
+
+    /** Cuts the array into this many equal parts. */
+    default NDList split(long sections, int axis) {
+        return Shapes.split(this, sections, axis);
+    }
+
+    default NDList split(long[] indices) {
+        return split(indices, 0);
+    }
+
+    /** Cuts the array before each of these positions. */
+    default NDList split(long[] indices, int axis) {
+        return Shapes.split(this, indices, axis);
+    }
+
+    default NDArray oneHot(int depth) {
+        return oneHot(depth, DataType.FLOAT32);
+    }
+
+    default NDArray oneHot(int depth, DataType dataType) {
+        return expandDims(-1).eq(getManager().arange(depth)).toType(dataType, false);
+    }
+
+    default NDArray oneHot(int depth, float onValue, float offValue, DataType dataType) {
+        return oneHot(depth).mul(onValue - offValue).add(offValue).toType(dataType, false);
+    }
+
+    // Elementwise. The methods that end in i change the array itself.
 
     default NDArray add(Number n) {
         return Elementwise.arithmetic("add", this, n);
@@ -205,6 +411,167 @@ public interface NDArray extends AutoCloseable {
         return Elementwise.real("tanh", this);
     }
 
+    default NDArray mod(Number n) {
+        return Elementwise.arithmetic("mod", this, n);
+    }
+
+    default NDArray mod(NDArray other) {
+        return Elementwise.arithmetic("mod", this, other);
+    }
+
+    default NDArray pow(Number n) {
+        return Elementwise.arithmetic("pow", this, n);
+    }
+
+    default NDArray pow(NDArray other) {
+        return Elementwise.arithmetic("pow", this, other);
+    }
+
+    default NDArray neq(Number n) {
+        return Elementwise.comparison("neq", this, n);
+    }
+
+    default NDArray neq(NDArray other) {
+        return Elementwise.comparison("neq", this, other);
+    }
+
+    default NDArray gte(Number n) {
+        return Elementwise.comparison("gte", this, n);
+    }
+
+    default NDArray gte(NDArray other) {
+        return Elementwise.comparison("gte", this, other);
+    }
+
+    default NDArray lt(Number n) {
+        return Elementwise.comparison("lt", this, n);
+    }
+
+    default NDArray lt(NDArray other) {
+        return Elementwise.comparison("lt", this, other);
+    }
+
+    default NDArray lte(Number n) {
+        return Elementwise.comparison("lte", this, n);
+    }
+
+    default NDArray lte(NDArray other) {
+        return Elementwise.comparison("lte", this, other);
+    }
+
+    default NDArray maximum(Number n) {
+        return maximum(Elementwise.scalarLike(this, n));
+    }
+
+    default NDArray maximum(NDArray other) {
+        return NDArrays.where(lt(other), other, this);
+    }
+
+    default NDArray minimum(Number n) {
+        return minimum(Elementwise.scalarLike(this, n));
+    }
+
+    default NDArray minimum(NDArray other) {
+        return NDArrays.where(gt(other), other, this);
+    }
+
+    default NDArray addi(Number n) {
+        return Assignment.overwrite(this, add(n));
+    }
+
+    default NDArray addi(NDArray other) {
+        return Assignment.overwrite(this, add(other));
+    }
+
+    default NDArray subi(Number n) {
+        return Assignment.overwrite(this, sub(n));
+    }
+
+    default NDArray subi(NDArray other) {
+        return Assignment.overwrite(this, sub(other));
+    }
+
+    default NDArray muli(Number n) {
+        return Assignment.overwrite(this, mul(n));
+    }
+
+    default NDArray muli(NDArray other) {
+        return Assignment.overwrite(this, mul(other));
+    }
+
+    default NDArray divi(Number n) {
+        return Assignment.overwrite(this, div(n));
+    }
+
+    default NDArray divi(NDArray other) {
+        return Assignment.overwrite(this, div(other));
+    }
+
+    default NDArray clip(Number min, Number max) {
+        return maximum(min).minimum(max);
+    }
+
+    default NDArray sign() {
+        return Elementwise.unary("sign", this);
+    }
+
+    default NDArray floor() {
+        return Elementwise.real("floor", this);
+    }
+
+    default NDArray ceil() {
+        return Elementwise.real("ceil", this);
+    }
+
+    default NDArray sin() {
+        return Elementwise.real("sin", this);
+    }
+
+    default NDArray cos() {
+        return Elementwise.real("cos", this);
+    }
+
+    default NDArray tan() {
+        return Elementwise.real("tan", this);
+    }
+
+    default NDArray erf() {
+        return Elementwise.real("erf", this);
+    }
+
+    /** Rounds halves away from zero. */
+    default NDArray round() {
+        return abs().add(0.5).floor().mul(sign());
+    }
+
+    default NDArray log2() {
+        return log().div(Math.log(2));
+    }
+
+    default NDArray log10() {
+        return log().div(Math.log(10));
+    }
+
+    default NDArray isNaN() {
+        return neq(this);
+    }
+
+    default NDArray logicalNot() {
+        return eq(0);
+    }
+
+    default NDArray logicalAnd(NDArray other) {
+        return neq(0).toType(DataType.INT32, false).mul(other.neq(0)).neq(0);
+    }
+
+    default NDArray logicalOr(NDArray other) {
+        return logicalNot().logicalAnd(other.logicalNot()).logicalNot();
+    }
+
+    default NDArray logicalXor(NDArray other) {
+        return neq(0).neq(other.neq(0));
+    }
+
     // Along axes.
 
     default NDArray sum() {
@@ -237,5 +604,105 @@ public interface NDArray extends AutoCloseable {
 
     default NDArray logSoftmax(int axis) {
         return Reductions.along("log_softmax", this, axis);
+    }
+
+    default NDArray max() {
+        return max(Reductions.allAxes(this));
+    }
+
+    default NDArray max(int[] axes) {
+        return max(axes, false);
+    }
+
+    default NDArray max(int[] axes, boolean keepDims) {
+        return Reductions.reduce("max", this, axes, keepDims);
+    }
+
+    default NDArray min() {
+        return min(Reductions.allAxes(this));
+    }
+
+    default NDArray min(int[] axes) {
+        return min(axes, false);
+    }
+
+    default NDArray min(int[] axes, boolean keepDims) {
+        return Reductions.reduce("min", this, axes, keepDims);
+    }
+
+    default NDArray prod() {
+        return prod(Reductions.allAxes(this));
+    }
+
+    default NDArray prod(int[] axes) {
+        return prod(axes, false);
+    }
+
+    default NDArray prod(int[] axes, boolean keepDims) {
+        return Reductions.reduce("prod", this, axes, keepDims);
+    }
+
+    default NDArray norm() {
+        return square().sum().sqrt();
+    }
+
+    default NDArray norm(int[] axes) {
+        return norm(axes, false);
+    }
+
+    /** Returns the Euclidean norm. */
+    default NDArray norm(int[] axes, boolean keepDims) {
+        return square().sum(axes, keepDims).sqrt();
+    }
+
+    default NDArray countNonzero() {
+        return neq(0).sum();
+    }
+
+    default NDArray all() {
+        return eq(0).sum().eq(0);
+    }
+
+    default NDArray any() {
+        return countNonzero().gt(0);
+    }
+
+    default NDArray argMax() {
+        return flatten().argMax(0);
+    }
+
+    default NDArray argMin() {
+        return flatten().argMin(0);
+    }
+
+    default NDArray argMin(int axis) {
+        return Elementwise.asReal(this).neg().argMax(axis);
+    }
+
+    default NDArray softmax(int axis) {
+        return Reductions.along("softmax", this, axis);
+    }
+
+    default NDArray cumSum(int axis) {
+        return Reductions.cumSum(this, axis);
+    }
+
+    // Products.
+
+    default NDArray matMul(NDArray other) {
+        return Products.matMul(this, other);
+    }
+
+    default NDArray batchMatMul(NDArray other) {
+        return matMul(other);
+    }
+
+    default NDArray batchDot(NDArray other) {
+        return matMul(other);
+    }
+
+    /** Multiplies as NumPy's dot does. */
+    default NDArray dot(NDArray other) {
+        return Products.dot(this, other);
     }
 }

@@ -251,4 +251,70 @@ public interface NDManager extends AutoCloseable {
             float low, float high, Shape shape, DataType dataType, Device device) {
         return randomUniform(low, high, shape, dataType);
     }
+
+    default NDArray arange(int stop) {
+        return arange(0, stop);
+    }
+
+    default NDArray arange(int start, int stop) {
+        return arange(start, stop, 1);
+    }
+
+    default NDArray arange(int start, int stop, int step) {
+        return arange(start, stop, step, DataType.INT32);
+    }
+
+    default NDArray arange(int start, int stop, int step, DataType dataType) {
+        return Creation.range(this, start, stop, step, dataType);
+    }
+
+    default NDArray arange(float stop) {
+        return arange(0f, stop);
+    }
+
+    default NDArray arange(float start, float stop) {
+        return arange(start, stop, 1);
+    }
+
+    default NDArray arange(float start, float stop, float step) {
+        return arange(start, stop, step, DataType.FLOAT32);
+    }
+
+    default NDArray arange(float start, float stop, float step, DataType dataType) {
+        return Creation.range(this, start, stop, step, dataType);
+    }
+
+    default NDArray linspace(float start, float stop, int num) {
+        return linspace(start, stop, num, true);
+    }
+
+    default NDArray linspace(float start, float stop, int num, boolean endpoint) {
+        double step = ((double) stop - start) / Math.max(1, endpoint ? num - 1 : num);
+        return Creation.computed(this, new Shape(num), DataType.FLOAT32, i -> start + i * step);
+    }
+
+    default NDArray eye(int rows) {
+        return Creation.computed(
+                this, new Shape(rows, rows), DataType.FLOAT32, i -> i % (rows + 1) == 0 ? 1 : 0);
+    }
+
+    /** Draws whole numbers from low up to, but not including, high. */
+    default NDArray randomInteger(long low, long high, Shape shape, DataType dataType) {
+        return Creation.randomInteger(this, low, high, shape, dataType);
+    }
+
+    /** Moves an array to this manager's parent, so that it outlives this one. */
+    default NDArray ret(NDArray resource) {
+        resource.attach(getParentManager());
+        return resource;
+    }
+
+    default NDList ret(NDList resource) {
+        resource.forEach(this::ret);
+        return resource;
+    }
+
+    static NDManager subManagerOf(NDList resource) {
+        return subManagerOf(resource.head());
+    }
 }

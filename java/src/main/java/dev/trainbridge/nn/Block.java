@@ -1,5 +1,6 @@
 package dev.trainbridge.nn;
 
+import dev.trainbridge.internal.python.PythonBlock;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.ndarray.types.DataType;
@@ -7,6 +8,7 @@ import dev.trainbridge.ndarray.types.Shape;
 import dev.trainbridge.training.ParameterStore;
 import dev.trainbridge.training.initializer.Initializer;
 import dev.trainbridge.util.PairList;
+import java.util.Map;
 import java.util.function.Predicate;
 
 /**
@@ -16,6 +18,25 @@ import java.util.function.Predicate;
  * values, and the devices replay what it did. Java code in a block does not run on every batch.
  */
 public interface Block {
+    /** Wraps the model that a Python function returns, when called with no arguments. */
+    static Block fromPython(String factory) {
+        return fromPython(factory, Map.of());
+    }
+
+    /**
+     * Wraps the PyTorch module or Gluon block that a Python function returns, with its weights.
+     *
+     * <p>Arrays whose names are those of its forward's arguments are passed by name, and others in
+     * order. If it returns a dict, the outputs have its keys as names.
+     *
+     * @param factory "module:function", for a module that is installed, in the working folder or on
+     *     PYTHONPATH
+     * @param arguments keyword arguments, of numbers, strings, booleans, lists and maps
+     */
+    static Block fromPython(String factory, Map<String, ?> arguments) {
+        return new PythonBlock(factory, arguments);
+    }
+
     default NDList forward(ParameterStore parameterStore, NDList inputs, boolean training) {
         return forward(parameterStore, inputs, training, null);
     }

@@ -75,9 +75,9 @@ public class SequentialBlock extends AbstractBlock {
     @Override
     public void initializeChildBlocks(NDManager manager, DataType dataType, Shape... inputShapes) {
         Shape[] current = inputShapes;
-        for (Block child : children.values()) {
-            child.initialize(manager, dataType, current);
-            current = child.getOutputShapes(current);
+        for (int i = 0; i < children.size(); i++) {
+            current = i == 0 ? current : children.valueAt(i - 1).getOutputShapes(current);
+            children.valueAt(i).initialize(manager, dataType, current);
         }
     }
 

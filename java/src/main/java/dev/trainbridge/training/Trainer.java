@@ -3,8 +3,8 @@ package dev.trainbridge.training;
 import dev.trainbridge.Device;
 import dev.trainbridge.Model;
 import dev.trainbridge.engine.GradientException;
+import dev.trainbridge.internal.Access;
 import dev.trainbridge.internal.array.Manager;
-import dev.trainbridge.internal.training.Access;
 import dev.trainbridge.internal.training.EngineModel;
 import dev.trainbridge.internal.training.Session;
 import dev.trainbridge.metric.Metrics;
@@ -51,7 +51,7 @@ public class Trainer implements AutoCloseable {
         if (model.getBlock() == null || trainingConfig.getLossFunction() == null) {
             throw new IllegalStateException(
                     "A trainer needs a block and a loss. Call Model.setBlock, and give the config a"
-                        + " loss.");
+                            + " loss.");
         }
         this.model = model;
         loss = trainingConfig.getLossFunction();
@@ -113,7 +113,7 @@ public class Trainer implements AutoCloseable {
 
     /** Returns the block's outputs in inference mode, computed on all the devices. */
     public NDList evaluate(NDList input) {
-        return session.predict(input);
+        return session.predict(input, input.isEmpty() ? manager : input.getManager());
     }
 
     /** Returns how many steps {@link DefaultTrainingConfig#optSkipNonFinite} has dropped. */

@@ -1,6 +1,7 @@
 package dev.trainbridge.internal.array;
 
 import dev.trainbridge.engine.DataException;
+import dev.trainbridge.internal.Settings;
 import dev.trainbridge.internal.bridge.Bridge;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDManager;
@@ -37,7 +38,7 @@ public final class Creation {
         }
         throw new IllegalArgumentException(
                 "Arrays cannot be made from this kind of buffer. Use floats, doubles, ints, longs"
-                    + " or bytes.");
+                        + " or bytes.");
     }
 
     /** Copies a buffer's remaining elements, and leaves its position alone. */
@@ -122,6 +123,32 @@ public final class Creation {
                 shape,
                 type,
                 i -> offset + scale * (normal ? random.nextGaussian() : random.nextDouble()));
+    }
+
+    /** Draws whole numbers from low up to, but not including, high. */
+    public static NDArray randomInteger(
+            NDManager manager, long low, long high, Shape shape, DataType type) {
+        if (Trace.current() != null) {
+            return random(manager, false, low, high - low, shape, DataType.FLOAT64)
+                    .floor()
+                    .toType(type, false);
+        }
+        SplittableRandom random = Randomness.stream();
+        return computed(manager, shape, type, i -> random.nextLong(low, high));
+    }
+
+    /** Counts from start up to, but not including, stop. */
+    public static NDArray range(
+            NDManager manager, double start, double stop, double step, DataType type) {
+        Settings.check(step != 0, "A range cannot have a step of 0.");
+        // Divided as floats, or a step of 0.1f could give one element too many.
+        long count =
+                (long)
+                        Math.ceil(
+                                type.isFloating()
+                                        ? (float) (stop - start) / (float) step
+                                        : (stop - start) / step);
+        return computed(manager, new Shape(Math.max(count, 0)), type, i -> start + i * step);
     }
 
     /** Returns the shape, if it holds exactly this many elements. */

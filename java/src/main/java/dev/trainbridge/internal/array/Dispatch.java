@@ -2,13 +2,17 @@ package dev.trainbridge.internal.array;
 
 import dev.trainbridge.internal.bridge.Bridge;
 import dev.trainbridge.internal.bridge.Payload;
+import dev.trainbridge.internal.bridge.Reply;
 import dev.trainbridge.ndarray.NDArray;
+import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.ndarray.types.DataType;
 import dev.trainbridge.ndarray.types.Shape;
 import java.util.ArrayList;
+import java.util.Iterator;
 import java.util.List;
 import java.util.Map;
+import java.util.function.UnaryOperator;
 import java.util.stream.Stream;
 
 /** Sends an operation to the engines' table: through the current trace, or else at once. */
@@ -31,29 +35,72 @@ public final class Dispatch {
             }
             return trace.record(operation, shape, type, attributes, operands);
         }
-        NDManager manager = ((NDArray) operands[0]).getManager();
+        NDList arrays =
+                new NDList(
+                        Stream.of(operands)
+                                .filter(NDArray.class::isInstance)
+                                .map(NDArray.class::cast)
+                                .toList());
         if (shape.size() == 0) {
-            return HostArray.allocate(manager, shape, type);
+            return HostArray.allocate(arrays.getManager(), shape, type);
         }
-        List<Payload> inputs = new ArrayList<>();
-        Map<String, ?> graph;
+        return compute(
+                        arrays,
+                        symbols -> {
+                            Iterator<NDArray> next = symbols.iterator();
+                            Object[] traced =
+                                    Stream.of(operands)
+                                            .map(
+                                                    operand ->
+                                                            operand instanceof NDArray
+                                                                    ? next.next()
+                                                                    : operand)
+                                            .toArray();
+                            return new NDList(
+                                    Trace.current()
+                                            .record(operation, shape, type, attributes, traced));
+                        })
+                .head();
+    }
+
+    /** Traces a function of host arrays, and computes all of it in one crossing. */
+    public static NDList compute(NDList inputs, UnaryOperator<NDList> function) {
+        NDManager manager = inputs.getManager();
+        List<Payload> payloads =
+                new ArrayList<>(
+                        inputs.stream().map(input -> HostArray.of(input).payload()).toList());
         try (Trace trace = Trace.begin(manager.getEngine().newBaseManager(), List.of())) {
-            Object[] symbols = operands.clone();
-            for (int i = 0; i < operands.length; i++) {
-                if (operands[i] instanceof HostArray array) {
-                    inputs.add(array.payload());
-                    symbols[i] = trace.input(array.getShape(), array.getDataType());
-                }
-            }
-            graph =
-                    trace.describe(
-                            List.of(
-                                    trace.nodeOf(
-                                            trace.record(
-                                                    operation, shape, type, attributes, symbols))));
+            NDList symbols =
+                    new NDList(
+                            inputs.stream()
+                                    .map(input -> trace.inputLike(input, input.getShape()))
+                                    .toList());
+            NDList outputs = function.apply(symbols);
+            Map<String, ?> graph = trace.describe(outputs.stream().map(trace::nodeOf).toList());
+            payloads.addAll(trace.constants());
+            Map<String, ?> request =
+                    Map.of(
+                            "engine",
+                            manager.getEngine().getEngineName(),
+                            "graph",
+                            graph,
+                            "inputs",
+                            inputs.size());
+            return adopt(
+                    Bridge.call("compute", request, payloads),
+                    outputs.stream().map(NDArray::getName).toList(),
+                    manager);
         }
-        Map<String, ?> request =
-                Map.of("engine", manager.getEngine().getEngineName(), "graph", graph);
-        return HostArray.adopt(manager, Bridge.call("compute", request, inputs).arrays().get(0));
+    }
+
+    /** Takes over a reply's arrays, and gives them these names. */
+    public static NDList adopt(Reply reply, List<String> names, NDManager manager) {
+        NDList arrays = new NDList();
+        for (Payload payload : reply.arrays()) {
+            NDArray array = HostArray.adopt(manager, payload);
+            array.setName(arrays.size() < names.size() ? names.get(arrays.size()) : null);
+            arrays.add(array);
+        }
+        return arrays;
     }
 }

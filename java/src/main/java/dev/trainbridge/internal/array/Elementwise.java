@@ -3,10 +3,12 @@ package dev.trainbridge.internal.array;
 import dev.trainbridge.engine.DataException;
 import dev.trainbridge.internal.bridge.Bridge;
 import dev.trainbridge.ndarray.NDArray;
+import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.types.DataType;
 import dev.trainbridge.ndarray.types.Shape;
 import java.util.List;
 import java.util.Map;
+import java.util.function.Function;
 
 /**
  * The shapes and types of elementwise operations. Broadcasting is NumPy's, and promotion PyTorch's.
@@ -43,6 +45,40 @@ public final class Elementwise {
     /** Compares an array with an array or a number. */
     public static NDArray comparison(String operation, NDArray x, Object y) {
         return binary(operation, x, y, commonType(x, y), DataType.BOOLEAN);
+    }
+
+    /** Chooses between two arrays. */
+    public static NDArray where(NDArray condition, NDArray a, NDArray b) {
+        Shape shape =
+                broadcast(
+                        "where",
+                        condition.getShape(),
+                        broadcast("where", a.getShape(), b.getShape()));
+        DataType type = commonType(a, b);
+        return Dispatch.apply(
+                "where",
+                shape,
+                type,
+                Map.of(),
+                cast(condition, DataType.BOOLEAN),
+                cast(a, type),
+                cast(b, type));
+    }
+
+    /** Returns a number as an array that combines with x as the number would. */
+    public static NDArray scalarLike(NDArray x, Number n) {
+        return Creation.computed(
+                x.getManager(), new Shape(), commonType(x, n), i -> n.doubleValue());
+    }
+
+    /**
+     * Applies several operations. On the host they take one crossing, and leave nothing in between.
+     */
+    public static NDArray fused(NDList inputs, Function<NDList, NDArray> steps) {
+        if (Trace.current() != null || inputs.stream().anyMatch(input -> input.size() == 0)) {
+            return steps.apply(inputs);
+        }
+        return Dispatch.compute(inputs, symbols -> new NDList(steps.apply(symbols))).head();
     }
 
     /** Converts an array, or returns it if it has the type. */

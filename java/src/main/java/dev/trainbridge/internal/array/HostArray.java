@@ -8,6 +8,7 @@ import dev.trainbridge.ndarray.types.DataType;
 import dev.trainbridge.ndarray.types.Shape;
 import java.nio.ByteBuffer;
 import java.util.Arrays;
+import java.util.concurrent.atomic.AtomicLong;
 
 /** An array whose values are in a direct buffer, which Python reads where it lies. */
 public final class HostArray extends BaseArray implements Manager.Resource {
@@ -16,6 +17,8 @@ public final class HostArray extends BaseArray implements Manager.Resource {
     private volatile ByteBuffer buffer;
     private volatile Manager manager;
     private volatile Keeper keeper;
+    private final AtomicLong edits = new AtomicLong();
+    private final AtomicLong receipts = new AtomicLong();
 
     /** A running trainer, whose devices hold newer values of this array than the host does. */
     public interface Keeper {
@@ -89,7 +92,19 @@ public final class HostArray extends BaseArray implements Manager.Resource {
         ByteBuffer values = buffer;
         if (values != null) {
             values.put(0, newer.buffer(), 0, byteCount());
+            receipts.incrementAndGet();
         }
+    }
+
+    /** Overwrites the values, which a keeper then takes to its devices. */
+    void write(ByteBuffer values) {
+        bytes().put(values);
+        edits.incrementAndGet();
+    }
+
+    /** Counts the writes by the user, and if asked the keepers' too. */
+    public long changes(boolean keepersToo) {
+        return edits.get() + (keepersToo ? receipts.get() : 0);
     }
 
     /** Ends the present keeper's charge, if there is one. */

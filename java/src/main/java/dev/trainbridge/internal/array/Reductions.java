@@ -47,6 +47,17 @@ public final class Reductions {
         return keepDims ? reduced.reshape(kept) : reduced;
     }
 
+    /** Returns running sums. */
+    public static NDArray cumSum(NDArray x, int axis) {
+        NDArray terms = x.getDataType().isFloating() ? x : Elementwise.cast(x, DataType.INT64);
+        return Dispatch.apply(
+                "cumsum",
+                x.getShape(),
+                terms.getDataType(),
+                Map.of("axis", Shapes.axis(x.getShape(), axis)),
+                terms);
+    }
+
     /** Finds where the greatest values are. */
     public static NDArray argMax(NDArray x, int axis) {
         int along = Shapes.axis(x.getShape(), axis);

@@ -2,12 +2,16 @@ package dev.trainbridge.internal.array;
 
 import dev.trainbridge.engine.DataException;
 import dev.trainbridge.ndarray.NDArray;
+import dev.trainbridge.ndarray.NDList;
+import dev.trainbridge.ndarray.types.DataType;
 import dev.trainbridge.ndarray.types.Shape;
+import java.util.Arrays;
 import java.util.Map;
+import java.util.function.LongUnaryOperator;
 import java.util.stream.IntStream;
 import java.util.stream.LongStream;
 
-/** Operations that change only an array's shape, and the arithmetic of shapes. */
+/** Operations that rearrange an array's elements, and the arithmetic of shapes. */
 public final class Shapes {
     private Shapes() {}
 
@@ -33,6 +37,179 @@ public final class Shapes {
             return Dispatch.apply("reshape", shape, x.getDataType(), Map.of("shape", sizes), x);
         }
         return Copies.reshaped((HostArray) x, shape, x.getManager());
+    }
+
+    /** Drops axes of size 1. */
+    public static NDArray squeeze(NDArray x, int[] axes) {
+        int[] dropped = IntStream.of(axes).map(axis -> axis(x.getShape(), axis)).toArray();
+        if (x.getShape().size(dropped) != 1) {
+            throw new DataException(
+                    "The axes "
+                            + Arrays.toString(axes)
+                            + " of the shape "
+                            + x.getShape()
+                            + " cannot be squeezed. Name only axes of size 1.");
+        }
+        return x.reshape(without(x.getShape(), dropped));
+    }
+
+    /** Puts the axes in another order. */
+    public static NDArray transpose(NDArray x, int[] axes) {
+        int[] order = IntStream.of(axes).map(axis -> axis(x.getShape(), axis)).toArray();
+        if (!Arrays.equals(IntStream.of(order).sorted().toArray(), Reductions.allAxes(x))) {
+            throw new DataException(
+                    Arrays.toString(axes)
+                            + " is not an order for the shape "
+                            + x.getShape()
+                            + ". Name each axis once.");
+        }
+        Shape shape = new Shape(IntStream.of(order).mapToLong(x::size).toArray());
+        return order.length < 2
+                ? x.duplicate()
+                : Dispatch.apply("transpose", shape, x.getDataType(), Map.of("axes", order), x);
+    }
+
+    /** Repeats an array along its missing axes and those of size 1. */
+    public static NDArray broadcast(NDArray x, Shape shape) {
+        if (!Elementwise.broadcast("broadcast", x.getShape(), shape).equals(shape)) {
+            throw new DataException(
+                    "An array of shape "
+                            + x.getShape()
+                            + " cannot be broadcast to the smaller "
+                            + shape
+                            + ".");
+        }
+        return x.getShape().equals(shape)
+                ? x.duplicate()
+                : Dispatch.apply(
+                        "broadcast", shape, x.getDataType(), Map.of("shape", shape.getShape()), x);
+    }
+
+    /** Joins arrays along an axis. */
+    public static NDArray concat(NDList arrays, int axis) {
+        Shape first = arrays.head().getShape();
+        int along = axis(first, axis);
+        for (Shape other : arrays.getShapes()) {
+            if (other.dimension() != first.dimension()
+                    || !without(other, along).equals(without(first, along))) {
+                throw new DataException(
+                        "The shapes "
+                                + first
+                                + " and "
+                                + other
+                                + " cannot be joined along axis "
+                                + axis
+                                + ". Their other axes must agree.");
+            }
+        }
+        DataType type =
+                arrays.stream().map(NDArray::getDataType).reduce(Elementwise::wider).orElseThrow();
+        Shape shape =
+                Shape.update(
+                        first, along, arrays.stream().mapToLong(array -> array.size(along)).sum());
+        // MXNet has no arrays without elements.
+        Object[] parts =
+                arrays.stream()
+                        .filter(array -> array.size() > 0 || shape.size() == 0)
+                        .map(array -> array.toType(type, false))
+                        .toArray();
+        return Dispatch.apply("concat", shape, type, Map.of("axis", along), parts);
+    }
+
+    /** Cuts an array into equal parts. */
+    public static NDList split(NDArray x, long sections, int axis) {
+        if (sections < 1 || x.size(axis) % sections != 0) {
+            throw new DataException(
+                    "Axis "
+                            + axis
+                            + " of the shape "
+                            + x.getShape()
+                            + " cannot be cut into "
+                            + sections
+                            + " equal parts. Give the positions to cut at.");
+        }
+        return split(
+                x,
+                LongStream.range(1, sections).map(part -> part * x.size(axis) / sections).toArray(),
+                axis);
+    }
+
+    /** Cuts an array before each position. As in DJL, a cut at either end makes no empty part. */
+    public static NDList split(NDArray x, long[] positions, int axis) {
+        long size = x.size(axis);
+        long[] cuts =
+                LongStream.concat(
+                                LongStream.of(0, size),
+                                LongStream.of(positions)
+                                        .map(
+                                                cut ->
+                                                        Math.max(
+                                                                0,
+                                                                Math.min(
+                                                                        cut < 0 ? cut + size : cut,
+                                                                        size))))
+                        .sorted()
+                        .distinct()
+                        .toArray();
+        return new NDList(
+                IntStream.range(1, cuts.length)
+                        .mapToObj(i -> narrow(x, axis(x.getShape(), axis), cuts[i - 1], cuts[i]))
+                        .toList());
+    }
+
+    /** Keeps a range, which is within bounds, of an axis. */
+    public static NDArray narrow(NDArray x, int axis, long start, long stop) {
+        if (stop - start == x.size(axis)) {
+            return x.duplicate();
+        }
+        Shape shape = Shape.update(x.getShape(), axis, stop - start);
+        return start == stop
+                ? x.getManager().zeros(shape, x.getDataType())
+                : Dispatch.apply(
+                        "narrow",
+                        shape,
+                        x.getDataType(),
+                        Map.of("axis", axis, "start", start, "stop", stop),
+                        x);
+    }
+
+    /** Replaces an axis by the axes of an array of positions along it. */
+    public static NDArray take(NDArray x, NDArray positions, int axis) {
+        Shape shape =
+                x.getShape()
+                        .slice(0, axis)
+                        .addAll(positions.getShape())
+                        .addAll(x.getShape().slice(axis + 1));
+        if (shape.size() == 0) {
+            return x.getManager().zeros(shape, x.getDataType());
+        }
+        return Dispatch.apply(
+                        "take",
+                        Shape.update(x.getShape(), axis, positions.size()),
+                        x.getDataType(),
+                        Map.of("axis", axis),
+                        x,
+                        positions.flatten())
+                .reshape(shape);
+    }
+
+    /**
+     * Makes an axis of this size, each of whose positions takes from the one that a function names.
+     */
+    public static NDArray remap(NDArray x, int axis, long size, LongUnaryOperator source) {
+        return take(
+                x,
+                x.getManager().create(LongStream.range(0, size).map(source).toArray()),
+                axis(x.getShape(), axis));
+    }
+
+    /** Reverses axes. */
+    public static NDArray flip(NDArray x, int[] axes) {
+        NDArray flipped = x;
+        for (int axis : axes) {
+            flipped = remap(flipped, axis, x.size(axis), i -> x.size(axis) - 1 - i);
+        }
+        return flipped;
     }
 
     /** Reshapes labels and never broadcasts them: a column against a row would give a square. */

@@ -24,7 +24,7 @@ public final class Trace implements AutoCloseable {
     private final NDManager manager;
     private final List<Node> nodes = new ArrayList<>();
     private final List<Payload> constants = new ArrayList<>();
-    private final Map<NDArray, Integer> parameters = new IdentityHashMap<>();
+    private final Map<NDArray, Integer> bound = new IdentityHashMap<>();
     private int inputs;
 
     private Trace(NDManager parent) {
@@ -36,7 +36,7 @@ public final class Trace implements AutoCloseable {
         Trace trace = new Trace(parent);
         for (int i = 0; i < weights.size(); i++) {
             NDArray weight = weights.get(i);
-            trace.parameters.put(
+            trace.bound.put(
                     weight,
                     trace.add(
                             "parameter",
@@ -51,14 +51,7 @@ public final class Trace implements AutoCloseable {
     /** Returns the shapes that a function gives. A size that is not known is taken for 1. */
     public static Shape[] outputShapes(Shape[] inputShapes, Function<NDList, NDList> function) {
         try (Trace trace = begin(NDManager.newBaseManager(), List.of())) {
-            NDList inputs = new NDList();
-            for (Shape shape : inputShapes) {
-                inputs.add(
-                        trace.input(
-                                new Shape(LongStream.of(shape.getShape()).map(Math::abs).toArray()),
-                                DataType.FLOAT32));
-            }
-            return function.apply(inputs).getShapes();
+            return function.apply(trace.inputsOf(inputShapes)).getShapes();
         }
     }
 
@@ -70,14 +63,50 @@ public final class Trace implements AutoCloseable {
     /** Tells whether this operand stands for values that differ from batch to batch. */
     public static boolean records(Object operand) {
         Trace trace = CURRENT.get();
-        return operand instanceof TracedArray
-                || trace != null && trace.parameters.containsKey(operand);
+        return operand instanceof TracedArray || trace != null && trace.bound.containsKey(operand);
     }
 
     /** Adds the graph's next input. */
     public NDArray input(Shape shape, DataType type) {
         return new TracedArray(
                 this, add("input", Map.of("index", inputs++), shape, type), shape, type);
+    }
+
+    /** Adds an input with an array's type and name. */
+    public NDArray inputLike(NDArray array, Shape shape) {
+        NDArray input = input(shape, array.getDataType());
+        input.setName(array.getName());
+        return input;
+    }
+
+    /** Adds real inputs of these shapes, taking an unknown size for 1. */
+    public NDList inputsOf(Shape[] shapes) {
+        return new NDList(
+                Stream.of(shapes)
+                        .map(
+                                shape ->
+                                        input(
+                                                new Shape(
+                                                        LongStream.of(shape.getShape())
+                                                                .map(Math::abs)
+                                                                .toArray()),
+                                                DataType.FLOAT32))
+                        .toList());
+    }
+
+    /** Has an array stand for other values from here on, as an operation in place does. */
+    void rebind(NDArray target, NDArray values) {
+        NDManager owner = target.getManager();
+        while (owner != null && owner != manager) {
+            owner = owner.getParentManager();
+        }
+        if (owner == null) {
+            throw new IllegalStateException(
+                    "A block or a loss changes an array that it did not make, such as a weight or a"
+                            + " field. That would happen only once, since they are traced. Use the"
+                            + " operations that return new arrays.");
+        }
+        bound.put(target, nodeOf(values));
     }
 
     /** Adds an operation on arrays and numbers. */
@@ -101,14 +130,14 @@ public final class Trace implements AutoCloseable {
 
     /** Returns the position of an array's or a number's node, adding one if it has none. */
     public int nodeOf(Object operand) {
+        if (bound.containsKey(operand)) {
+            return bound.get(operand);
+        }
         if (operand instanceof TracedArray traced) {
             return traced.nodeIn(this);
         }
         if (operand instanceof Number number) {
             return add("scalar", Map.of("value", number), new Shape(), DataType.FLOAT64);
-        }
-        if (parameters.containsKey(operand)) {
-            return parameters.get(operand);
         }
         // Copied, since the block may close its own array before the graph is sent.
         HostArray constant = Copies.duplicate((HostArray) operand, manager);

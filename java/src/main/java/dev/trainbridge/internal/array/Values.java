@@ -7,6 +7,7 @@ import java.nio.ByteBuffer;
 import java.util.Arrays;
 import java.util.List;
 import java.util.Objects;
+import java.util.stream.IntStream;
 
 /** Reading host arrays into Java's values. */
 public final class Values {
@@ -36,6 +37,36 @@ public final class Values {
             numbers[i] = next(bytes, array.getDataType());
         }
         return numbers;
+    }
+
+    /** Returns all the elements as floats, whatever their type. */
+    public static float[] reals(NDArray array) {
+        if (array.getDataType() == DataType.FLOAT32) {
+            return array.toFloatArray();
+        }
+        ByteBuffer bytes = HostArray.of(array).bytes();
+        float[] reals = new float[(int) array.size()];
+        for (int i = 0; i < reals.length; i++) {
+            reals[i] = next(bytes, array.getDataType()).floatValue();
+        }
+        return reals;
+    }
+
+    /** Compares as NumPy's allclose does, without broadcasting. */
+    public static boolean allClose(
+            NDArray a, NDArray b, double relative, double absolute, boolean equalNan) {
+        Number[] xs = numbers(a);
+        Number[] ys = numbers(b);
+        return a.getShape().equals(b.getShape())
+                && IntStream.range(0, xs.length)
+                        .allMatch(
+                                i -> {
+                                    double x = xs[i].doubleValue();
+                                    double y = ys[i].doubleValue();
+                                    return x == y
+                                            || Math.abs(x - y) <= absolute + relative * Math.abs(y)
+                                            || equalNan && Double.isNaN(x) && Double.isNaN(y);
+                                });
     }
 
     /** Returns the element at these indices, or with none the only element. */

@@ -1,5 +1,6 @@
 package dev.trainbridge.internal.training;
 
+import dev.trainbridge.internal.Access;
 import dev.trainbridge.internal.bridge.Reply;
 import dev.trainbridge.training.evaluator.Evaluator;
 import dev.trainbridge.training.listener.EvaluatorTrainingListener;

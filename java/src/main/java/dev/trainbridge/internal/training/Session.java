@@ -5,6 +5,8 @@ import dev.trainbridge.Model;
 import dev.trainbridge.engine.DataException;
 import dev.trainbridge.engine.GradientException;
 import dev.trainbridge.engine.WorkerException;
+import dev.trainbridge.internal.Access;
+import dev.trainbridge.internal.array.Dispatch;
 import dev.trainbridge.internal.array.HostArray;
 import dev.trainbridge.internal.array.Manager;
 import dev.trainbridge.internal.array.Randomness;
@@ -12,8 +14,10 @@ import dev.trainbridge.internal.bridge.Bridge;
 import dev.trainbridge.internal.bridge.Payload;
 import dev.trainbridge.internal.bridge.Reply;
 import dev.trainbridge.ndarray.NDList;
+import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.ndarray.types.Shape;
 import dev.trainbridge.training.evaluator.Evaluator;
+import dev.trainbridge.training.optimizer.Optimizer;
 import dev.trainbridge.training.tracker.Tracker;
 import java.util.Arrays;
 import java.util.HashMap;
@@ -70,6 +74,16 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
         scoreboard = new Scoreboard(evaluators, this::catchUp);
     }
 
+    /** Makes a session that only predicts, and leaves the weights with whoever trains them. */
+    public static Session forPrediction(Model model, Device device) {
+        return new Session(
+                model,
+                new Device[] {device},
+                Access.ruleOf(Optimizer.adam().build()),
+                List.of(),
+                Map.of());
+    }
+
     /** Draws the weights that the block lacks, and puts them all on the devices. */
     public synchronized void initialize(Shape... shapes) {
         requireOpen();
@@ -101,6 +115,7 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
             throw new GradientException(
                     "step() found no finished backward pass. Train on a batch first.", null);
         }
+        sendChangedWeights();
         Map<String, ?> request = Map.of("handle", handle, "rate", rate.getNewValue(steps + 1));
         try {
             hostIsStale = true;
@@ -121,12 +136,10 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
         scoreboard.creditValidation(run(Tracer.Mode.VALIDATE, data, labels));
     }
 
-    /** Returns the block's outputs, which belong to the first input's manager. */
-    public synchronized NDList predict(NDList data) {
-        NDList outputs = new NDList();
+    /** Returns the block's outputs, which will belong to this manager. */
+    public synchronized NDList predict(NDList data, NDManager manager) {
         Reply reply = run(Tracer.Mode.PREDICT, data, new NDList());
-        reply.arrays().forEach(array -> outputs.add(HostArray.adopt(data.getManager(), array)));
-        return outputs;
+        return Dispatch.adopt(reply, tracer.outputNames(), manager);
     }
 
     public synchronized int skippedSteps() {
@@ -159,23 +172,34 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
         if (weights != null) {
             try {
                 catchUp();
-                Reply last = Bridge.call("close", Map.of("handle", handle));
-                weights.receive(last.arrays());
+                Reply last = Bridge.call("close", Map.of("handle", handle, "weights", hostIsStale));
+                if (hostIsStale) {
+                    weights.receive(last.arrays());
+                }
             } finally {
                 hostIsStale = false;
-                weights.setKeeper(null);
+                if (trains()) {
+                    weights.setKeeper(null);
+                }
                 scoreboard.endStep();
             }
         }
     }
 
     private void start() {
-        Weights taken = new Weights(model.getBlock());
+        Weights taken = new Weights(model.getBlock(), trains());
         Map<String, Object> request = new HashMap<>(settings);
-        request.putAll(Map.of("seed", Randomness.stream().nextInt(Integer.MAX_VALUE)));
+        request.putAll(
+                Map.of(
+                        "statistics",
+                        taken.statistics(),
+                        "seed",
+                        Randomness.stream().nextInt(Integer.MAX_VALUE)));
         handle = Bridge.call("open", request, taken.payloads()).number("handle");
         weights = taken;
-        weights.setKeeper(this);
+        if (trains()) {
+            weights.setKeeper(this);
+        }
         tracer = new Tracer(model.getBlock(), model.getNDManager(), weights.arrays(), evaluators);
     }
 
@@ -193,7 +217,12 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
         if (weights == null && model.getBlock().isInitialized()) {
             start();
         }
+        if (weights == null && !trains()) {
+            throw new IllegalStateException(
+                    "The model has no weights to predict with. Train it, or initialize its block.");
+        }
         initialize(data.getShapes());
+        sendChangedWeights();
         List<String> names =
                 arrays.stream().map(array -> Objects.toString(array.getName(), "")).toList();
         Map<String, ?> request =
@@ -232,6 +261,16 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
             reply = Bridge.call(operation, request, payloads);
         }
         return reply;
+    }
+
+    private void sendChangedWeights() {
+        if (weights.changedOnHost()) {
+            Bridge.call("assign", Map.of("handle", handle), weights.payloads());
+        }
+    }
+
+    private boolean trains() {
+        return !evaluators.isEmpty();
     }
 
     private synchronized void catchUp() {

@@ -1,6 +1,7 @@
 package dev.trainbridge.internal.training;
 
 import dev.trainbridge.engine.DataException;
+import dev.trainbridge.internal.Access;
 import dev.trainbridge.internal.array.HostArray;
 import dev.trainbridge.internal.array.Trace;
 import dev.trainbridge.internal.bridge.Payload;
@@ -26,6 +27,7 @@ final class Tracer {
     private final List<HostArray> weights;
     private final List<Evaluator> evaluators;
     private boolean warned;
+    private List<String> outputNames = List.of();
 
     /** What a graph is for. */
     enum Mode {
@@ -55,6 +57,7 @@ final class Tracer {
             NDList predictions = forward(mode, inputs);
             List<Integer> outputs = new ArrayList<>();
             if (mode == Mode.PREDICT) {
+                outputNames = predictions.stream().map(NDArray::getName).toList();
                 predictions.forEach(prediction -> outputs.add(trace.nodeOf(prediction)));
             } else {
                 List<Score> scores = new ArrayList<>();
@@ -74,6 +77,11 @@ final class Tracer {
             }
             receiver.accept(trace.describe(outputs), trace.constants());
         }
+    }
+
+    /** Returns the names that the block gave its predictions. */
+    List<String> outputNames() {
+        return outputNames;
     }
 
     private NDList forward(Mode mode, NDList inputs) {
@@ -122,13 +130,12 @@ final class Tracer {
     }
 
     private static NDList symbols(Trace trace, NDList arrays, long rows) {
-        NDList symbols = new NDList();
-        for (NDArray array : arrays) {
-            NDArray symbol =
-                    trace.input(Shape.update(array.getShape(), 0, rows), array.getDataType());
-            symbol.setName(array.getName());
-            symbols.add(symbol);
-        }
-        return symbols;
+        return new NDList(
+                arrays.stream()
+                        .map(
+                                array ->
+                                        trace.inputLike(
+                                                array, Shape.update(array.getShape(), 0, rows)))
+                        .toList());
     }
 }

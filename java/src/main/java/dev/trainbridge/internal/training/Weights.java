@@ -15,12 +15,20 @@ final class Weights {
     private final Set<Parameter> parameters = new LinkedHashSet<>();
     private final List<HostArray> arrays = new ArrayList<>();
 
-    /** Takes the weights over from any other session. */
-    Weights(Block block) {
+    private final boolean keeping;
+    private long changesSent;
+
+    /**
+     * A session that keeps the weights takes them over from any other. One that only reads follows.
+     */
+    Weights(Block block, boolean keeping) {
+        this.keeping = keeping;
         // A block that is used twice lists its parameters twice.
         parameters.addAll(block.getParameters().values());
         parameters.forEach(parameter -> arrays.add(HostArray.of(parameter.getArray())));
-        arrays.forEach(HostArray::reclaim);
+        if (keeping) {
+            arrays.forEach(HostArray::reclaim);
+        }
     }
 
     List<HostArray> arrays() {
@@ -32,7 +40,27 @@ final class Weights {
     }
 
     List<Payload> payloads() {
-        return arrays.stream().map(HostArray::payload).toList();
+        List<Payload> payloads = arrays.stream().map(HostArray::payload).toList();
+        changesSent = changes();
+        return payloads;
+    }
+
+    /** Tells whether the host has values that the devices have not been sent. */
+    boolean changedOnHost() {
+        if (!keeping) {
+            arrays.forEach(HostArray::payload); // Has a running trainer bring its newest home.
+        }
+        return changes() != changesSent;
+    }
+
+    List<Boolean> statistics() {
+        Set<Parameter.Type> running =
+                Set.of(Parameter.Type.RUNNING_MEAN, Parameter.Type.RUNNING_VAR);
+        return parameters.stream().map(parameter -> running.contains(parameter.getType())).toList();
+    }
+
+    private long changes() {
+        return arrays.stream().mapToLong(array -> array.changes(!keeping)).sum();
     }
 
     void setKeeper(HostArray.Keeper keeper) {

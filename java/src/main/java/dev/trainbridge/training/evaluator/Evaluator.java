@@ -1,6 +1,6 @@
 package dev.trainbridge.training.evaluator;
 
-import dev.trainbridge.internal.training.Access;
+import dev.trainbridge.internal.Access;
 import dev.trainbridge.internal.training.Ledger;
 import dev.trainbridge.internal.training.Score;
 import dev.trainbridge.internal.training.Total;

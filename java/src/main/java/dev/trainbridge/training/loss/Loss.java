@@ -42,6 +42,43 @@ public abstract class Loss extends Evaluator {
         return new SoftmaxCrossEntropyLoss(name, weight, classAxis, sparseLabel, fromLogit);
     }
 
+    public static L1Loss l1Loss() {
+        return new L1Loss();
+    }
+
+    public static L1Loss l1Loss(String name) {
+        return new L1Loss(name);
+    }
+
+    public static L1Loss l1Loss(String name, float weight) {
+        return new L1Loss(name, weight);
+    }
+
+    public static HingeLoss hingeLoss() {
+        return new HingeLoss();
+    }
+
+    public static HingeLoss hingeLoss(String name) {
+        return new HingeLoss(name);
+    }
+
+    public static HingeLoss hingeLoss(String name, int margin, float weight) {
+        return new HingeLoss(name, margin, weight);
+    }
+
+    public static SigmoidBinaryCrossEntropyLoss sigmoidBinaryCrossEntropyLoss() {
+        return new SigmoidBinaryCrossEntropyLoss();
+    }
+
+    public static SigmoidBinaryCrossEntropyLoss sigmoidBinaryCrossEntropyLoss(String name) {
+        return new SigmoidBinaryCrossEntropyLoss(name);
+    }
+
+    public static SigmoidBinaryCrossEntropyLoss sigmoidBinaryCrossEntropyLoss(
+            String name, float weight, boolean fromSigmoid) {
+        return new SigmoidBinaryCrossEntropyLoss(name, weight, fromSigmoid);
+    }
+
     /** Returns the one array of labels, in the prediction's shape and type. */
     static NDArray targetFor(NDArray prediction, NDList labels) {
         return Shapes.labelsAs(onlyLabel(labels), prediction.getShape())

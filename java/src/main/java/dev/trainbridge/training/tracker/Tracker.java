@@ -12,4 +12,16 @@ public interface Tracker {
     static MultiFactorTracker.Builder multiFactor() {
         return MultiFactorTracker.builder();
     }
+
+    static FactorTracker.Builder factor() {
+        return FactorTracker.builder();
+    }
+
+    static CosineTracker.Builder cosine() {
+        return CosineTracker.builder();
+    }
+
+    static WarmUpTracker.Builder warmUp() {
+        return WarmUpTracker.builder();
+    }
 }

@@ -1,13 +1,19 @@
-package dev.trainbridge.internal.training;
+package dev.trainbridge.internal;
 
+import dev.trainbridge.internal.array.Index;
+import dev.trainbridge.internal.training.Ledger;
+import dev.trainbridge.internal.training.UpdateRule;
+import dev.trainbridge.ndarray.index.NDIndex;
 import dev.trainbridge.training.evaluator.Evaluator;
 import dev.trainbridge.training.optimizer.Optimizer;
 import java.util.function.Function;
 
-/** How the trainer reads what public classes in other packages keep to themselves. */
+/** How the library reads what public classes in other packages keep to themselves. */
 public final class Access {
     private static volatile Function<Optimizer, UpdateRule> rules;
     private static volatile Function<Evaluator, Ledger> ledgers;
+
+    private static volatile Function<NDIndex, Index> indices;
 
     private Access() {}
 
@@ -27,5 +33,14 @@ public final class Access {
 
     public static Ledger ledgerOf(Evaluator evaluator) {
         return ledgers.apply(evaluator);
+    }
+
+    /** Called as {@link NDIndex} loads. */
+    public static void toIndices(Function<NDIndex, Index> reader) {
+        indices = reader;
+    }
+
+    public static Index entriesOf(NDIndex index) {
+        return indices.apply(index);
     }
 }

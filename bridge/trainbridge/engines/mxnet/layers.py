@@ -1,0 +1,96 @@
+"""The layers in MXNet's table of operations."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+from mxnet import autograd, nd
+
+from trainbridge.engines.operations import Tensor, Window
+
+
+def convolution(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, window: Window) -> Tensor:
+    return nd.Convolution(
+        x,
+        weight,
+        bias,
+        kernel=tuple(window["kernel"]),
+        stride=tuple(window["stride"]),
+        pad=tuple(window["padding"]),
+        dilate=tuple(window["dilation"]),
+        num_filter=weight.shape[0],
+        num_group=x.shape[1] // weight.shape[1],
+        no_bias=bias is None,
+    )
+
+
+def pool(x: Tensor, window: Window, average: bool, sizes: Sequence[int]) -> Tensor:
+    pooled = nd.Pooling(
+        x,
+        kernel=tuple(window["kernel"]),
+        stride=tuple(window["stride"]),
+        pad=tuple(window["padding"]),
+        pool_type="avg" if average else "max",
+        pooling_convention="full" if window["ceil"] else "valid",
+        count_include_pad=window["count_padding"],
+    )
+    if pooled.shape[2:] == tuple(sizes):
+        return pooled
+    # Rounding up, MXNet keeps a last window that lies wholly in the padding.
+    return nd.slice(pooled, (0,) * x.ndim, (*x.shape[:2], *sizes))
+
+
+def batch_norm(
+    x: Tensor, *weights: Tensor, momentum: float, epsilon: float, training: bool
+) -> Tensor:
+    with autograd.train_mode() if training else nullcontext():
+        return nd.BatchNorm(
+            x,
+            *weights,
+            eps=epsilon,
+            momentum=momentum,
+            fix_gamma=False,
+            use_global_stats=not training,
+        )
+
+
+def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor:
+    return nd.LayerNorm(x, gamma, beta, eps=epsilon)
+
+
+def dropout(x: Tensor, rate: float) -> Tensor:
+    return nd.Dropout(x, p=rate, mode="always")
+
+
+def lstm(x: Tensor, hidden: Tensor, cell: Tensor, *weights: Tensor) -> Tensor:
+    outputs = []
+    for from_input in _input_terms(x, weights):
+        keep_in, keep, new, show = nd.split(from_input + _state_term(hidden, weights), 4, 1)
+        cell = keep.sigmoid() * cell + keep_in.sigmoid() * new.tanh()
+        hidden = show.sigmoid() * cell.tanh()
+        outputs.append(hidden)
+    return nd.stack(*outputs, cell)
+
+
+def gru(x: Tensor, hidden: Tensor, *weights: Tensor) -> Tensor:
+    outputs = []
+    for from_input in _input_terms(x, weights):
+        given, carried = nd.split(from_input, 3, 1), nd.split(_state_term(hidden, weights), 3, 1)
+        reset, keep = ((given[gate] + carried[gate]).sigmoid() for gate in (0, 1))
+        hidden = (1 - keep) * (given[2] + reset * carried[2]).tanh() + keep * hidden
+        outputs.append(hidden)
+    return nd.stack(*outputs)
+
+
+def _input_terms(x: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
+    """Apply the input weights to all time steps at once."""
+    steps = nd.split(linear(x, *weights[0::2]), x.shape[0], 0, squeeze_axis=True)
+    return steps if isinstance(steps, list) else [steps]
+
+
+def _state_term(hidden: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    return linear(hidden, *weights[1::2])
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    units = weight.shape[0]
+    return nd.FullyConnected(x, weight, bias, num_hidden=units, no_bias=bias is None, flatten=False)

@@ -1,0 +1,85 @@
+"""A user's module as a function of its weights."""
+
+import inspect
+import threading
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from trainbridge.engines.contract import NativeWeight
+from trainbridge.engines.torch import randomness
+from trainbridge.engines.torch.copies import copy_model, set_mode, settle_lazy_layers, statistics_of
+from trainbridge.engines.torch.inputs import input_placer
+from trainbridge.engines.torch.operations import to_numpy
+from trainbridge.trees import Tree, call_with, leaves, map_leaves
+
+_HOST = torch.device("cpu")
+
+
+class NativeFunction:
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model.to(_HOST)
+        # Calling it rebinds a module's weights, so each device thread has a copy to rebind.
+        self._per_thread = threading.local()
+
+    def argument_names(self) -> list[str]:
+        return list(inspect.signature(self._model.forward).parameters)
+
+    def weights(self) -> list[NativeWeight]:
+        described = []
+        for name, tensor in self._named_weights():
+            values = None if nn.parameter.is_lazy(tensor) else to_numpy(tensor)
+            if isinstance(tensor, nn.Parameter):
+                described.append(
+                    NativeWeight(name, "trainable" if tensor.requires_grad else "frozen", values)
+                )
+            else:
+                described.append(NativeWeight(name, "statistic", values))
+        return described
+
+    def probe(self, inputs: Tree, training: bool) -> Tree:
+        placed = input_placer(self._model, _HOST)(inputs)
+        with torch.no_grad():
+            settle_lazy_layers(self._model, placed)
+            # A copy, so that zeros do not get into the statistics.
+            scratch = copy_model(self._model, _HOST, first=False)
+            set_mode(scratch, self._model, training)
+            return map_leaves(to_numpy, call_with(scratch, placed))
+
+    def __call__(self, weights: Sequence[Tensor], inputs: Tree, training: bool) -> Tree:
+        local = self._per_thread
+        if not hasattr(local, "module"):
+            self._set_up_thread(leaves(inputs)[0].device)
+        for table, name, index in local.slots:
+            table[name] = weights[index]
+        set_mode(local.module, self._model, training)
+        outputs = call_with(local.module, local.place(inputs))
+        for table, name, index in local.slots:
+            if table[name] is not weights[index]:  # A statistic was replaced, not updated.
+                weights[index].data = table[name].detach()
+        return outputs
+
+    def _set_up_thread(self, device: torch.device) -> None:
+        local = self._per_thread
+        module = copy_model(self._model, device, first=False)
+        positions = {id(tensor): index for index, (_, tensor) in enumerate(self._named_weights())}
+        local.slots = [
+            (table, name, positions[id(tensor)])
+            for ours, theirs in zip(module.modules(), self._model.modules(), strict=True)
+            for table, source in (
+                (ours._parameters, theirs._parameters),
+                (ours._buffers, theirs._buffers),
+            )
+            for name, tensor in source.items()
+            if id(tensor) in positions
+        ]
+        local.place = input_placer(self._model, device)
+        if randomness.replica_generator() is not None:
+            randomness.redirect_dropout(module)
+        local.module = module
+
+    def _named_weights(self) -> list[tuple[str, Tensor]]:
+        saved = {id(table[name]) for table, name in statistics_of(self._model)}
+        buffers = [pair for pair in self._model.named_buffers() if id(pair[1]) in saved]
+        return [*self._model.named_parameters(), *buffers]

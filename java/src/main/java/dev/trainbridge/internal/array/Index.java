@@ -1,0 +1,217 @@
+package dev.trainbridge.internal.array;
+
+import dev.trainbridge.engine.DataException;
+import dev.trainbridge.ndarray.NDArray;
+import dev.trainbridge.ndarray.NDList;
+import java.util.ArrayList;
+import java.util.Arrays;
+import java.util.Iterator;
+import java.util.List;
+import java.util.NoSuchElementException;
+import java.util.Objects;
+import java.util.function.BiFunction;
+import java.util.regex.Matcher;
+import java.util.regex.Pattern;
+import java.util.stream.IntStream;
+import java.util.stream.LongStream;
+
+/** What an index does to each axis in turn. Not thread-safe. */
+public final class Index {
+    private static final Pattern SLICE = Pattern.compile("([^:]*):([^:]*)(?::([^:]*))?");
+
+    private final List<Step> steps = new ArrayList<>();
+    private int ellipsis = -1;
+
+    /** One entry, which uses up this many of the array's axes and leaves that many. */
+    private record Step(int uses, int leaves, BiFunction<NDArray, Integer, NDArray> apply) {}
+
+    /** Appends entries as NumPy writes them, with each {} standing for the next argument. */
+    public void parse(String text, Object... arguments) {
+        Iterator<Object> remaining = Arrays.asList(arguments).iterator();
+        try {
+            for (String entry : text.split(",", -1)) {
+                parseEntry(entry.strip(), remaining);
+            }
+        } catch (NumberFormatException | NoSuchElementException | ClassCastException e) {
+            throw new IllegalArgumentException(
+                    "\""
+                            + text
+                            + "\" is not an index. Write entries such as 2, -1, :, 1:5, ::2, ... or"
+                            + " null, with an argument for each {}.",
+                    e);
+        }
+        if (remaining.hasNext()) {
+            throw new IllegalArgumentException(
+                    "The index \"" + text + "\" has fewer {} than arguments. Give one for each.");
+        }
+    }
+
+    /** Appends one position, whose axis is dropped. */
+    public void fix(long position) {
+        steps.add(
+                new Step(
+                        1,
+                        0,
+                        (x, axis) -> {
+                            long size = x.size(axis);
+                            if (position < -size || position >= size) {
+                                throw new DataException(
+                                        "The index "
+                                                + position
+                                                + " is outside axis "
+                                                + axis
+                                                + " of the shape "
+                                                + x.getShape()
+                                                + ".");
+                            }
+                            long start = Math.floorMod(position, size);
+                            return Shapes.narrow(x, axis, start, start + 1).squeeze(axis);
+                        }));
+    }
+
+    /** Appends a range, whose null ends are open. */
+    public void slice(Long from, Long to, long step) {
+        if (step == 0) {
+            throw new IllegalArgumentException("A slice cannot have a step of 0.");
+        }
+        steps.add(
+                new Step(
+                        1,
+                        1,
+                        (x, axis) -> {
+                            long size = x.size(axis);
+                            long start = bound(from, size, step, step > 0 ? 0 : size - 1);
+                            long stop = bound(to, size, step, step > 0 ? size : -1);
+                            if (step == 1) {
+                                return Shapes.narrow(x, axis, start, Math.max(start, stop));
+                            }
+                            long[] positions =
+                                    LongStream.iterate(
+                                                    start,
+                                                    i -> step > 0 ? i < stop : i > stop,
+                                                    i -> i + step)
+                                            .toArray();
+                            return Shapes.take(x, x.getManager().create(positions), axis);
+                        }));
+    }
+
+    /** Appends as many whole axes as the other entries leave. */
+    public void ellipsis() {
+        if (ellipsis >= 0) {
+            throw new IllegalArgumentException("An index can have only one ellipsis.");
+        }
+        ellipsis = steps.size();
+    }
+
+    /**
+     * Appends a choice along one axis for each position on the others. The axis stays, with size 1.
+     */
+    public void pick(NDArray choices) {
+        steps.add(new Step(1, 1, (x, axis) -> Reductions.pick(x, choices, axis).expandDims(axis)));
+    }
+
+    /** Appends an array of positions along one axis, or a mask over as many axes as it has. */
+    public void take(NDArray positions) {
+        if (steps.stream().anyMatch(step -> step.apply instanceof Taking)) {
+            throw new IllegalArgumentException(
+                    "An index can hold only one array. To choose an element from each row, use"
+                            + " addPickDim.");
+        }
+        int rank = positions.getShape().dimension();
+        boolean mask = positions.getDataType().isBoolean();
+        steps.add(new Step(mask ? rank : 1, mask ? 1 : rank, new Taking(positions)));
+    }
+
+    /** Returns a copy of the indexed elements. */
+    public NDArray applyTo(NDArray array) {
+        int spare = array.getShape().dimension() - steps.stream().mapToInt(Step::uses).sum();
+        if (spare < 0) {
+            throw new DataException(
+                    "The index has "
+                            + -spare
+                            + " more axes than the shape "
+                            + array.getShape()
+                            + ".");
+        }
+        return Elementwise.fused(
+                new NDList(array),
+                only -> {
+                    NDArray result = only.head();
+                    int axis = 0;
+                    for (int i = 0; i < steps.size(); i++) {
+                        axis += i == ellipsis ? spare : 0;
+                        result = steps.get(i).apply.apply(result, axis);
+                        axis += steps.get(i).leaves;
+                    }
+                    return result == only.head() ? result.duplicate() : result;
+                });
+    }
+
+    private void parseEntry(String entry, Iterator<Object> arguments) {
+        Matcher range = SLICE.matcher(entry.equals("*") ? ":" : entry);
+        if (range.matches()) {
+            Long from = number(range.group(1), arguments);
+            Long to = number(range.group(2), arguments);
+            slice(from, to, Objects.requireNonNullElse(number(range.group(3), arguments), 1L));
+        } else if (entry.equals("...")) {
+            ellipsis();
+        } else if (entry.equals("null")) {
+            steps.add(new Step(0, 1, NDArray::expandDims));
+        } else {
+            Object given = entry.equals("{}") ? arguments.next() : Long.valueOf(entry);
+            if (given instanceof NDArray positions) {
+                take(positions);
+            } else {
+                fix(((Number) given).longValue());
+            }
+        }
+    }
+
+    private static Long number(String text, Iterator<Object> arguments) {
+        if (text == null || text.isBlank()) {
+            return null;
+        }
+        return text.strip().equals("{}")
+                ? ((Number) arguments.next()).longValue()
+                : Long.parseLong(text.strip());
+    }
+
+    private static long bound(Long given, long size, long step, long open) {
+        if (given == null) {
+            return open;
+        }
+        long lowest = step > 0 ? 0 : -1;
+        return Math.max(lowest, Math.min(given < 0 ? given + size : given, size + lowest));
+    }
+
+    private record Taking(NDArray positions) implements BiFunction<NDArray, Integer, NDArray> {
+        @Override
+        public NDArray apply(NDArray x, Integer axis) {
+            if (!positions.getDataType().isBoolean()) {
+                return Shapes.take(x, positions, axis);
+            }
+            int end = axis + positions.getShape().dimension();
+            if (!x.getShape().slice(axis, end).equals(positions.getShape())) {
+                throw new DataException(
+                        "A mask of shape "
+                                + positions.getShape()
+                                + " does not fit an array of shape "
+                                + x.getShape()
+                                + ".");
+            }
+            // The result's shape depends on the mask's values, so it cannot be a traced one.
+            boolean[] mask = positions.toBooleanArray();
+            NDArray flat =
+                    x.reshape(
+                            x.getShape()
+                                    .slice(0, axis)
+                                    .add(mask.length)
+                                    .addAll(x.getShape().slice(end)));
+            return Shapes.take(
+                    flat,
+                    x.getManager()
+                            .create(IntStream.range(0, mask.length).filter(i -> mask[i]).toArray()),
+                    axis);
+        }
+    }
+}

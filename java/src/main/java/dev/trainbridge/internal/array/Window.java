@@ -1,0 +1,140 @@
+package dev.trainbridge.internal.array;
+
+import dev.trainbridge.engine.DataException;
+import dev.trainbridge.ndarray.NDArray;
+import dev.trainbridge.ndarray.types.Shape;
+import java.util.Map;
+import java.util.stream.IntStream;
+import java.util.stream.LongStream;
+import java.util.stream.Stream;
+
+/** How a convolution or a pool slides over the axes after the channels. */
+public record Window(
+        Shape kernel,
+        Shape stride,
+        Shape padding,
+        Shape dilation,
+        boolean ceil,
+        boolean countPadding) {
+    /** Returns a shape with this many axes of one size. */
+    public static Shape all(int axes, long size) {
+        return new Shape(LongStream.generate(() -> size).limit(axes).toArray());
+    }
+
+    /** Checks that the window has this many axes, and returns it. */
+    public Window over(int axes) {
+        boolean fits =
+                Stream.of(kernel, stride, padding, dilation)
+                        .allMatch(shape -> shape.dimension() == axes && shape.size() >= 0);
+        if (!fits || kernel.size() * stride.size() * dilation.size() == 0) {
+            throw new IllegalArgumentException(
+                    "The kernel "
+                            + kernel
+                            + ", stride "
+                            + stride
+                            + ", padding "
+                            + padding
+                            + " and dilation "
+                            + dilation
+                            + " must each have "
+                            + axes
+                            + " sizes, and only padding may be 0.");
+        }
+        return this;
+    }
+
+    /** Returns the shape of the output, with this many channels. */
+    public Shape outputShape(Shape input, long channels) {
+        if (input.dimension() != kernel.dimension() + 2) {
+            throw new DataException(
+                    "A kernel of shape "
+                            + kernel
+                            + " was given an input of shape "
+                            + input
+                            + ". Give it rows, channels, and one axis for each of the kernel's.");
+        }
+        Shape output = new Shape(input.head(), channels);
+        for (int axis = 0; axis < kernel.dimension(); axis++) {
+            long size = input.get(axis + 2);
+            long room =
+                    size + 2 * padding.get(axis) - dilation.get(axis) * (kernel.get(axis) - 1) - 1;
+            if (room < 0) {
+                throw new DataException(
+                        "A kernel of shape "
+                                + kernel
+                                + " does not fit in an input of shape "
+                                + input
+                                + ". Add padding, or shrink the kernel.");
+            }
+            long steps = (room + (ceil ? stride.get(axis) - 1 : 0)) / stride.get(axis);
+            boolean lastIsAllPadding = ceil && steps * stride.get(axis) >= size + padding.get(axis);
+            output = output.add(lastIsAllPadding ? steps : steps + 1);
+        }
+        return output;
+    }
+
+    /**
+     * Convolves with a weight of shape (filters, channels / groups, kernel), and a bias or null.
+     */
+    public NDArray convolve(NDArray input, NDArray weight, NDArray bias, int groups) {
+        Shape shape = outputShape(input.getShape(), weight.size(0));
+        if (input.size(1) != weight.size(1) * groups || weight.size(0) % groups != 0) {
+            throw new DataException(
+                    "A convolution with a weight of shape "
+                            + weight.getShape()
+                            + " in "
+                            + groups
+                            + " groups was given an input of shape "
+                            + input.getShape()
+                            + ". Their channels must agree.");
+        }
+        NDArray x = input.toType(weight.getDataType(), false);
+        Object[] operands =
+                bias == null ? new Object[] {x, weight} : new Object[] {x, weight, bias};
+        return Dispatch.apply(
+                "convolution", shape, x.getDataType(), Map.of("window", describe()), operands);
+    }
+
+    /** Takes each window's mean or its greatest value. */
+    public NDArray pool(NDArray input, boolean average) {
+        if (IntStream.range(0, kernel.dimension())
+                .anyMatch(axis -> 2 * padding.get(axis) > kernel.get(axis))) {
+            throw new IllegalArgumentException(
+                    "The padding "
+                            + padding
+                            + " is over half of the pool's kernel "
+                            + kernel
+                            + ". Reduce it.");
+        }
+        NDArray x = Elementwise.asReal(input);
+        Shape shape = outputShape(x.getShape(), x.size(1));
+        return Dispatch.apply(
+                "pool",
+                shape,
+                x.getDataType(),
+                Map.of(
+                        "window",
+                        describe(),
+                        "average",
+                        average,
+                        "sizes",
+                        shape.slice(2).getShape()),
+                x);
+    }
+
+    private Map<String, ?> describe() {
+        return Map.of(
+                "kernel",
+                kernel.getShape(),
+                "stride",
+                stride.getShape(),
+                "padding",
+                padding.getShape(),
+                "dilation",
+                dilation.getShape(),
+                "ceil",
+                ceil,
+                "count_padding",
+                countPadding);
+    }
+}

@@ -1,0 +1,208 @@
+package dev.trainbridge.internal.python;
+
+import dev.trainbridge.engine.DataException;
+import dev.trainbridge.internal.array.Dispatch;
+import dev.trainbridge.internal.array.HostArray;
+import dev.trainbridge.internal.array.Trace;
+import dev.trainbridge.internal.bridge.Bridge;
+import dev.trainbridge.internal.bridge.Payload;
+import dev.trainbridge.internal.bridge.Reply;
+import dev.trainbridge.ndarray.NDArray;
+import dev.trainbridge.ndarray.NDList;
+import dev.trainbridge.ndarray.NDManager;
+import dev.trainbridge.ndarray.types.DataType;
+import dev.trainbridge.ndarray.types.Shape;
+import dev.trainbridge.nn.AbstractBlock;
+import dev.trainbridge.nn.Parameter;
+import dev.trainbridge.training.ParameterStore;
+import dev.trainbridge.util.PairList;
+import java.lang.ref.Cleaner;
+import java.util.ArrayList;
+import java.util.Iterator;
+import java.util.List;
+import java.util.Map;
+import java.util.Objects;
+import java.util.function.UnaryOperator;
+import java.util.stream.IntStream;
+import java.util.stream.LongStream;
+
+/**
+ * A PyTorch module or a Gluon block in a Java network. Its weights are parameters like any others.
+ */
+public final class PythonBlock extends AbstractBlock {
+    private static final Cleaner CLEANER = Cleaner.create();
+    private static final int MOST_GUESSED_INPUTS = 6;
+
+    private final String factory;
+    private final long handle;
+
+    /** Calls the factory now, so that the parameters have names before they have values. */
+    public PythonBlock(String factory, Map<String, ?> arguments) {
+        Reply made = Bridge.call("block", Map.of("factory", factory, "arguments", arguments));
+        long registered = made.number("handle");
+        this.factory = factory;
+        handle = registered;
+        for (Object weight : made.list("weights")) {
+            String name = (String) ((List<?>) weight).get(0);
+            Object role = ((List<?>) weight).get(1);
+            addParameter(
+                    Parameter.builder()
+                            .setName(name)
+                            .setType(typeOf(name, role))
+                            .optRequiresGrad(role.equals("trainable"))
+                            .build());
+        }
+        // A block has no close, and may be shared between models.
+        CLEANER.register(this, () -> Bridge.call("forget_block", Map.of("handle", registered)));
+    }
+
+    @Override
+    public void initialize(NDManager manager, DataType dataType, Shape... shapes) {
+        beforeInitialize(shapes);
+        if (isInitialized()) {
+            return;
+        }
+        List<Payload> values = firstValues();
+        if (values.isEmpty()) {
+            getOutputShapes(shapes); // Settles the deferred shapes.
+            values = firstValues();
+        }
+        if (values.isEmpty()) {
+            throw new DataException(
+                    "The model of "
+                            + factory
+                            + " defers the shape of a weight that its input never reaches. Give"
+                            + " that layer its input size.");
+        }
+        Iterator<Payload> next = values.iterator();
+        for (Parameter parameter : parameters.values()) {
+            HostArray array = HostArray.adopt(manager, next.next());
+            if (parameter.isInitialized()) {
+                array.close();
+            } else {
+                parameter.setArray(array);
+            }
+        }
+    }
+
+    /** Shapes come without types, so reals are tried first, and then indices in each place. */
+    @Override
+    public Shape[] getOutputShapes(Shape[] shapes) {
+        DataException first = null;
+        for (int indices = 0;
+                indices < 1 << Math.min(shapes.length, MOST_GUESSED_INPUTS);
+                indices++) {
+            List<Object> inputs = new ArrayList<>();
+            for (int i = 0; i < shapes.length; i++) {
+                inputs.add(
+                        describe(
+                                "",
+                                (indices >> i & 1) == 0 ? DataType.FLOAT32 : DataType.INT64,
+                                shapes[i]));
+            }
+            try {
+                return outputs(Map.of("handle", handle, "inputs", inputs, "training", false))
+                        .stream()
+                        .map(output -> Bridge.shapeOf(output.get(2)))
+                        .toArray(Shape[]::new);
+            } catch (DataException e) {
+                first = first == null ? e : first;
+            }
+        }
+        throw first;
+    }
+
+    @Override
+    protected NDList forwardInternal(
+            ParameterStore parameterStore,
+            NDList inputs,
+            boolean training,
+            PairList<String, Object> params) {
+        NDList operands = new NDList(inputs);
+        parameters.values().forEach(parameter -> operands.add(parameter.getArray()));
+        UnaryOperator<NDList> call = all -> record(all, inputs.size(), training);
+        return operands.stream().anyMatch(Trace::records)
+                ? call.apply(operands)
+                : Dispatch.compute(operands, call);
+    }
+
+    @Override
+    public String toString() {
+        return factory;
+    }
+
+    private NDList record(NDList operands, int inputCount, boolean training) {
+        NDList inputs = operands.subNDList(0, inputCount);
+        List<String> names =
+                inputs.stream().map(input -> Objects.toString(input.getName(), "")).toList();
+        List<?> described =
+                IntStream.range(0, inputCount)
+                        .mapToObj(
+                                i ->
+                                        describe(
+                                                names.get(i),
+                                                inputs.get(i).getDataType(),
+                                                inputs.get(i).getShape()))
+                        .toList();
+        String engine = inputs.getManager().getEngine().getEngineName();
+        Trace trace = Trace.current();
+        // Its own shape is its first input's, so that a loss's analysis sees it as one of the rows.
+        NDArray call =
+                trace.record(
+                        "call",
+                        inputs.head().getShape(),
+                        DataType.FLOAT32,
+                        Map.of("block", handle, "names", names, "training", training),
+                        operands.toArray());
+        NDList results = new NDList();
+        for (List<?> output :
+                outputs(
+                        Map.of(
+                                "handle",
+                                handle,
+                                "engine",
+                                engine,
+                                "inputs",
+                                described,
+                                "training",
+                                training))) {
+            NDArray result =
+                    trace.record(
+                            "output",
+                            Bridge.shapeOf(output.get(2)),
+                            Bridge.typeOf(output.get(1)),
+                            Map.of("index", results.size()),
+                            call);
+            result.setName((String) output.get(0));
+            results.add(result);
+        }
+        return results;
+    }
+
+    private List<Payload> firstValues() {
+        return Bridge.call("block_weights", Map.of("handle", handle)).arrays();
+    }
+
+    private static List<List<?>> outputs(Map<String, ?> request) {
+        return Bridge.call("block_outputs", request).list("outputs").stream()
+                .<List<?>>map(output -> (List<?>) output)
+                .toList();
+    }
+
+    private static Map<String, ?> describe(String name, DataType type, Shape shape) {
+        return Map.of(
+                "name",
+                name,
+                "dtype",
+                Bridge.typeName(type),
+                "shape",
+                LongStream.of(shape.getShape()).map(Math::abs).toArray());
+    }
+
+    private static Parameter.Type typeOf(String name, Object role) {
+        if (role.equals("statistic")) {
+            return name.endsWith("var") ? Parameter.Type.RUNNING_VAR : Parameter.Type.RUNNING_MEAN;
+        }
+        return name.endsWith("bias") ? Parameter.Type.BIAS : Parameter.Type.WEIGHT;
+    }
+}

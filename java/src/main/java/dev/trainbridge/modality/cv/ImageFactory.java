@@ -1,0 +1,29 @@
+package dev.trainbridge.modality.cv;
+
+import dev.trainbridge.internal.data.DecodedImage;
+import java.io.BufferedInputStream;
+import java.io.IOException;
+import java.io.InputStream;
+import java.nio.file.Files;
+import java.nio.file.Path;
+
+/** Reads the formats that ImageIO does: JPEG, PNG, GIF, BMP and TIFF. Thread-safe. */
+public final class ImageFactory {
+    private static final ImageFactory INSTANCE = new ImageFactory();
+
+    private ImageFactory() {}
+
+    public static ImageFactory getInstance() {
+        return INSTANCE;
+    }
+
+    public Image fromFile(Path path) throws IOException {
+        try (InputStream in = new BufferedInputStream(Files.newInputStream(path))) {
+            return DecodedImage.read(in, path.toString());
+        }
+    }
+
+    public Image fromInputStream(InputStream is) throws IOException {
+        return DecodedImage.read(is, "The stream");
+    }
+}

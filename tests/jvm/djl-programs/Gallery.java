@@ -1,0 +1,310 @@
+import ai.djl.Model;
+import ai.djl.basicmodelzoo.basic.Mlp;
+import ai.djl.basicmodelzoo.cv.classification.ResNetV1;
+import ai.djl.inference.Predictor;
+import ai.djl.modality.cv.transform.Normalize;
+import ai.djl.modality.cv.transform.Resize;
+import ai.djl.modality.cv.transform.ToTensor;
+import ai.djl.ndarray.NDArray;
+import ai.djl.ndarray.NDArrays;
+import ai.djl.ndarray.NDList;
+import ai.djl.ndarray.types.Shape;
+import ai.djl.nn.Activation;
+import ai.djl.nn.Block;
+import ai.djl.nn.Blocks;
+import ai.djl.nn.LambdaBlock;
+import ai.djl.nn.SequentialBlock;
+import ai.djl.nn.convolutional.Conv1d;
+import ai.djl.nn.convolutional.Conv2d;
+import ai.djl.nn.core.Linear;
+import ai.djl.nn.norm.BatchNorm;
+import ai.djl.nn.norm.LayerNorm;
+import ai.djl.nn.pooling.Pool;
+import ai.djl.nn.recurrent.GRU;
+import ai.djl.nn.recurrent.LSTM;
+import ai.djl.nn.transformer.IdEmbedding;
+import ai.djl.training.DefaultTrainingConfig;
+import ai.djl.training.EasyTrain;
+import ai.djl.training.Trainer;
+import ai.djl.training.dataset.ArrayDataset;
+import ai.djl.training.evaluator.Accuracy;
+import ai.djl.training.evaluator.BinaryAccuracy;
+import ai.djl.training.evaluator.TopKAccuracy;
+import ai.djl.training.listener.TrainingListener;
+import ai.djl.training.loss.Loss;
+import ai.djl.training.optimizer.Optimizer;
+import ai.djl.training.tracker.LinearTracker;
+import ai.djl.training.tracker.PolynomialDecayTracker;
+import ai.djl.training.tracker.Tracker;
+import ai.djl.translate.Batchifier;
+import ai.djl.translate.NoopTranslator;
+import ai.djl.translate.Pipeline;
+import java.util.Locale;
+import java.util.TreeMap;
+import java.util.function.UnaryOperator;
+
+/**
+ * Many small networks, losses and schedules. A result whose name ends in "alone" needs one device.
+ */
+public final class Gallery {
+    private static Fixture fixture;
+
+    public static void main(String[] args) throws Exception {
+        fixture = new Fixture(args);
+        layers();
+        recurrentLayers();
+        losses();
+        schedules();
+        evaluators();
+        images();
+        if (args[1].equals("1")) {
+            classify(
+                    "batch-norm-alone",
+                    new Shape(3, 4),
+                    BatchNorm.builder().optMomentum(0.7f).build(),
+                    Activation.tanhBlock());
+            classify(
+                    "resnet-alone",
+                    new Shape(2, 8, 8),
+                    ResNetV1.builder()
+                            .setImageShape(new Shape(2, 8, 8))
+                            .setNumLayers(8)
+                            .setOutSize(4)
+                            .build());
+        }
+    }
+
+    private static void layers() throws Exception {
+        Shape three = new Shape(3);
+        Shape two = new Shape(2, 2);
+        Shape one = new Shape(1, 1);
+        classify(
+                "conv1d",
+                new Shape(4, 11),
+                Conv1d.builder()
+                        .setKernelShape(three)
+                        .setFilters(6)
+                        .optGroups(2)
+                        .optDilation(new Shape(2))
+                        .optPadding(new Shape(1))
+                        .build(),
+                Pool.maxPool1dBlock(three, new Shape(2)),
+                Pool.avgPool1dBlock(new Shape(2)),
+                Pool.globalMaxPool1dBlock());
+        classify(
+                "conv2d",
+                new Shape(2, 9, 8),
+                Conv2d.builder()
+                        .setKernelShape(new Shape(3, 2))
+                        .setFilters(3)
+                        .optStride(new Shape(1, 2))
+                        .optBias(false)
+                        .build(),
+                Pool.avgPool2dBlock(new Shape(3, 3), two, one),
+                Pool.maxPool2dBlock(two, one),
+                Pool.globalAvgPool2dBlock());
+        classify("layer-norm", new Shape(6), linear(5), LayerNorm.builder().build());
+        classify("mlp", new Shape(2, 3), new Mlp(6, 4, new int[] {5, 7}, Activation::tanh));
+        classify(
+                "activations",
+                new Shape(6),
+                linear(5),
+                Activation.leakyReluBlock(0.1f),
+                linear(6),
+                Activation.eluBlock(0.7f),
+                linear(7),
+                Activation.geluBlock(),
+                Activation.seluBlock(),
+                Activation.swishBlock(1.5f),
+                Activation.mishBlock(),
+                Activation.softSignBlock(),
+                Activation.softPlusBlock());
+        classify(
+                "attention",
+                new Shape(4, 6),
+                linear(9),
+                new LambdaBlock(
+                        inputs -> {
+                            NDList parts = inputs.head().split(3, 2);
+                            NDArray weights =
+                                    parts.get(0)
+                                            .matMul(parts.get(1).swapAxes(1, 2))
+                                            .div(2)
+                                            .softmax(-1);
+                            NDArray mixed = weights.matMul(parts.get(2));
+                            return new NDList(
+                                    mixed.get(":, -1").concat(mixed.max(new int[] {1}), 1));
+                        }));
+        classify(
+                "arithmetic",
+                new Shape(6),
+                linear(6),
+                LambdaBlock.singleton(
+                        x ->
+                                NDArrays.where(x.gt(0.1f), x.pow(2), x.clip(-0.3f, 1).exp())
+                                        .stack(x.maximum(0).sub(x.mean(new int[] {1}, true)), 1)
+                                        .get(":, :, 1::2")));
+        Block frozen = linear(5);
+        frozen.freezeParameters(true);
+        classify("frozen", new Shape(6), linear(4), frozen);
+    }
+
+    private static void recurrentLayers() throws Exception {
+        Shape sequence = new Shape(5, 3);
+        classify("lstm", sequence, LSTM.builder().setStateSize(4).setNumLayers(1).build());
+        classify(
+                "gru",
+                sequence,
+                GRU.builder().setStateSize(4).setNumLayers(1).build(),
+                LambdaBlock.singleton(x -> x.get(":, -1")));
+        Block ids = LambdaBlock.singleton(x -> x.abs().mul(3).floor().minimum(6));
+        classify(
+                "embedding",
+                new Shape(5),
+                ids,
+                new IdEmbedding.Builder().setDictionarySize(7).setEmbeddingSize(4).build());
+    }
+
+    private static void losses() throws Exception {
+        regress("l1", Loss.l1Loss(), y -> y);
+        regress("l2", Loss.l2Loss("l2", 2), y -> y);
+        regress("hinge", Loss.hingeLoss(), NDArray::sign);
+        regress("sigmoid", Loss.sigmoidBinaryCrossEntropyLoss(), y -> y.sign().maximum(0));
+        regress(
+                "dense-labels",
+                Loss.softmaxCrossEntropyLoss("dense", 2, -1, false, true),
+                y -> y.softmax(1));
+    }
+
+    private static void schedules() {
+        Tracker cosine = Tracker.cosine().setBaseValue(1).setMaxUpdates(7).build();
+        Tracker[] trackers = {
+            cosine,
+            Tracker.factor().setBaseValue(1).setFactor(0.7f).optMinValue(0.2f).build(),
+            LinearTracker.builder().setBaseValue(1).optSlope(-0.15f).optMinValue(0.3f).build(),
+            LinearTracker.builder().setBaseValue(0).optSlope(0.1f).optMaxUpdates(4).build(),
+            PolynomialDecayTracker.builder()
+                    .setBaseValue(1)
+                    .setEndLearningRate(0.1f)
+                    .setDecaySteps(6)
+                    .optPower(2)
+                    .build(),
+            Tracker.warmUp()
+                    .setMainTracker(cosine)
+                    .optWarmUpSteps(3)
+                    .optWarmUpBeginValue(0.1f)
+                    .build()
+        };
+        for (int i = 0; i < trackers.length; i++) {
+            float[] rates = new float[12];
+            for (int update = 1; update <= rates.length; update++) {
+                rates[update - 1] = trackers[i].getNewValue(update);
+            }
+            print("tracker-" + i, rates);
+        }
+    }
+
+    /** The batches are of one size, since DJL's reported loss does not weigh them. */
+    private static void evaluators() throws Exception {
+        try (Model model = fixture.newModel("evaluators")) {
+            model.setBlock(new SequentialBlock().add(linear(4)));
+            NDArray x = Fixture.normal(model.getNDManager(), new Shape(24, 5), 1, 1f);
+            NDArray y = Fixture.classes(model.getNDManager(), 24, 4);
+            ArrayDataset data =
+                    new ArrayDataset.Builder()
+                            .setData(x)
+                            .optLabels(y)
+                            .setSampling(8, false)
+                            .build();
+            DefaultTrainingConfig config =
+                    fixture.config(Loss.softmaxCrossEntropyLoss(), sgd())
+                            .addEvaluator(new Accuracy())
+                            .addEvaluator(new TopKAccuracy(2))
+                            .addTrainingListeners(TrainingListener.Defaults.basic());
+            try (Trainer trainer = model.newTrainer(config)) {
+                trainer.initialize(new Shape(1, 5));
+                EasyTrain.fit(trainer, 2, data, data);
+                new TreeMap<>(trainer.getTrainingResult().getEvaluations()).forEach(Gallery::print);
+            }
+            try (Predictor<NDList, NDList> predictor =
+                    model.newPredictor(new NoopTranslator(Batchifier.STACK))) {
+                print("predictor", predictor.predict(new NDList(x.get(3))).head().toFloatArray());
+            }
+            print(
+                    "weights",
+                    model.getBlock()
+                            .getParameters()
+                            .get("01Linear_bias")
+                            .getArray()
+                            .toFloatArray());
+            print(
+                    "binary",
+                    new BinaryAccuracy(0.2f)
+                            .evaluate(new NDList(y.minimum(1)), new NDList(x.get(":, 0")))
+                            .getLong());
+        }
+    }
+
+    private static void images() {
+        try (Model model = fixture.newModel("images")) {
+            NDArray image =
+                    Fixture.normal(model.getNDManager(), new Shape(5, 4, 3), 1, 50f).add(128);
+            Pipeline pipeline =
+                    new Pipeline(
+                            new Resize(3, 7),
+                            new ToTensor(),
+                            new Normalize(
+                                    new float[] {0.4f, 0.5f, 0.6f},
+                                    new float[] {0.2f, 0.3f, 0.4f}));
+            print("image", pipeline.transform(new NDList(image)).head().toFloatArray());
+        }
+    }
+
+    private static void classify(String name, Shape row, Block... blocks) throws Exception {
+        try (Model model = fixture.newModel(name)) {
+            model.setBlock(
+                    new SequentialBlock()
+                            .addAll(blocks)
+                            .add(Blocks.batchFlattenBlock())
+                            .add(linear(3)));
+            NDArray x = Fixture.normal(model.getNDManager(), new Shape(13).addAll(row), 2, 1f);
+            NDArray y = Fixture.classes(model.getNDManager(), 13, 3);
+            Optimizer gentle = Optimizer.sgd().setLearningRateTracker(Tracker.fixed(0.01f)).build();
+            Fixture.fitAndPrint(
+                    name,
+                    model,
+                    fixture.config(
+                            Loss.softmaxCrossEntropyLoss(),
+                            name.startsWith("resnet") ? gentle : sgd()),
+                    x,
+                    y,
+                    8);
+        }
+    }
+
+    private static void regress(String name, Loss loss, UnaryOperator<NDArray> labels)
+            throws Exception {
+        try (Model model = fixture.newModel(name)) {
+            model.setBlock(linear(2));
+            NDArray x = Fixture.normal(model.getNDManager(), new Shape(13, 4), 3, 1f);
+            NDArray y = labels.apply(Fixture.normal(model.getNDManager(), new Shape(13, 2), 4, 1f));
+            Fixture.fitAndPrint(name, model, fixture.config(loss, sgd()), x, y, 8);
+        }
+    }
+
+    private static Block linear(int units) {
+        return Linear.builder().setUnits(units).build();
+    }
+
+    private static Optimizer sgd() {
+        return Optimizer.sgd().setLearningRateTracker(Tracker.fixed(0.2f)).build();
+    }
+
+    private static void print(String name, float... values) {
+        StringBuilder line = new StringBuilder("result " + name);
+        for (float value : values) {
+            line.append(String.format(Locale.ROOT, " %.6f", value));
+        }
+        System.out.println(line);
+    }
+}
