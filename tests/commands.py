@@ -1,5 +1,6 @@
 """Running the command line as a user would. No JVM starts in pytest, whose handlers crash it."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -19,8 +20,9 @@ def trainbridge(*words, **options):
     return run(*TRAINBRIDGE, *words, **options)
 
 
-def compile_java(sources, classes):
-    run("javac", "-cp", trainbridge("classpath").stdout.strip(), "-d", classes, *sources)
+def compile_java(sources, classes, *class_path):
+    entries = [trainbridge("classpath").stdout.strip(), *map(str, class_path)]
+    run("javac", "-cp", os.pathsep.join(entries), "-d", classes, *sources)
     return classes
 
 

@@ -33,7 +33,8 @@ def test_a_ported_program_prints_what_djl_prints(classes, program, engine):
 
 
 @pytest.fixture(scope="module")
-def real_djls_gallery(tmp_path_factory):
+def real_djl(tmp_path_factory):
+    """A function that runs the gallery on real DJL, with these further arguments."""
     folder = tmp_path_factory.mktemp("djl")
     assert (ROOT / "build/djl").is_dir(), "Run: make build/djl"
     class_path = f"{ROOT}/build/djl/*:{folder}"
@@ -46,13 +47,33 @@ def real_djls_gallery(tmp_path_factory):
         "DJL_CACHE_DIR": str(folder),
         "MXNET_LIBRARY_PATH": str(Path(importlib.util.find_spec("mxnet").origin).parent),
     }
-    return results(run("java", "-cp", class_path, "Gallery", "MXNet", 1, env=offline).stdout)
+    gallery = ["java", "-cp", class_path, "Gallery", "MXNet", 1]
+    return lambda *more: results(run(*gallery, *more, env=offline).stdout)
+
+
+@pytest.fixture(scope="module")
+def djls_files(tmp_path_factory):
+    return tmp_path_factory.mktemp("params")
+
+
+@pytest.fixture(scope="module")
+def djls_results(real_djl, djls_files):
+    return [(name, pytest.approx(v, abs=1e-4)) for name, v in real_djl("save", djls_files)]
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_the_gallery_prints_what_real_djl_prints_here(classes, real_djls_gallery, engine):
-    alone = [(name, pytest.approx(values, abs=1e-4)) for name, values in real_djls_gallery]
-    together = [result for result in alone if not result[0].endswith("alone")]
+def test_the_gallery_prints_what_real_djl_prints_here(classes, djls_results, engine):
+    together = [result for result in djls_results if not result[0].endswith("alone")]
     printed = results(trainbridge("java", "-cp", classes, "OnEachCount", "Gallery", engine).stdout)
     assert len(together) > 30
-    assert printed == alone + 3 * together
+    assert printed == djls_results + 3 * together
+
+
+def test_parameter_files_pass_both_ways(classes, real_djl, djls_results, djls_files, tmp_path):
+    gallery = ["java", "-cp", classes, "Gallery", "PyTorch", 1]
+    trainbridge(*gallery, "save", tmp_path)
+    ours = results(trainbridge(*gallery, "load", djls_files).stdout)
+    for printed in (ours, real_djl("load", tmp_path)):
+        loaded = {name[7:]: values for name, values in printed if name.startswith("loaded-")}
+        assert len(loaded) > 15
+        assert loaded == {name: values for name, values in djls_results if name in loaded}

@@ -18,6 +18,7 @@ import ai.djl.nn.convolutional.Conv1d;
 import ai.djl.nn.convolutional.Conv2d;
 import ai.djl.nn.core.Linear;
 import ai.djl.nn.norm.BatchNorm;
+import ai.djl.nn.norm.Dropout;
 import ai.djl.nn.norm.LayerNorm;
 import ai.djl.nn.pooling.Pool;
 import ai.djl.nn.recurrent.GRU;
@@ -38,7 +39,10 @@ import ai.djl.training.tracker.PolynomialDecayTracker;
 import ai.djl.training.tracker.Tracker;
 import ai.djl.translate.Batchifier;
 import ai.djl.translate.NoopTranslator;
+import ai.djl.translate.NoopTranslator;
 import ai.djl.translate.Pipeline;
+import java.nio.file.Path;
+import java.util.Arrays;
 import java.util.Locale;
 import java.util.TreeMap;
 import java.util.function.UnaryOperator;
@@ -48,9 +52,13 @@ import java.util.function.UnaryOperator;
  */
 public final class Gallery {
     private static Fixture fixture;
+    private static Path saveTo;
+    private static Path loadFrom;
 
     public static void main(String[] args) throws Exception {
         fixture = new Fixture(args);
+        saveTo = args.length > 2 && args[2].equals("save") ? Path.of(args[3]) : null;
+        loadFrom = args.length > 2 && args[2].equals("load") ? Path.of(args[3]) : null;
         layers();
         recurrentLayers();
         losses();
@@ -105,20 +113,17 @@ public final class Gallery {
                 Pool.globalAvgPool2dBlock());
         classify("layer-norm", new Shape(6), linear(5), LayerNorm.builder().build());
         classify("mlp", new Shape(2, 3), new Mlp(6, 4, new int[] {5, 7}, Activation::tanh));
-        classify(
-                "activations",
-                new Shape(6),
-                linear(5),
-                Activation.leakyReluBlock(0.1f),
-                linear(6),
-                Activation.eluBlock(0.7f),
-                linear(7),
-                Activation.geluBlock(),
-                Activation.seluBlock(),
-                Activation.swishBlock(1.5f),
-                Activation.mishBlock(),
-                Activation.softSignBlock(),
-                Activation.softPlusBlock());
+        classify("leaky-relu", new Shape(6), linear(5), Activation.leakyReluBlock(0.1f));
+        classify("elu", new Shape(6), linear(5), Activation.eluBlock(0.7f));
+        classify("gelu", new Shape(6), linear(5), Activation.geluBlock());
+        // First, because MXNet's own SELU has a wrong gradient below zero.
+        classify("selu", new Shape(6), Activation.seluBlock(), linear(5));
+        classify("swish", new Shape(6), linear(5), Activation.swishBlock(1.5f));
+        classify("mish", new Shape(6), linear(5), Activation.mishBlock());
+        classify("soft-sign", new Shape(6), linear(5), Activation.softSignBlock());
+        classify("soft-plus", new Shape(6), linear(5), Activation.softPlusBlock());
+        classify("prelu", new Shape(6), linear(5), Activation.preluBlock());
+        classify("dropout", new Shape(6), linear(5), Dropout.builder().optRate(0).build());
         classify(
                 "attention",
                 new Shape(4, 6),
@@ -268,6 +273,12 @@ public final class Gallery {
                             .add(Blocks.batchFlattenBlock())
                             .add(linear(3)));
             NDArray x = Fixture.normal(model.getNDManager(), new Shape(13).addAll(row), 2, 1f);
+            if (loadFrom != null) {
+                model.load(loadFrom);
+                NDList outputs = model.newPredictor(new NoopTranslator()).predict(new NDList(x));
+                print("loaded-" + name, Arrays.copyOf(outputs.head().toFloatArray(), 6));
+                return;
+            }
             NDArray y = Fixture.classes(model.getNDManager(), 13, 3);
             Optimizer gentle = Optimizer.sgd().setLearningRateTracker(Tracker.fixed(0.01f)).build();
             Fixture.fitAndPrint(
@@ -279,6 +290,9 @@ public final class Gallery {
                     x,
                     y,
                     8);
+            if (saveTo != null) {
+                model.save(saveTo, name);
+            }
         }
     }
 

@@ -9,6 +9,10 @@ import dev.trainbridge.nn.Block;
 import dev.trainbridge.training.Trainer;
 import dev.trainbridge.training.TrainingConfig;
 import dev.trainbridge.translate.Translator;
+import java.io.IOException;
+import java.io.InputStream;
+import java.nio.file.Path;
+import java.util.Map;
 
 /** A block, its weights, and the engine that runs it. Use a model from one thread at a time. */
 public interface Model extends AutoCloseable {
@@ -53,6 +57,37 @@ public interface Model extends AutoCloseable {
     String getProperty(String key);
 
     void setProperty(String key, String value);
+
+    Map<String, String> getProperties();
+
+    /**
+     * Writes the weights and the properties to NAME-EPOCH.params in a folder, for DJL or for {@link
+     * #load}. The epoch is the property "Epoch", else one more than the folder's highest.
+     *
+     * @param newModelName the name, or null for the model's own
+     */
+    void save(Path modelPath, String newModelName) throws IOException;
+
+    default void load(Path modelPath) throws IOException, MalformedModelException {
+        load(modelPath, null);
+    }
+
+    default void load(Path modelPath, String prefix) throws IOException, MalformedModelException {
+        load(modelPath, prefix, null);
+    }
+
+    /**
+     * Reads weights into the block that has been set. If that fails, the model is as it was.
+     *
+     * @param modelPath a .params file, or a folder of them
+     * @param prefix the name in the folder, or null for the model's own
+     * @param options null, or a map whose "epoch" picks a file other than the highest
+     */
+    void load(Path modelPath, String prefix, Map<String, ?> options)
+            throws IOException, MalformedModelException;
+
+    /** Reads a .params file from a stream, and closes it. */
+    void load(InputStream is) throws IOException, MalformedModelException;
 
     /** Makes a trainer. An earlier trainer of the same block hands its weights over and ends. */
     Trainer newTrainer(TrainingConfig trainingConfig);

@@ -1,6 +1,9 @@
 package dev.trainbridge.nn;
 
+import dev.trainbridge.MalformedModelException;
 import dev.trainbridge.internal.array.Trace;
+import dev.trainbridge.internal.params.Encoding;
+import dev.trainbridge.internal.params.Loading;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
@@ -10,6 +13,9 @@ import dev.trainbridge.training.ParameterStore;
 import dev.trainbridge.training.initializer.Initializer;
 import dev.trainbridge.util.Pair;
 import dev.trainbridge.util.PairList;
+import java.io.DataInputStream;
+import java.io.DataOutputStream;
+import java.io.IOException;
 import java.util.LinkedHashMap;
 import java.util.Locale;
 import java.util.function.Function;
@@ -170,6 +176,60 @@ public abstract class AbstractBlock implements Block {
     @Override
     public void clear() {
         getParameters().values().forEach(Parameter::close);
+    }
+
+    @Override
+    public void saveParameters(DataOutputStream os) throws IOException {
+        os.write(version);
+        saveMetadata(os);
+        for (Parameter parameter : parameters.values()) {
+            parameter.save(os);
+        }
+        for (Block child : getChildren().values()) {
+            child.saveParameters(os);
+        }
+    }
+
+    @Override
+    public void loadParameters(NDManager manager, DataInputStream is)
+            throws IOException, MalformedModelException {
+        Shape[] before = inputShapes;
+        Loading.ifUnsound(is, () -> inputShapes = before);
+        loadMetadata(is.readByte(), is);
+        for (Parameter parameter : parameters.values()) {
+            parameter.load(manager, is);
+        }
+        for (Block child : getChildren().values()) {
+            child.loadParameters(manager, is);
+        }
+    }
+
+    /** Writes what precedes the parameters. Override it together with {@link #loadMetadata}. */
+    protected void saveMetadata(DataOutputStream os) throws IOException {
+        saveInputShapes(os);
+    }
+
+    protected void loadMetadata(byte loadVersion, DataInputStream is)
+            throws IOException, MalformedModelException {
+        Encoding.requireVersion(this, version, loadVersion);
+        readInputShapes(is);
+    }
+
+    protected void saveInputShapes(DataOutputStream os) throws IOException {
+        Shape[] shapes = inputShapes == null ? new Shape[0] : inputShapes;
+        os.writeInt(shapes.length);
+        for (Shape shape : shapes) {
+            Encoding.writeShape(os, shape);
+        }
+    }
+
+    /** Reads the input shapes, and adopts them if the block has none. */
+    protected void readInputShapes(DataInputStream is) throws IOException {
+        Shape[] shapes = new Shape[Encoding.readCount(is, Short.MAX_VALUE, "inputs")];
+        for (int i = 0; i < shapes.length; i++) {
+            shapes[i] = Encoding.readShape(is);
+        }
+        inputShapes = isInitialized() ? inputShapes : shapes;
     }
 
     @Override

@@ -142,8 +142,9 @@ public final class Activation {
         return new LambdaBlock(arrays -> swish(arrays, beta), "swish");
     }
 
+    /** DJL's mish, {@code x * tanh(log2(1 + exp(x)))}. The paper's has the natural logarithm. */
     public static NDArray mish(NDArray array) {
-        return array.mul(softPlus(array).tanh());
+        return array.mul(softPlus(array).div(Math.log(2)).tanh());
     }
 
     public static NDList mish(NDList arrays) {

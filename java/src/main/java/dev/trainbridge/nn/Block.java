@@ -1,5 +1,6 @@
 package dev.trainbridge.nn;
 
+import dev.trainbridge.MalformedModelException;
 import dev.trainbridge.internal.python.PythonBlock;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
@@ -8,6 +9,9 @@ import dev.trainbridge.ndarray.types.Shape;
 import dev.trainbridge.training.ParameterStore;
 import dev.trainbridge.training.initializer.Initializer;
 import dev.trainbridge.util.PairList;
+import java.io.DataInputStream;
+import java.io.DataOutputStream;
+import java.io.IOException;
 import java.util.Map;
 import java.util.function.Predicate;
 
@@ -73,6 +77,12 @@ public interface Block {
 
     /** Forgets the weights, so that the next initialization draws new ones. */
     void clear();
+
+    /** Writes its part of a .params file, and its children's. */
+    void saveParameters(DataOutputStream os) throws IOException;
+
+    void loadParameters(NDManager manager, DataInputStream is)
+            throws IOException, MalformedModelException;
 
     default void freezeParameters(boolean freeze) {
         freezeParameters(freeze, parameter -> true);

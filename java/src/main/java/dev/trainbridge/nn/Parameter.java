@@ -1,14 +1,21 @@
 package dev.trainbridge.nn;
 
+import dev.trainbridge.MalformedModelException;
 import dev.trainbridge.engine.DataException;
+import dev.trainbridge.internal.array.Assignment;
 import dev.trainbridge.internal.array.Copies;
 import dev.trainbridge.internal.array.HostArray;
+import dev.trainbridge.internal.params.Encoding;
+import dev.trainbridge.internal.params.Loading;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.ndarray.types.DataType;
 import dev.trainbridge.ndarray.types.Shape;
 import dev.trainbridge.training.initializer.Initializer;
 import dev.trainbridge.training.initializer.XavierInitializer;
+import java.io.DataInputStream;
+import java.io.DataOutputStream;
+import java.io.IOException;
 
 /**
  * One array of a block's weights. Its array always reads as the trainer last left it. Not
@@ -131,6 +138,49 @@ public class Parameter implements AutoCloseable {
         // A copy, so that an initializer which hands one array out twice ties no weights.
         array = Copies.duplicate(HostArray.of(drawn.toType(dataType, false)), manager);
         array.setName(name);
+    }
+
+    public void save(DataOutputStream dos) throws IOException {
+        dos.writeChar(array == null ? 'N' : 'P');
+        if (array != null) {
+            dos.writeByte(1);
+            dos.writeUTF(name);
+            Encoding.writeArray(dos, array);
+        }
+    }
+
+    /** Reads its values. A trainer that is using the old ones goes on with the new. */
+    public void load(NDManager manager, DataInputStream dis)
+            throws IOException, MalformedModelException {
+        char mark = dis.readChar();
+        if (mark == 'N') {
+            return;
+        }
+        if (mark != 'P' || dis.readByte() != 1 || !dis.readUTF().equals(name)) {
+            throw new MalformedModelException("the parameter \"" + name + "\" is not in its place");
+        }
+        NDArray stored = Encoding.readArray(dis, manager);
+        Loading.ifUnsound(dis, stored::close);
+        if (shape != null && !shape.equals(stored.getShape())) {
+            throw new MalformedModelException(
+                    "\""
+                            + name
+                            + "\" has the shape "
+                            + stored.getShape()
+                            + " there, but "
+                            + shape
+                            + " here");
+        }
+        stored.setName(name);
+        Loading.whenSound(
+                dis,
+                () -> {
+                    if (array == null) {
+                        setArray(stored);
+                    } else {
+                        Assignment.overwrite(array, stored);
+                    }
+                });
     }
 
     @Override

@@ -1,5 +1,6 @@
 package dev.trainbridge.nn;
 
+import dev.trainbridge.MalformedModelException;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
@@ -7,6 +8,9 @@ import dev.trainbridge.ndarray.types.DataType;
 import dev.trainbridge.ndarray.types.Shape;
 import dev.trainbridge.training.ParameterStore;
 import dev.trainbridge.util.PairList;
+import java.io.DataInputStream;
+import java.io.DataOutputStream;
+import java.io.IOException;
 import java.util.Arrays;
 import java.util.Collection;
 import java.util.function.Function;
@@ -78,6 +82,21 @@ public class SequentialBlock extends AbstractBlock {
         for (int i = 0; i < children.size(); i++) {
             current = i == 0 ? current : children.valueAt(i - 1).getOutputShapes(current);
             children.valueAt(i).initialize(manager, dataType, current);
+        }
+    }
+
+    @Override
+    protected void saveMetadata(DataOutputStream os) throws IOException {
+        saveInputShapes(os);
+        os.writeBoolean(false);
+    }
+
+    @Override
+    public void loadMetadata(byte loadVersion, DataInputStream is)
+            throws IOException, MalformedModelException {
+        super.loadMetadata(loadVersion, is);
+        if (is.readBoolean()) {
+            throw new MalformedModelException("its SequentialBlock returns intermediate outputs");
         }
     }
 

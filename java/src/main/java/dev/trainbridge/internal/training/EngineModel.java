@@ -1,15 +1,22 @@
 package dev.trainbridge.internal.training;
 
 import dev.trainbridge.Device;
+import dev.trainbridge.MalformedModelException;
 import dev.trainbridge.Model;
 import dev.trainbridge.engine.Engine;
 import dev.trainbridge.internal.array.Manager;
 import dev.trainbridge.internal.bridge.Bridge;
+import dev.trainbridge.internal.params.ParamsFile;
 import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.ndarray.types.DataType;
 import dev.trainbridge.nn.Block;
 import dev.trainbridge.training.Trainer;
 import dev.trainbridge.training.TrainingConfig;
+import java.io.FileNotFoundException;
+import java.io.IOException;
+import java.io.InputStream;
+import java.nio.file.Files;
+import java.nio.file.Path;
 import java.util.Map;
 import java.util.concurrent.ConcurrentHashMap;
 
@@ -83,6 +90,57 @@ public final class EngineModel implements Model {
     }
 
     @Override
+    public Map<String, String> getProperties() {
+        return properties;
+    }
+
+    @Override
+    public void save(Path modelPath, String newModelName) throws IOException {
+        if (block == null || !block.isInitialized()) {
+            throw new IllegalStateException("The model has no weights to save. Train or load it.");
+        }
+        String prefix = newModelName == null || newModelName.isEmpty() ? name : newModelName;
+        String given = getProperty("Epoch");
+        int epoch =
+                given == null
+                        ? ParamsFile.lastEpoch(modelPath, prefix) + 1
+                        : Integer.parseInt(given);
+        if (!Files.isDirectory(modelPath)) {
+            Files.createDirectories(modelPath);
+        }
+        ParamsFile.write(ParamsFile.path(modelPath, prefix, epoch), prefix, this);
+    }
+
+    @Override
+    public void load(Path modelPath, String prefix, Map<String, ?> options)
+            throws IOException, MalformedModelException {
+        requireBlock();
+        Path file = modelPath;
+        if (!Files.isRegularFile(modelPath)) {
+            String stem = prefix == null ? name : prefix;
+            Object wanted = options == null ? null : options.get("epoch");
+            int epoch =
+                    wanted == null
+                            ? ParamsFile.lastEpoch(modelPath, stem)
+                            : Integer.parseInt(wanted.toString());
+            file = ParamsFile.path(modelPath, stem, Math.max(epoch, 0));
+        }
+        if (!Files.isRegularFile(file)) {
+            throw new FileNotFoundException(
+                    "There is no "
+                            + file
+                            + ". Check the folder, and the name that it was saved under.");
+        }
+        ParamsFile.read(Files.newInputStream(file), file.toString(), this);
+    }
+
+    @Override
+    public void load(InputStream is) throws IOException, MalformedModelException {
+        requireBlock();
+        ParamsFile.read(is, "The stream", this);
+    }
+
+    @Override
     public Trainer newTrainer(TrainingConfig trainingConfig) {
         return new Trainer(this, trainingConfig);
     }
@@ -90,5 +148,12 @@ public final class EngineModel implements Model {
     @Override
     public void close() {
         manager.close();
+    }
+
+    private void requireBlock() {
+        if (block == null) {
+            throw new IllegalStateException(
+                    "A .params file holds no layers. Call setBlock before load.");
+        }
     }
 }

@@ -1,5 +1,6 @@
 package dev.trainbridge.nn.convolutional;
 
+import dev.trainbridge.MalformedModelException;
 import dev.trainbridge.internal.Settings;
 import dev.trainbridge.internal.array.Window;
 import dev.trainbridge.ndarray.NDList;
@@ -8,6 +9,8 @@ import dev.trainbridge.nn.AbstractBlock;
 import dev.trainbridge.nn.Parameter;
 import dev.trainbridge.training.ParameterStore;
 import dev.trainbridge.util.PairList;
+import java.io.DataInputStream;
+import java.io.IOException;
 
 /**
  * A convolution over input of shape (rows, channels, ...). The channels are taken from the input.
@@ -81,6 +84,13 @@ public abstract class Convolution extends AbstractBlock {
         if (bias != null) {
             bias.setShape(new Shape(filters));
         }
+    }
+
+    @Override
+    public void loadMetadata(byte loadVersion, DataInputStream is)
+            throws IOException, MalformedModelException {
+        super.loadMetadata(loadVersion, is);
+        prepare(inputShapes);
     }
 
     @Override

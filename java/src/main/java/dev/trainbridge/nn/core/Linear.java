@@ -1,8 +1,10 @@
 package dev.trainbridge.nn.core;
 
+import dev.trainbridge.MalformedModelException;
 import dev.trainbridge.engine.DataException;
 import dev.trainbridge.internal.Settings;
 import dev.trainbridge.internal.array.Dispatch;
+import dev.trainbridge.internal.params.Encoding;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.types.Shape;
@@ -10,6 +12,9 @@ import dev.trainbridge.nn.AbstractBlock;
 import dev.trainbridge.nn.Parameter;
 import dev.trainbridge.training.ParameterStore;
 import dev.trainbridge.util.PairList;
+import java.io.DataInputStream;
+import java.io.DataOutputStream;
+import java.io.IOException;
 import java.util.Map;
 
 /** {@code x * transpose(weight) + bias} on the last axis, whose size is taken from the input. */
@@ -90,6 +95,24 @@ public class Linear extends AbstractBlock {
         if (bias != null) {
             bias.setShape(new Shape(units));
         }
+    }
+
+    @Override
+    protected void saveMetadata(DataOutputStream os) throws IOException {
+        os.writeLong(units);
+        os.writeLong(weight.getShape().tail());
+        Encoding.writeShape(os, getInputShapes()[0].slice(0, -1));
+    }
+
+    @Override
+    public void loadMetadata(byte loadVersion, DataInputStream is)
+            throws IOException, MalformedModelException {
+        Encoding.requireVersion(this, version, loadVersion);
+        is.readLong(); // The units, which the weight's shape repeats.
+        long features = is.readLong();
+        Shape[] shapes = {Encoding.readShape(is).add(features)};
+        inputShapes = isInitialized() ? inputShapes : shapes;
+        prepare(inputShapes);
     }
 
     @Override

@@ -1,5 +1,6 @@
 package dev.trainbridge.nn.norm;
 
+import dev.trainbridge.MalformedModelException;
 import dev.trainbridge.engine.DataException;
 import dev.trainbridge.internal.array.Dispatch;
 import dev.trainbridge.internal.array.Shapes;
@@ -10,6 +11,9 @@ import dev.trainbridge.nn.AbstractBlock;
 import dev.trainbridge.nn.Parameter;
 import dev.trainbridge.training.ParameterStore;
 import dev.trainbridge.util.PairList;
+import java.io.DataInputStream;
+import java.io.DataOutputStream;
+import java.io.IOException;
 import java.util.Map;
 
 /**
@@ -72,6 +76,20 @@ public class BatchNorm extends AbstractBlock {
     public void prepare(Shape[] inputShapes) {
         Shape channels = new Shape(inputShapes[0].get(Shapes.axis(inputShapes[0], axis)));
         parameters.values().forEach(parameter -> parameter.setShape(channels));
+    }
+
+    @Override
+    protected void saveMetadata(DataOutputStream os) throws IOException {
+        saveInputShapes(os);
+        os.writeLong(parameters.get("gamma").getShape().size());
+    }
+
+    @Override
+    public void loadMetadata(byte loadVersion, DataInputStream is)
+            throws IOException, MalformedModelException {
+        super.loadMetadata(loadVersion, is);
+        is.readLong(); // The channels, which follow from the input shape.
+        prepare(inputShapes);
     }
 
     @Override

@@ -1,8 +1,10 @@
 package dev.trainbridge.nn.norm;
 
+import dev.trainbridge.MalformedModelException;
 import dev.trainbridge.engine.DataException;
 import dev.trainbridge.internal.array.Dispatch;
 import dev.trainbridge.internal.array.Shapes;
+import dev.trainbridge.internal.params.Encoding;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.types.Shape;
@@ -10,6 +12,9 @@ import dev.trainbridge.nn.AbstractBlock;
 import dev.trainbridge.nn.Parameter;
 import dev.trainbridge.training.ParameterStore;
 import dev.trainbridge.util.PairList;
+import java.io.DataInputStream;
+import java.io.DataOutputStream;
+import java.io.IOException;
 import java.util.Map;
 import java.util.stream.IntStream;
 
@@ -95,6 +100,20 @@ public class LayerNorm extends AbstractBlock {
                                         .toArray());
         gamma.setShape(shape);
         beta.setShape(shape);
+    }
+
+    @Override
+    protected void saveMetadata(DataOutputStream os) throws IOException {
+        saveInputShapes(os);
+        Encoding.writeShape(os, gamma.getShape());
+    }
+
+    @Override
+    public void loadMetadata(byte loadVersion, DataInputStream is)
+            throws IOException, MalformedModelException {
+        super.loadMetadata(loadVersion, is);
+        Encoding.readShape(is); // That of gamma, which follows from the input shape.
+        prepare(inputShapes);
     }
 
     @Override

@@ -1,5 +1,6 @@
 package dev.trainbridge.nn.recurrent;
 
+import dev.trainbridge.MalformedModelException;
 import dev.trainbridge.engine.DataException;
 import dev.trainbridge.internal.Settings;
 import dev.trainbridge.internal.array.Dispatch;
@@ -13,6 +14,8 @@ import dev.trainbridge.nn.Parameter;
 import dev.trainbridge.nn.norm.Dropout;
 import dev.trainbridge.training.ParameterStore;
 import dev.trainbridge.util.PairList;
+import java.io.DataInputStream;
+import java.io.IOException;
 import java.util.Arrays;
 import java.util.List;
 import java.util.Map;
@@ -81,6 +84,13 @@ public abstract class RecurrentBlock extends AbstractBlock {
                                     ? rows
                                     : rows.add(name.contains("i2h") ? below : stateSize));
                 });
+    }
+
+    @Override
+    public void loadMetadata(byte loadVersion, DataInputStream is)
+            throws IOException, MalformedModelException {
+        super.loadMetadata(loadVersion, is);
+        prepare(inputShapes);
     }
 
     @Override

@@ -1,0 +1,79 @@
+package dev.trainbridge.training.listener;
+
+import static org.junit.jupiter.api.Assertions.assertEquals;
+import static org.junit.jupiter.api.Assertions.assertThrows;
+
+import dev.trainbridge.OnBothEngines;
+import dev.trainbridge.Rig;
+import dev.trainbridge.metric.Metrics;
+import dev.trainbridge.ndarray.NDList;
+import dev.trainbridge.training.DefaultTrainingConfig;
+import dev.trainbridge.training.EasyTrain;
+import dev.trainbridge.training.TrainingResult;
+import dev.trainbridge.training.dataset.ArrayDataset;
+import dev.trainbridge.training.dataset.Dataset;
+import dev.trainbridge.training.evaluator.Accuracy;
+import dev.trainbridge.training.loss.Loss;
+import dev.trainbridge.training.optimizer.Optimizer;
+import dev.trainbridge.training.tracker.Tracker;
+
+class ListenersTest {
+    private static Rig rig(String engine, float rate, TrainingListener... more) {
+        DefaultTrainingConfig config =
+                Rig.config(Loss.softmaxCrossEntropyLoss(), 2)
+                        .optOptimizer(
+                                Optimizer.sgd().setLearningRateTracker(Tracker.fixed(rate)).build())
+                        .addEvaluator(new Accuracy())
+                        .addTrainingListeners(TrainingListener.Defaults.basic())
+                        .addTrainingListeners(more);
+        return new Rig(engine, Rig.network(), config);
+    }
+
+    private static Dataset data(Rig rig) {
+        return new ArrayDataset.Builder()
+                .setData(rig.rows(10))
+                .optLabels(rig.classes(10))
+                .setSampling(4, false)
+                .build();
+    }
+
+    @OnBothEngines
+    void resultsAndMetricsHaveDjlsKeysAndWeighEveryRowAlike(String engine) throws Exception {
+        try (Rig rig = rig(engine, 0)) {
+            rig.trainer.setMetrics(new Metrics());
+            EasyTrain.fit(rig.trainer, 2, data(rig), data(rig));
+            NDList scores = rig.trainer.evaluate(new NDList(rig.rows(10)));
+            float loss =
+                    rig.trainer.getLoss().evaluate(new NDList(rig.classes(10)), scores).getFloat();
+            TrainingResult result = rig.trainer.getTrainingResult();
+            assertEquals(2, result.getEpoch());
+            assertEquals(loss, result.getTrainLoss(), 1e-6);
+            assertEquals(loss, result.getEvaluations().get("validate_loss"), 1e-6);
+            assertEquals(
+                    scores.head().argMax(1).eq(rig.classes(10)).mean().getFloat(),
+                    result.getEvaluations().get("validate_Accuracy"),
+                    1e-6);
+            assertEquals(6, rig.trainer.getMetrics().getMetric("train_all_Accuracy").size());
+            assertEquals(2, rig.trainer.getMetrics().getMetric("validate_epoch_Accuracy").size());
+        }
+    }
+
+    @OnBothEngines
+    void earlyStoppingEndsAStalledRunAndLetsAnImprovingOneBe(String engine) throws Exception {
+        EarlyStoppingListener.Builder stopping =
+                EarlyStoppingListener.builder()
+                        .optEpochPatience(2)
+                        .optEarlyStopPctImprovement(0.01);
+        try (Rig rig = rig(engine, 0, stopping.build())) {
+            var stop =
+                    assertThrows(
+                            EarlyStoppingListener.EarlyStoppedException.class,
+                            () -> EasyTrain.fit(rig.trainer, 6, data(rig), data(rig)));
+            assertEquals(3, stop.getStopEpoch());
+        }
+        try (Rig rig = rig(engine, 0.05f, stopping.build())) {
+            EasyTrain.fit(rig.trainer, 6, data(rig), data(rig));
+            assertEquals(6, rig.trainer.getTrainingResult().getEpoch());
+        }
+    }
+}

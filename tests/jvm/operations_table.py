@@ -1,0 +1,147 @@
+"""Each array operation in Java, beside the same in NumPy."""
+
+import math
+
+import numpy as np
+
+_random = np.random.default_rng(0)
+INPUTS = {
+    "a": _random.normal(size=(2, 3, 4)).astype(np.float32),
+    "b": _random.normal(size=(3, 1)).astype(np.float32),
+    "m": _random.normal(size=(4, 5)).astype(np.float32),
+    "n": np.array([[3, 0, 1], [1, 2, 3]], np.int32),
+}
+
+
+def softmax(x, axis):
+    return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
+
+
+def erf(x):
+    return np.vectorize(math.erf, [x.dtype])(x)
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def assigned(x, index, value):
+    x = x.copy()
+    x[index] = value
+    return x
+
+
+# The gradients of these with respect to a are checked too.
+DIFFERENTIABLE = {
+    "a.add(b)": "a + b",
+    "a.add(2).sub(b).sub(0.5)": "a + 1.5 - b",
+    "a.mul(b).mul(3)": "a * b * 3",
+    "a.div(b).div(4)": "a / b / 4",
+    "NDArrays.sub(1, a)": "1 - a",
+    "NDArrays.div(2, a.abs().add(1))": "2 / (abs(a) + 1)",
+    "a.abs().add(1).pow(b)": "(abs(a) + 1) ** b",
+    "a.pow(3)": "a ** 3",
+    "NDArrays.pow(2, a)": "2 ** a",
+    "a.mod(0.7)": "a % 0.7",
+    "a.neg().square()": "a * a",
+    "a.abs().sqrt()": "np.sqrt(abs(a))",
+    "a.exp().add(1).log()": "np.log(np.exp(a) + 1)",
+    "a.abs().log2().add(a.abs().log10())": "np.log2(abs(a)) + np.log10(abs(a))",
+    "a.sin().add(a.cos())": "np.sin(a) + np.cos(a)",
+    "a.div(4).tan()": "np.tan(a / 4)",
+    "a.tanh()": "np.tanh(a)",
+    "a.erf()": "erf(a)",
+    "a.maximum(b).minimum(1)": "np.minimum(np.maximum(a, b), 1)",
+    "a.clip(-0.5, 0.5)": "a.clip(-0.5, 0.5)",
+    "NDArrays.where(a.gt(0), a, b)": "np.where(a > 0, a, b)",
+    "a.duplicate().addi(b).muli(2).subi(1).divi(4)": "((a + b) * 2 - 1) / 4",
+    'set(a, ":, 1", 7)': "assigned(a, np.s_[:, 1], 7)",
+    "a.sum()": "a.sum()",
+    "a.sum(new int[] {0, -1})": "a.sum((0, -1))",
+    "a.mean(new int[] {1}, true)": "a.mean(1, keepdims=True)",
+    "a.max()": "a.max()",
+    "a.max(new int[] {0, 2}, true)": "a.max((0, 2), keepdims=True)",
+    "a.min(new int[] {1})": "a.min(1)",
+    "a.prod(new int[] {1})": "a.prod(1)",
+    "a.norm(new int[] {2})": "np.linalg.norm(a, axis=2)",
+    "a.cumSum(1)": "a.cumsum(1)",
+    "a.softmax(1)": "softmax(a, 1)",
+    "a.logSoftmax(-1)": "np.log(softmax(a, -1))",
+    "a.matMul(m)": "a @ m",
+    "a.matMul(a.swapAxes(1, 2))": "a @ a.swapaxes(1, 2)",
+    'a.matMul(m.get(":, 0"))': "a @ m[:, 0]",
+    "a.get(0).dot(m)": "a[0].dot(m)",
+    "a.flatten().dot(a.flatten())": "a.ravel().dot(a.ravel())",
+    "a.reshape(-1, 6)": "a.reshape(-1, 6)",
+    "a.transpose()": "a.T",
+    "a.transpose(1, 2, 0)": "a.transpose(1, 2, 0)",
+    "a.expandDims(1).expandDims(-1).squeeze(1)": "a[..., None]",
+    'a.get(":1, :, :1").squeeze()': "a[0, :, 0]",
+    "a.broadcast(2, 2, 3, 4)": "np.broadcast_to(a, (2, 2, 3, 4))",
+    "a.concat(a.mul(2), 1)": "np.concatenate([a, 2 * a], 1)",
+    "a.stack(a.mul(2), -1)": "np.stack([a, 2 * a], -1)",
+    "a.split(2, 2).get(1)": "a[..., 2:]",
+    "a.split(new long[] {1, 3}, 2).get(1)": "a[..., 1:3]",
+    "a.flip(0, 2)": "a[::-1, :, ::-1]",
+    "a.repeat(1, 2)": "a.repeat(2, 1)",
+    "a.tile(1, 2)": "np.tile(a, (1, 2, 1))",
+    'a.get(":, -1")': "a[:, -1]",
+    'a.get("..., 1:4:2")': "a[..., 1:4:2]",
+    'a.get("{}, {}:", 1, 1)': "a[1, 1:]",
+    'a.get(":, ::-1")': "a[:, ::-1]",
+    "a.get(1, 2, 3)": "a[1, 2, 3]",
+    "a.reshape(6, 4).get(n)": "a.reshape(6, 4)[n]",
+    "Activation.relu(a)": "a.clip(0)",
+    "Activation.relu6(a.mul(9))": "(9 * a).clip(0, 6)",
+    "Activation.sigmoid(a)": "sigmoid(a)",
+    "Activation.softPlus(a)": "np.log1p(np.exp(a))",
+    "Activation.softSign(a)": "a / (1 + abs(a))",
+    "Activation.leakyRelu(a, 0.1f)": "np.where(a > 0, a, 0.1 * a)",
+    "Activation.elu(a, 0.7f)": "np.where(a > 0, a, 0.7 * np.expm1(a))",
+    "Activation.selu(a)": "1.050701 * np.where(a > 0, a, 1.6732632 * np.expm1(a))",
+    "Activation.gelu(a)": "a * (1 + erf(a / 2 ** 0.5)) / 2",
+    "Activation.swish(a, 2)": "a * sigmoid(2 * a)",
+    "Activation.mish(a)": "a * np.tanh(np.log2(1 + np.exp(a)))",
+}
+
+OTHERS = {
+    "a.gt(b)": "a > b",
+    "a.lt(0.1)": "a < 0.1",
+    "n.gte(2)": "n >= 2",
+    "n.lte(1.5)": "n <= 1.5",
+    "n.eq(n.flip(1))": "n == n[:, ::-1]",
+    "n.neq(3)": "n != 3",
+    "a.log().isNaN()": "a < 0",
+    "a.gt(0).logicalAnd(b.gt(0))": "(a > 0) & (b > 0)",
+    "a.gt(0).logicalOr(b.gt(0))": "(a > 0) | (b > 0)",
+    "a.gt(0).logicalXor(b.gt(0)).logicalNot()": "(a > 0) == (b > 0)",
+    "a.gt(0).sum()": "(a > 0).sum()",
+    "n.countNonzero()": "np.int64(5)",
+    "n.all().stack(n.any())": "np.array([False, True])",
+    "a.mul(a.gt(0))": "a * (a > 0)",
+    "a.sign()": "np.sign(a)",
+    "a.floor().add(a.ceil())": "np.floor(a) + np.ceil(a)",
+    "a.mul(3).round()": "np.round(3 * a)",
+    "a.stopGradient()": "a",
+    "a.zerosLike().add(a.onesLike())": "np.ones_like(a)",
+    "a.argMax(1)": "a.argmax(1)",
+    "a.argMax()": "a.argmax()",
+    "a.argMin(-1)": "a.argmin(-1)",
+    "n.oneHot(4)": "np.eye(4, dtype=np.float32)[n]",
+    "n.oneHot(4, 0.9f, 0.1f, DataType.FLOAT64)": "np.eye(4)[n] * 0.8 + 0.1",
+    "n.add(n).mul(3).neg().abs()": "6 * n",
+    "n.sub(2).mod(3)": "(n - 2) % 3",
+    "n.div(2)": "n.astype(np.float32) / 2",
+    "n.mul(0.5)": "n.astype(np.float32) / 2",
+    "n.mean()": "n.astype(np.float32).mean()",
+    "n.max(new int[] {0})": "n.max(0)",
+    "n.transpose().concat(n.transpose(), 1)": "np.concatenate([n.T, n.T], 1)",
+    "a.mul(3).toType(DataType.INT64, false)": "(3 * a).astype(np.int64)",
+    "a.toType(DataType.FLOAT64, false).matMul(m)": "a.astype(float) @ m",
+    "n.toType(DataType.BOOLEAN, false)": "n.astype(bool)",
+    "n.toType(DataType.UINT8, false)": "n.astype(np.uint8)",
+}
+
+
+def in_numpy(expression, **replaced):
+    return np.asarray(eval(expression, globals(), INPUTS | replaced))
