@@ -31,8 +31,8 @@ test-python: $(JAR) build/djl
 test-java: $(JAR) $(filter .tools/%,$(GRADLE))
 	$(GRADLE) --no-daemon --console=plain check javadoc copyDjl
 
-benchmark: $(JAR)
-	$(BIN)/python benchmarks/scaling.py $(ARGS)
+benchmark: $(JAR) build/djl
+	$(BIN)/python benchmarks/compare.py $(ARGS)
 
 clean:
 	rm -rf .venv .tools .gradle build dist $(JAR)

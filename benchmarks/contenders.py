@@ -1,0 +1,145 @@
+"""Who takes part, each in processes of its own that sleep between its rounds."""
+
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, cast
+
+from trainbridge.jvm.installation import jar_path
+from workloads import WORKLOADS
+
+HERE = Path(__file__).parent
+DJL = HERE.parent / "build/djl"
+# What the trainbridge command sets in its own process.
+ALLOCATOR = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    "MALLOC_ARENA_MAX": "1",
+}
+
+
+@dataclass(frozen=True)
+class Contender:
+    command: list[str]
+    environment: dict[str, str] = field(default_factory=dict)
+    ranks: int = 1
+
+
+def line_up(workload: str, folder: Path, devices: list[str]) -> dict[str, Contender]:
+    cores = len(os.sched_getaffinity(0))
+    share = max(1, cores // len(devices))
+    every, first = ",".join(devices), devices[0]
+
+    def python(script: str, role: str, places: str, threads: int) -> list[str]:
+        return [
+            sys.executable,
+            str(HERE / script),
+            role,
+            workload,
+            str(folder),
+            places,
+            str(threads),
+        ]
+
+    def java(engine: str, places: str) -> list[str]:
+        rate, shape = WORKLOADS[workload].rate, ",".join(map(str, WORKLOADS[workload].row_shape))
+        return ["OnJava", engine, workload, str(folder), places, str(rate), shape]
+
+    def ddp(name: str, **more: str) -> Contender:
+        meeting = {"STORE": (folder / name).as_uri(), "GLOO_SOCKET_IFNAME": "lo"}
+        return Contender(python("on_torch.py", "peer", every, share), meeting | more, len(devices))
+
+    classes = folder.parent
+    hosted = [sys.executable, "-m", "trainbridge", "java", "-cp", str(classes / "ours")]
+    width = {"OMP_NUM_THREADS": str(share)}
+    contenders = {
+        "ours": Contender(python("on_torch.py", "ours", every, share)),
+        "ddp": ddp("ddp"),
+        "ddp-stock-layout": ddp("stock", STOCK_LAYOUT="1"),
+        "ours-one-share": Contender(python("on_torch.py", "ours", first, share)),
+        "ours-one-device": Contender(python("on_torch.py", "ours", first, cores)),
+        "loop": Contender(python("on_torch.py", "peer", first, cores)),
+        "ours-java": Contender([*hosted, *java("PyTorch", every)]),
+        "djl": Contender(
+            [
+                "java",
+                "-cp",
+                f"{DJL}/*:{classes}/djl",
+                *java("MXNet", "cpu" if "cpu" in first else every),
+            ],
+            _offline_djl(classes) | {"OMP_NUM_THREADS": str(cores)},
+        ),
+        "ours-mxnet": Contender(python("on_mxnet.py", "ours", every, share)),
+        "gluon": Contender(python("on_mxnet.py", "peer", every, share), width),
+    }
+    if workload != "cnn":  # No other has images to lay out.
+        del contenders["ddp-stock-layout"]
+    return contenders
+
+
+def compile_java(classes: Path) -> None:
+    source = (HERE / "OnJava.java").read_text()
+    for name, package, jars in (
+        ("ours", "dev.trainbridge.", jar_path()),
+        ("djl", "ai.djl.", DJL / "*"),
+    ):
+        file = classes / name / "OnJava.java"
+        file.parent.mkdir()
+        file.write_text(source.replace("dev.trainbridge.", package))
+        subprocess.run(["javac", "-cp", jars, file], check=True)
+
+
+def _offline_djl(cache: Path) -> dict[str, str]:
+    """Otherwise DJL would report home, and download an MXNet of its own."""
+    mxnet = importlib.util.find_spec("mxnet")
+    return {
+        "DJL_OFFLINE": "true",
+        "OPT_OUT_TRACKING": "true",
+        "DJL_CACHE_DIR": str(cache),
+        "MXNET_LIBRARY_PATH": str(Path(mxnet.origin).parent) if mxnet and mxnet.origin else "",
+    }
+
+
+class Running:
+    def __init__(self, contender: Contender, log: Path, stack: ExitStack) -> None:
+        self._log = log
+        errors = stack.enter_context(log.open("w"))
+        self._processes = [
+            stack.enter_context(
+                subprocess.Popen(
+                    contender.command,
+                    env=os.environ
+                    | ALLOCATOR
+                    | contender.environment
+                    | ({"RANK": str(rank)} if contender.ranks > 1 else {}),
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=errors,
+                    text=True,
+                )
+            )
+            for rank in range(contender.ranks)
+        ]
+
+    def train(self, steps: int) -> tuple[float, float]:
+        """Return the milliseconds that a step took, and the first batch's loss afterwards."""
+        for process in self._processes:
+            print(steps, file=process.stdin, flush=True)
+        answers = [self._answer(cast(IO[str], process.stdout)) for process in self._processes]
+        return 1000 * max(seconds for seconds, _ in answers) / steps, answers[0][1]
+
+    def peak_mebibytes(self) -> float:
+        statuses = "".join(Path(f"/proc/{p.pid}/status").read_text() for p in self._processes)
+        return sum(map(int, re.findall(r"VmHWM:\s*(\d+)", statuses))) / 1024
+
+    def _answer(self, output: IO[str]) -> tuple[float, float]:
+        for line in output:
+            if line.startswith("result "):
+                _, seconds, loss = line.split()
+                return float(seconds), float(loss)
+        raise SystemExit(f"{self._log.stem} ended early:\n{self._log.read_text()}")

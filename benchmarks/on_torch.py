@@ -1,0 +1,107 @@
+"""One contender on PyTorch. Arguments: weights|ours|peer WORKLOAD FOLDER DEVICES THREADS."""
+
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, distributed, nn
+from torch.nn import functional
+
+from workloads import WORKLOADS, Workload, ours, play, read_batches
+
+
+class Transformer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.words = nn.Embedding(1000, 128)
+        self.layers = nn.Sequential(
+            *(nn.TransformerEncoderLayer(128, 4, 512, 0.0, batch_first=True) for _ in range(4))
+        )
+        self.head = nn.Linear(128, 10)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.layers(self.words(ids)).mean(1))
+        return logits
+
+
+def network(name: str) -> nn.Module:
+    torch.manual_seed(0)
+    if name == "wide":
+        return nn.Sequential(nn.Linear(2048, 2048), nn.ReLU(), nn.Linear(2048, 2048))
+    if name == "mlp":
+        return nn.Sequential(
+            nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10)
+        )
+    if name == "cnn":
+        return nn.Sequential(
+            *(nn.Conv2d(1, 32, 3), nn.ReLU(), nn.MaxPool2d(2)),
+            *(nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2)),
+            *(nn.Flatten(), nn.Linear(64 * 5 * 5, 128), nn.ReLU(), nn.Linear(128, 10)),
+        )
+    return Transformer()
+
+
+def by_hand(model: nn.Module, workload: Workload, folder: Path, devices: str, threads: int) -> None:
+    """One device's loop. With several devices, this is one of DDP's processes."""
+    torch.set_num_threads(threads)
+    names = devices.replace("gpu", "cuda").split(",")
+    rank = int(os.environ.get("RANK", "0"))
+    device = torch.device(names[rank] if "cuda" in names[rank] else "cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    model.to(device)
+    if "STOCK_LAYOUT" not in os.environ:
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    trained = model
+    if len(names) > 1:
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        distributed.init_process_group(
+            backend, os.environ["STORE"], rank=rank, world_size=len(names)
+        )
+        trained = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    kind = torch.optim.Adam if workload.adam else torch.optim.SGD
+    optimizer = kind(model.parameters(), workload.rate, fused=True)
+    batches = [tuple(map(torch.from_numpy, pair)) for pair in read_batches(workload, folder)]
+    shards = [[array.chunk(len(names))[rank] for array in batch] for batch in batches]
+
+    def loss_of(module: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+        output, label = module(x.to(device)), y.to(device)
+        if workload.regression:
+            return functional.mse_loss(output, label) / 2
+        return functional.cross_entropy(output, label)
+
+    def step(index: int) -> None:
+        optimizer.zero_grad()
+        loss_of(trained, *shards[index]).backward()
+        optimizer.step()
+
+    @torch.no_grad()
+    def loss() -> float:
+        return float(
+            np.mean(
+                [
+                    loss_of(model, *pair).item()
+                    for pair in zip(*(a.chunk(len(names)) for a in batches[0]), strict=True)
+                ]
+            )
+        )
+
+    play(step, loss, torch.cuda.synchronize if device.type == "cuda" else int)
+
+
+def main(role: str, name: str, folder: str, devices: str = "", threads: str = "1") -> None:
+    model = network(name)
+    if role == "weights":
+        nn.utils.parameters_to_vector(model.parameters()).numpy(force=True).tofile(
+            f"{folder}/weights"
+        )
+    else:
+        (ours if role == "ours" else by_hand)(
+            model, WORKLOADS[name], Path(folder), devices, int(threads)
+        )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

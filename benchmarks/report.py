@@ -1,0 +1,108 @@
+"""The benchmark's tables and its chart."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import geometric_mean, median
+
+import numpy as np
+
+# Each is the first contender's time over the second's.
+RATIOS = [
+    ("ddp", "ours"),
+    ("ddp-stock-layout", "ours"),
+    ("ours-one-share", "ours"),
+    ("ours-one-device", "loop"),
+    ("ours-java", "ours"),
+    ("djl", "ours-java"),
+    ("gluon", "ours-mxnet"),
+]
+CHARTED = {
+    "ours": "trainbridge, from Python",
+    "ours-java": "trainbridge, from Java",
+    "ddp": "DDP",
+    "loop": "one-device loop",
+    "djl": "DJL on MXNet",
+}
+
+
+@dataclass
+class Measurement:
+    milliseconds: list[float] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)
+    mebibytes: float = 0.0
+
+
+Results = dict[str, dict[str, Measurement]]
+
+
+def require_same_loss(workload: str, results: dict[str, Measurement]) -> None:
+    """Judge by how far the loss has fallen, so that a contender that learns nothing fails."""
+    losses = {who: result.losses[-1] for who, result in results.items()}
+    fall = median(abs(result.losses[0] - result.losses[-1]) for result in results.values())
+    if not np.ptp(list(losses.values())) < 0.05 * fall:
+        raise SystemExit(f"On {workload} the losses differ, so the work does too: {losses}")
+
+
+def tables(results: Results) -> str:
+    columns = list(results.values())
+    names = dict.fromkeys(who for column in columns for who in column)
+    times = {
+        who: [_spread(c[who].milliseconds) if who in c else "" for c in columns] for who in names
+    }
+    ratios = {}
+    for above, below in RATIOS:
+        # Round by round, so that a slow spell of the machine cancels.
+        rounds = [
+            np.divide(c[above].milliseconds, c[below].milliseconds).tolist()
+            if {above, below} <= c.keys()
+            else []
+            for c in columns
+        ]
+        if any(rounds):
+            overall = geometric_mean(median(each) for each in rounds if each)
+            ratios[f"{above} / {below}"] = [
+                *(_spread(r) if r else "" for r in rounds),
+                f"{overall:.2f}",
+            ]
+    memory = {
+        who: [f"{c[who].mebibytes:.0f}" if who in c else "" for c in columns] for who in names
+    }
+    return "\n\n".join(
+        [
+            _table(["Ratio of step times", *results, "Geometric mean"], ratios),
+            _table(["Milliseconds a step", *results], times),
+            _table(["Peak resident MiB", *results], memory),
+        ]
+    )
+
+
+def draw_chart(results: Results, file: Path) -> None:
+    from matplotlib import pyplot
+
+    pyplot.rcParams["svg.fonttype"] = "none"
+    figure, panels = pyplot.subplots(
+        1, len(results), figsize=(11, 2.4), sharey=True, squeeze=False, layout="constrained"
+    )
+    for panel, (workload, column) in zip(panels[0], results.items(), strict=True):
+        shown = [who for who in reversed(CHARTED) if who in column]
+        bars = panel.barh(
+            [CHARTED[who] for who in shown],
+            [median(column[who].milliseconds) for who in shown],
+            color=["tab:blue" if who.startswith("ours") else "silver" for who in shown],
+        )
+        panel.bar_label(bars, fmt="%.3g", padding=2)
+        panel.set(title=workload, xlabel="ms a step", xticks=[])
+        panel.margins(x=0.2)
+        panel.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(file, metadata={"Date": None})
+
+
+def _spread(values: list[float]) -> str:
+    low, middle, high = np.percentile(values, [25, 50, 75])
+    digits = 2 if middle < 10 else 1 if middle < 100 else 0
+    return f"{middle:.{digits}f} ({low:.{digits}f}-{high:.{digits}f})"
+
+
+def _table(header: list[str], rows: dict[str, list[str]]) -> str:
+    lines = [header, ["---"] * len(header), *([name, *cells] for name, cells in rows.items())]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -1,0 +1,91 @@
+"""The workloads, and the files through which every contender gets the same weights and data."""
+
+import math
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import trainbridge as tb
+from trainbridge.trees import Array
+
+BATCHES = 8
+
+
+@dataclass(frozen=True)
+class Workload:
+    rows: int
+    row_shape: tuple[int, ...]
+    outputs: int
+    rate: float
+    steps: int  # In one round, which should take about half a second.
+    adam: bool = True
+    regression: bool = False
+    vocabulary: int | None = None
+
+
+WORKLOADS = {
+    "wide": Workload(1024, (2048,), 2048, 1e-4, steps=2, regression=True),
+    "mlp": Workload(64, (784,), 10, 1e-3, steps=200, adam=False),
+    "cnn": Workload(128, (1, 28, 28), 10, 1e-4, steps=12),
+    "transformer": Workload(32, (32,), 10, 2e-5, steps=8, vocabulary=1000),
+}
+
+
+def write_data(workload: Workload, rows: int, folder: Path) -> None:
+    random = np.random.default_rng(0)
+    shape = (BATCHES, rows, *workload.row_shape)
+    words = workload.vocabulary
+    x = random.integers(words, size=shape) if words else random.normal(size=shape)
+    y = (
+        random.normal(size=(BATCHES, rows, workload.outputs))
+        if workload.regression
+        else random.integers(workload.outputs, size=(BATCHES, rows))
+    )
+    x.astype(np.float32).tofile(folder / "x")
+    y.astype(np.float32).tofile(folder / "y")
+
+
+def read_batches(workload: Workload, folder: Path) -> list[tuple[Array, Array]]:
+    x = np.fromfile(folder / "x", np.float32).reshape(BATCHES, -1, *workload.row_shape)
+    y = np.fromfile(folder / "y", np.float32).reshape(*x.shape[:2], -1)
+    inputs = x.astype(np.int64) if workload.vocabulary else x
+    return list(zip(inputs, y if workload.regression else y[..., 0].astype(np.int64), strict=True))
+
+
+def read_weights(folder: Path, shapes: list[tuple[int, ...]]) -> list[Array]:
+    ends = np.cumsum([math.prod(shape) for shape in shapes])
+    parts = np.split(np.fromfile(folder / "weights", np.float32), ends[:-1])
+    return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def play(
+    step: Callable[[int], object], loss: Callable[[], float], wait: Callable[[], object] = int
+) -> None:
+    """For each number on standard input, time that many steps, and print the time and the loss."""
+    done = 0
+    for line in sys.stdin:
+        wait()
+        began = time.perf_counter()
+        for number in range(done, done + int(line)):
+            step(number % BATCHES)
+        wait()
+        seconds = time.perf_counter() - began
+        done += int(line)
+        print("result", seconds, loss(), flush=True)
+
+
+def ours(model: object, workload: Workload, folder: Path, devices: str, threads: int) -> None:
+    batches = read_batches(workload, folder)
+    optimizer = tb.Adam(workload.rate) if workload.adam else tb.SGD(workload.rate)
+    loss = "l2" if workload.regression else "cross_entropy"
+    with tb.Trainer(model, loss, optimizer, devices, threads=threads) as trainer:
+
+        def step(index: int) -> None:
+            trainer.train_batch(*batches[index])
+            trainer.step()
+
+        play(step, lambda: trainer.evaluate(batches[:1])["loss"])
