@@ -42,6 +42,7 @@ import java.util.stream.Stream;
  */
 public final class OnJava {
     private static final int BATCHES = 8;
+    private static final boolean IS_DJL = Model.class.getName().startsWith("ai.");
 
     public static void main(String[] args) throws Exception {
         String name = args[1];
@@ -79,12 +80,13 @@ public final class OnJava {
             int end = done + requests.nextInt();
             long began = System.nanoTime();
             while (done < end) {
-                try (Batch batch = lend(batches.get(done++ % BATCHES))) {
-                    EasyTrain.trainBatch(trainer, batch);
+                Batch kept = batches.get(done++ % BATCHES);
+                try (Batch lent = IS_DJL ? lend(kept) : null) {
+                    EasyTrain.trainBatch(trainer, IS_DJL ? lent : kept);
                     trainer.step();
                 }
             }
-            if (Model.class.getName().startsWith("ai.")) { // DJL returns before its engine is done.
+            if (IS_DJL) { // DJL returns before its engine is done.
                 trainer.getModel().getBlock().getParameters().valueAt(1).getArray().toFloatArray();
             }
             double seconds = (System.nanoTime() - began) / 1e9;
@@ -97,7 +99,7 @@ public final class OnJava {
         }
     }
 
-    /** Returns a copy whose manager frees whatever is computed from it, as a data set's does. */
+    /** Returns a copy whose manager frees whatever DJL computes from it, as a data set's does. */
     private static Batch lend(Batch kept) {
         return batchOf(
                 kept.getManager(),

@@ -1,6 +1,7 @@
 """One contender on MXNet. Arguments: ours|peer WORKLOAD FOLDER DEVICES THREADS."""
 
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -87,7 +88,7 @@ def by_hand(model: Any, workload: Workload, folder: Path, devices: str, _threads
 
 
 def main(role: str, name: str, folder: str, devices: str, threads: str) -> None:
-    contend = ours if role == "ours" else by_hand
+    contend = partial(ours, wait=mx.nd.waitall) if role == "ours" else by_hand
     contend(network(name, Path(folder)), WORKLOADS[name], Path(folder), devices, int(threads))
 
 

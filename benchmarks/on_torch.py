@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +42,12 @@ def network(name: str) -> nn.Module:
             *(nn.Flatten(), nn.Linear(64 * 5 * 5, 128), nn.ReLU(), nn.Linear(128, 10)),
         )
     return Transformer()
+
+
+def wait_for(devices: str) -> None:
+    for name in devices.replace("gpu", "cuda").split(","):
+        if name.startswith("cuda"):
+            torch.cuda.synchronize(name)
 
 
 def by_hand(model: nn.Module, workload: Workload, folder: Path, devices: str, threads: int) -> None:
@@ -88,7 +95,7 @@ def by_hand(model: nn.Module, workload: Workload, folder: Path, devices: str, th
             )
         )
 
-    play(step, loss, torch.cuda.synchronize if device.type == "cuda" else int)
+    play(step, loss, partial(wait_for, names[rank]))
 
 
 def main(role: str, name: str, folder: str, devices: str = "", threads: str = "1") -> None:
@@ -98,9 +105,8 @@ def main(role: str, name: str, folder: str, devices: str = "", threads: str = "1
             f"{folder}/weights"
         )
     else:
-        (ours if role == "ours" else by_hand)(
-            model, WORKLOADS[name], Path(folder), devices, int(threads)
-        )
+        contend = partial(ours, wait=partial(wait_for, devices)) if role == "ours" else by_hand
+        contend(model, WORKLOADS[name], Path(folder), devices, int(threads))
 
 
 if __name__ == "__main__":

@@ -52,7 +52,7 @@ def tables(results: Results) -> str:
     ratios = {}
     for above, below in RATIOS:
         # Round by round, so that a slow spell of the machine cancels.
-        rounds = [
+        rounds: list[list[float]] = [
             np.divide(c[above].milliseconds, c[below].milliseconds).tolist()
             if {above, below} <= c.keys()
             else []

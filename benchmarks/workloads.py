@@ -63,7 +63,7 @@ def read_weights(folder: Path, shapes: list[tuple[int, ...]]) -> list[Array]:
 
 
 def play(
-    step: Callable[[int], object], loss: Callable[[], float], wait: Callable[[], object] = int
+    step: Callable[[int], object], loss: Callable[[], float], wait: Callable[[], object]
 ) -> None:
     """For each number on standard input, time that many steps, and print the time and the loss."""
     done = 0
@@ -78,7 +78,14 @@ def play(
         print("result", seconds, loss(), flush=True)
 
 
-def ours(model: object, workload: Workload, folder: Path, devices: str, threads: int) -> None:
+def ours(
+    model: object,
+    workload: Workload,
+    folder: Path,
+    devices: str,
+    threads: int,
+    wait: Callable[[], object],
+) -> None:
     batches = read_batches(workload, folder)
     optimizer = tb.Adam(workload.rate) if workload.adam else tb.SGD(workload.rate)
     loss = "l2" if workload.regression else "cross_entropy"
@@ -88,4 +95,4 @@ def ours(model: object, workload: Workload, folder: Path, devices: str, threads:
             trainer.train_batch(*batches[index])
             trainer.step()
 
-        play(step, lambda: trainer.evaluate(batches[:1])["loss"])
+        play(step, lambda: trainer.evaluate(batches[:1])["loss"], wait)

@@ -14,6 +14,7 @@ from trainbridge.errors import (
     WorkerError,
 )
 from trainbridge.optimizers import SGD, Adam, AdamW
+from trainbridge.timings import Timings
 from trainbridge.trainer import StepResult, Trainer
 from trainbridge.version import __version__
 
@@ -27,6 +28,7 @@ __all__ = [
     "DeviceError",
     "GradientError",
     "StepResult",
+    "Timings",
     "TrainBridgeError",
     "Trainer",
     "WorkerError",

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -42,8 +43,8 @@ class Batch:
 
     def take(self, rows: slice | Array) -> "Batch":
         count = len(range(self.rows)[rows]) if isinstance(rows, slice) else len(rows)
-        inputs, labels = map_leaves(lambda array: array[rows], (self.inputs, self.labels))
-        return Batch(inputs, labels, count)
+        cut = itemgetter(rows)
+        return Batch(map_leaves(cut, self.inputs), map_leaves(cut, self.labels), count)
 
     def split(self, devices: int, least_rows: int) -> list["Batch"]:
         """Return views in row order. With few rows, there are fewer shards than devices."""

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -69,6 +70,20 @@ def threads_per_device(devices: list[Device]) -> int:
     if cap.isdecimal():
         budget = min(budget, int(cap))
     return max(1, budget // len(devices))
+
+
+def keep_to_share_of_cores(index: int, shares: int, threads: int) -> None:
+    """Confine this thread, and those it starts, to its own part of the cores, if that is enough.
+
+    Threads that are woken together otherwise often start on one core, and wait there for a
+    millisecond before the kernel parts them.
+    """
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    if len(cores) >= shares * threads:
+        with suppress(OSError):  # A sandbox may forbid it.
+            os.sched_setaffinity(
+                0, cores[len(cores) * index // shares : len(cores) * (index + 1) // shares]
+            )
 
 
 def _require(gpu: Device, visible: VisibleGpus) -> None:

@@ -1,6 +1,7 @@
 """The loop over epochs and batches."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ def run_epochs(
     validation: Dataset | None,
     epochs: int,
     *,
-    train_on: BatchAction,
+    train_on: Callable[[Batch, float], Totals],
     evaluate_on: BatchAction,
     random: np.random.Generator,
 ) -> list[dict[str, float]]:
@@ -30,9 +31,18 @@ def run_epochs(
     if validation is not None:
         _check_dataset(validation, "validation", epochs)
     history = []
+    asked = 0.0
+
+    def timed(batch: Batch) -> Totals:
+        nonlocal asked
+        totals = train_on(batch, perf_counter() - asked)
+        asked = perf_counter()
+        return totals
+
     for _ in range(epochs):
+        asked = perf_counter()
         batches = train._batches(random) if isinstance(train, ArrayDataset) else train
-        record = _prefixed("train_", run_pass(batches, "training", train_on))
+        record = _prefixed("train_", run_pass(batches, "training", timed))
         if validation is not None:
             record |= _prefixed("validate_", run_pass(validation, "validation", evaluate_on))
         history.append(record)

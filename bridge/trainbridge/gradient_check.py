@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trainbridge.errors import GradientError
@@ -20,19 +19,23 @@ class GradientCheck:
     _seen_non_zero: bool = False
     _warned: bool = False
 
-    def permits_update(self, magnitudes: Sequence[float], loss: float) -> bool:
-        """Return False to skip the step, or raise. Each magnitude covers one worker's share."""
-        if not all(map(math.isfinite, magnitudes)):
+    def permits_update(self, norm: float) -> bool:
+        """Judge the norm of the reduced gradients. Any thread may ask."""
+        return math.isfinite(norm) and (norm > 0 or (self._seen_non_zero and not self.strict))
+
+    def conclude(self, norm: float, loss: float) -> None:
+        """Raise or warn as the verdict demands, on the caller's thread."""
+        if not math.isfinite(norm):
             if self.skip_non_finite:
-                return False
+                return
             raise GradientError(
                 f"The gradients hold NaN or infinity (the loss is {loss:g}), so the step was "
                 "dropped and the weights are unchanged. Look for NaN in the data, lower the "
                 "learning rate, or have the trainer skip such steps."
             )
-        if any(magnitudes):
+        if norm > 0:
             self._seen_non_zero = True
-        elif self.strict or not self._seen_non_zero:
+        elif not self.permits_update(norm):
             raise GradientError(
                 "The gradients are all zero, so the step was dropped and the weights are "
                 f"unchanged. {_ZERO_CAUSES}"
@@ -45,4 +48,3 @@ class GradientCheck:
                 RuntimeWarning,
                 stacklevel=4,
             )
-        return True

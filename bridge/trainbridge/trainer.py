@@ -1,11 +1,13 @@
 """The trainer: split, run, join, reduce, check, update. It owns threads and policy, no tensors."""
 
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from time import perf_counter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,16 +15,17 @@ import numpy as np
 from trainbridge import engines
 from trainbridge.batch import Batch
 from trainbridge.devices import resolve, threads_per_device
-from trainbridge.engines.contract import Group, Replica, Setup, Update
+from trainbridge.engines.contract import Group, Reading, Replica, Setup, Update
 from trainbridge.engines.objective import Metrics, Objective
 from trainbridge.errors import DataError, GradientError, TrainBridgeError
 from trainbridge.fit import Dataset, run_epochs, run_pass
 from trainbridge.gradient_check import GradientCheck
 from trainbridge.optimizers import Adam, Optimizer
 from trainbridge.settings import whole_number
+from trainbridge.timings import Timings
 from trainbridge.totals import Totals, add_up, values
 from trainbridge.trees import Array, Tree, map_leaves
-from trainbridge.workers import Workers
+from trainbridge.workers import Meeting, Workers
 
 Result = TypeVar("Result")
 
@@ -97,6 +100,7 @@ class Trainer:
         self._pending_rows = 0
         self._steps = 0
         self._skipped_steps = 0
+        self._timings = Timings([0.0] * len(self._devices))
         self._turn = threading.RLock()
         self._group: Group = engine.group(setup)
         self._workers = Workers(self._devices)
@@ -121,6 +125,14 @@ class Trainer:
     def skipped_steps(self) -> int:
         """How many steps ``skip_non_finite`` has dropped."""
         return self._skipped_steps
+
+    def timings(self, *, reset: bool = False) -> Timings:
+        """Return where the time of the steps so far has gone. ``reset`` starts the count afresh."""
+        with self._turn:
+            counted = replace(self._timings, compute=list(self._timings.compute))
+            if reset:
+                self._timings = Timings([0.0] * len(self._devices))
+            return counted
 
     def train_batch(self, x: object, y: object) -> None:
         """Run forward and backward on every device, and add the gradients to the pending step.
@@ -200,7 +212,8 @@ class Trainer:
             if not self._pending_rows:
                 self._group.begin_step()
             shards = batch.split(len(self._devices), self._group.least_training_rows)
-            self._on_shards(lambda replica, shard: replica.forward_backward(shard), shards)
+            for index, seconds in enumerate(self._on_shards(_timed_shard, shards)):
+                self._timings.compute[index] += seconds
             # Counted only after the join, so a pending row is one whose backward pass finished.
             self._pending_rows += batch.rows
         except BaseException:
@@ -214,36 +227,54 @@ class Trainer:
                 "a step or a failed batch leaves nothing pending."
             )
         try:
-            readings = self._on_each(lambda replica: replica.reduce())
-            totals = add_up(reading.totals for reading in readings)
-            loss = totals["loss"]
-            magnitudes = [reading.magnitude * abs(loss.scale) for reading in readings]
-            if not self._check.permits_update(magnitudes, loss.value):
-                self._skipped_steps += 1
-                self._drop_pending_step()
-                return totals, False
             number = self._steps + 1
             ours = self._optimizer if isinstance(self._optimizer, Optimizer) else None
-            update = Update(number, ours._rate_at(number) if ours else 0.0, loss.scale)
-            self._on_each(lambda replica: self._update(replica, update))
+            rate = ours._rate_at(number) if ours else 0.0
+            meeting: Meeting[Reading] = Meeting(len(self._devices))
+            finish = partial(self._reduce_check_update, meeting, number, rate)
+            began = perf_counter()
+            outcomes = self._workers.run([partial(finish, i) for i in range(len(self._devices))])
+            totals, norm, reduced = outcomes[0]
+            self._timings.steps += 1
+            self._timings.reduce += reduced - began
+            self._timings.update += perf_counter() - reduced
+            updated = self._steps == number
+            self._check.conclude(norm, totals["loss"].value)
         except BaseException:
             self._drop_pending_step()
             raise
+        if not updated:
+            self._skipped_steps += 1
+            self._drop_pending_step()
         self._pending_rows = 0
-        return totals, True
+        return totals, updated
 
-    def _update(self, replica: Replica, update: Update) -> None:
-        replica.update(update)
-        # Noted on a worker, so that the count stays true if the caller is interrupted.
-        if replica is self._group.replicas[0]:
-            self._steps = update.number
+    def _reduce_check_update(
+        self, meeting: Meeting[Reading], number: int, rate: float, index: int
+    ) -> tuple[Totals, float, float]:
+        """One worker's part of a step. All see the same readings, so all reach one verdict."""
+        replica = self._group.replicas[index]
+        readings = meeting.exchange(index, replica.reduce)
+        reduced = perf_counter()
+        if readings is None:  # The worker that failed reports it.
+            return {}, math.nan, reduced
+        totals = add_up(reading.totals for reading in readings)
+        scale = totals["loss"].scale
+        norm = math.hypot(*(reading.magnitude for reading in readings)) * abs(scale)
+        if self._check.permits_update(norm):
+            replica.update(Update(number, rate, scale))
+            # Noted on a worker, so that the count stays true if the caller is interrupted.
+            if index == 0:
+                self._steps = number
+        return totals, norm, reduced
 
     def _drop_pending_step(self) -> None:
         self._pending_rows = 0
         self._on_each(lambda replica: replica.discard())
 
-    def _train_and_step(self, batch: Batch) -> Totals:
+    def _train_and_step(self, batch: Batch, waited: float) -> Totals:
         with self._calling():
+            self._timings.data += waited
             self._train_batch(batch)
             totals, updated = self._step()
         return totals if updated else {}
@@ -316,6 +347,12 @@ def _checked_optimizer(optimizer: object) -> Optimizer | Callable[[Any], Any]:
         f"The optimizer is {optimizer!r}. Give SGD(lr), Adam() or AdamW(), or a function such "
         "as lambda params: torch.optim.RMSprop(params)."
     )
+
+
+def _timed_shard(replica: Replica, shard: Batch) -> float:
+    began = perf_counter()
+    replica.forward_backward(shard)
+    return perf_counter() - began
 
 
 def _join_rows(*parts: Array) -> Array:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 Tree = Any
@@ -11,6 +12,8 @@ Array = NDArray[Any]
 
 def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Apply ``function`` to the matching leaves of trees that have one structure."""
+    if type(tree) is np.ndarray:  # By far the commonest, and asking about Mapping is slow.
+        return function(tree, *others)
     if isinstance(tree, Mapping):
         return {key: map_leaves(function, tree[key], *(o[key] for o in others)) for key in tree}
     if isinstance(tree, (tuple, list)):

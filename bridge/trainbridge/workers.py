@@ -2,15 +2,40 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from trainbridge.devices import Device
 from trainbridge.errors import TrainBridgeError, WorkerError
 
 Result = TypeVar("Result")
-_Job = tuple[Future[Any], Callable[[], Any]]
+
+
+class _Future(Generic[Result]):
+    """A task and its outcome. The standard future's conditions cost a small step too much."""
+
+    result: Result
+    error: BaseException | None = None
+    _ended = False
+
+    def __init__(self, task: Callable[[], Result]) -> None:
+        self._task = task
+        self._running = threading.Lock()
+        self._running.acquire()
+
+    def carry_out(self) -> None:
+        if self._ended:  # Handed out twice, around an interrupt.
+            return
+        try:
+            self.result = self._task()
+        except BaseException as error:
+            self.error = error
+        self._ended = True
+        self._running.release()
+
+    def join(self) -> None:
+        if not self._ended:
+            self._running.acquire()
 
 
 class Workers:
@@ -18,7 +43,7 @@ class Workers:
 
     def __init__(self, devices: Sequence[Device]) -> None:
         self._devices = devices
-        self._inboxes: list[SimpleQueue[_Job | None]] = [SimpleQueue() for _ in devices]
+        self._inboxes: list[SimpleQueue[_Future[Any] | None]] = [SimpleQueue() for _ in devices]
         # Daemons, so that a trainer nobody closed cannot keep the process alive. Its finalizer
         # still joins them before the interpreter goes.
         self._threads = [
@@ -35,18 +60,18 @@ class Workers:
 
         ``context(i)`` describes what task ``i`` was working on, for its error message.
         """
-        futures: list[Future[Result]] = [Future() for _ in tasks]
+        futures = [_Future(task) for task in tasks]
         try:
-            self._hand_out_and_join(futures, tasks)
+            self._hand_out_and_join(futures)
         except BaseException:
             # Ctrl-C must not leave an update half applied, or a worker in the caller's arrays.
-            self._hand_out_and_join(futures, tasks)
+            self._hand_out_and_join(futures)
             raise
         for index, future in enumerate(futures):
-            if (cause := future.exception()) is not None:
+            if (cause := future.error) is not None:
                 place = f"{self._devices[index]}" + (f" ({context(index)})" if context else "")
                 raise _failure_on(place, cause) from cause
-        return [future.result() for future in futures]
+        return [future.result for future in futures]
 
     def run_on_first(self, task: Callable[[], Result]) -> Result:
         return self.run([task])[0]
@@ -62,32 +87,38 @@ class Workers:
             for thread in self._threads:
                 thread.join()
 
-    def _hand_out_and_join(
-        self, futures: list[Future[Result]], tasks: Sequence[Callable[[], Result]]
-    ) -> None:
-        for inbox, job in zip(self._inboxes, zip(futures, tasks, strict=True), strict=False):
-            inbox.put(job)
-        _join(futures)
+    def _hand_out_and_join(self, futures: list[_Future[Result]]) -> None:
+        for inbox, future in zip(self._inboxes, futures, strict=False):
+            inbox.put(future)
+        for future in futures:
+            future.join()
 
 
-def _join(futures: Sequence[Future[Any]]) -> None:
-    for future in futures:
-        future.exception()
+class Meeting(Generic[Result]):
+    """Lets one round of tasks see each other's results, with no trip through the caller."""
+
+    def __init__(self, size: int) -> None:
+        self._gates: list[SimpleQueue[None]] = [SimpleQueue() for _ in range(size)]
+        self._results: dict[int, Result] = {}
+
+    def exchange(self, index: int, task: Callable[[], Result]) -> list[Result] | None:
+        """Run ``task``, and wait for the others'. Return all the results, or None if one failed."""
+        others = self._gates[:index] + self._gates[index + 1 :]
+        try:
+            self._results[index] = task()
+        finally:
+            for gate in others:
+                gate.put(None)
+        for _ in others:
+            self._gates[index].get()
+        size = len(self._gates)
+        return [self._results[i] for i in range(size)] if len(self._results) == size else None
 
 
-def _serve(inbox: SimpleQueue[_Job | None]) -> None:
-    while (job := inbox.get()) is not None:
-        _carry_out(*job)
-        del job  # An idle thread must not keep a batch, or its trainer, alive.
-
-
-def _carry_out(future: Future[Result], task: Callable[[], Result]) -> None:
-    if future.done():  # Handed out twice, around an interrupt.
-        return
-    try:
-        future.set_result(task())
-    except BaseException as error:
-        future.set_exception(error)
+def _serve(inbox: SimpleQueue[_Future[Any] | None]) -> None:
+    while (future := inbox.get()) is not None:
+        future.carry_out()
+        del future  # An idle thread must not keep a batch, or its trainer, alive.
 
 
 def _failure_on(place: str, cause: BaseException) -> Exception:

@@ -1,11 +1,13 @@
 """Named losses and metrics against NumPy, and the loops that add them up."""
 
+import time
+
 import numpy as np
 import pytest
 
 import trainbridge as tb
 from kits import normal
-from reference import OneDevice, assert_close, classifier, rows
+from reference import OneDevice, assert_close, classifier, classify, rows
 
 SCORES, REALS = normal(1, 7, 2), normal(2, 7, 2)
 SIGNS = np.sign(REALS)
@@ -86,3 +88,24 @@ def test_a_step_reads_each_device_back_once(kit, monkeypatch):
         trainer.train_batch(*rows(4))
         trainer.step()
         assert len(reads) == 2
+
+
+def test_timings_put_a_wait_where_it_happened(kit):
+    def slow_batches():
+        for _ in range(2):
+            time.sleep(0.02)
+            yield rows(3)
+
+    def forward(w, x):
+        time.sleep(0.03 if x.shape[0] == 1 else 0)
+        return classify(kit)(w, x)
+
+    with classifier(kit, forward=forward) as trainer:
+        trainer.fit(slow_batches())
+        spent = trainer.timings(reset=True)
+        assert (spent.steps, len(spent.compute)) == (2, 2)
+        assert spent.data >= 0.04
+        assert spent.compute[1] >= 0.06
+        assert min(spent.reduce, spent.update) > 0
+        assert str(spent).startswith("ms a step, over 2: data ")
+        assert trainer.timings() == tb.Timings([0, 0])

@@ -196,3 +196,13 @@ def test_a_forgotten_trainer_stops_its_threads(kit):
     while threading.active_count() > before and time.monotonic() < deadline:
         time.sleep(0.01)
     assert threading.active_count() == before
+
+
+def test_a_worker_that_fails_in_the_reduction_stops_every_update(kit):
+    with classifier(kit, devices=3) as trainer:
+        trainer.train_batch(*rows(6))
+        trainer._group.replicas[1].reduce = lambda: 1 / 0
+        with pytest.raises(tb.WorkerError, match="ZeroDivisionError"):
+            trainer.step()
+        assert trainer.steps == 0
+        assert_identical(trainer.state_dict(), classifier_weights())

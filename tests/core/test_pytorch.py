@@ -241,3 +241,38 @@ def test_workers_set_their_own_thread_state_and_leave_the_callers():
         train(one, *rows(3))
     assert seen == [(3, torch.float32, True)] * 3 + [(1, torch.float32, True)] * 3
     assert torch.get_num_threads() == before
+
+
+class Convolutional(nn.Module):
+    def __init__(self, flatten):
+        super().__init__()
+        self.features = nn.Sequential(nn.Conv2d(2, 3, 2), nn.ReLU(), nn.MaxPool2d(2))
+        self.head = nn.Linear(12, 3)
+        self.flatten = flatten
+
+    def forward(self, x):
+        return self.head(self.flatten(self.features(x)))
+
+
+def test_images_run_channels_last_and_train_as_on_one_device():
+    layouts = []
+
+    def flatten(x):
+        layouts.append(x.is_contiguous())
+        return x.flatten(1)
+
+    model = Convolutional(flatten)
+    assert_trains_as_plain_pytorch(model, nn.CrossEntropyLoss(), normal(0, 7, 2, 5, 5), rows(7)[1])
+    assert layouts == [True] * 2 + [False] * 6
+    assert model.features[0].weight.is_contiguous()
+
+
+def test_a_model_that_views_its_images_gets_the_usual_layout_and_no_trace_of_the_attempt():
+    def trained(flatten):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.BatchNorm2d(2), nn.Dropout(0.5), Convolutional(flatten))
+        with tb.Trainer(model, "cross_entropy", tb.SGD(0.1), DEVICES, seed=0) as trainer:
+            trainer.fit([(normal(0, 7, 2, 5, 5), rows(7)[1])], epochs=2)
+            return trainer.state_dict() | {"output": trainer.predict(normal(1, 3, 2, 5, 5))}
+
+    assert_close(trained(lambda x: x.view(len(x), -1)), trained(lambda x: x.flatten(1)))

@@ -67,6 +67,17 @@ DIFFERENTIABLE = {
     "a.cumSum(1)": "a.cumsum(1)",
     "a.softmax(1)": "softmax(a, 1)",
     "a.logSoftmax(-1)": "np.log(softmax(a, -1))",
+    "a.sum().div(4).mul(2).mul(-0.5)": "(-a / 4).sum()",
+    "a.reshape(4, 6).reshape(2, 3, 4)": "a",
+    "Loss.softmaxCrossEntropyLoss().evaluate(new NDList(n), new NDList(a))": (
+        "-np.log(np.take_along_axis(softmax(a, 2), n[..., None], 2)).mean()"
+    ),
+    "Pool.maxPool1d(Activation.relu(a), new Shape(2), new Shape(2), new Shape(0), false)": (
+        "a.clip(0).reshape(2, 3, 2, 2).max(3)"
+    ),
+    "Pool.avgPool1d(Activation.relu(a), new Shape(2), new Shape(2), new Shape(0), false, true)": (
+        "a.clip(0).reshape(2, 3, 2, 2).mean(3)"
+    ),
     "a.matMul(m)": "a @ m",
     "a.matMul(a.swapAxes(1, 2))": "a @ a.swapaxes(1, 2)",
     'a.matMul(m.get(":, 0"))': "a @ m[:, 0]",

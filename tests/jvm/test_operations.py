@@ -14,6 +14,8 @@ PROGRAM = """
 import dev.trainbridge.ndarray.*;
 import dev.trainbridge.ndarray.types.*;
 import dev.trainbridge.nn.Activation;
+import dev.trainbridge.nn.pooling.Pool;
+import dev.trainbridge.training.loss.Loss;
 
 public class Table {{
     static NDArray set(NDArray a, String index, float value) {{

@@ -40,8 +40,8 @@ class Setup:
 class Reading:
     """A step's one read-back from a device.
 
-    ``magnitude`` is a norm of the replica's share of the summed gradients. It is zero only if they
-    all are, and finite only if they all are.
+    ``magnitude`` is the Euclidean norm of the replica's share of the summed gradients. It is zero
+    only if they all are, and finite only if they all are.
     """
 
     totals: Totals

@@ -16,8 +16,7 @@ def cross_entropy(ops: Operations, logits: Tensor, labels: Array) -> Score:
         terms = ops.mul(ops.log_softmax(logits, axis), ops.as_real(labels, logits))
         return Score(ops.neg(ops.sum(terms)), labels.size // labels.shape[axis])
     classes = ops.from_numpy(class_numbers(labels, logits.shape, axis), logits)
-    terms = ops.pick(ops.log_softmax(logits, axis), classes, axis)
-    return Score(ops.neg(ops.sum(terms)), labels.size)
+    return Score(ops.cross_entropy(logits, classes, axis), labels.size)
 
 
 def binary_cross_entropy(ops: Operations, logits: Tensor, labels: Array) -> Score:

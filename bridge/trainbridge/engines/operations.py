@@ -39,7 +39,7 @@ class Operations(Protocol):
 
     def to_numpy(self, x: Tensor) -> Array: ...
     def read_scalars(self, scalars: Sequence[Tensor]) -> list[float]:
-        """Bring one-element tensors to the host in a single transfer."""
+        """Bring scalars to the host in a single transfer."""
 
     def detach(self, x: Tensor) -> Tensor: ...
 
@@ -89,6 +89,9 @@ class Operations(Protocol):
     def log_softmax(self, x: Tensor, axis: int) -> Tensor: ...
     def pick(self, x: Tensor, index: Tensor, axis: int) -> Tensor:
         """Take ``x`` at ``index``, which is int64, in range, and shaped as ``x`` less ``axis``."""
+
+    def cross_entropy(self, logits: Tensor, classes: Tensor, axis: int) -> Tensor:
+        """Sum the loss over all positions. ``axis`` is the last; ``classes`` is as in ``pick``."""
 
     # Shapes and layers.
 

@@ -11,6 +11,7 @@ from trainbridge.engines.contract import Reading, Update
 from trainbridge.engines.operations import Operations, Tensor
 from trainbridge.engines.scores import Score, read_back
 from trainbridge.totals import Totals
+from trainbridge.trees import Array
 
 
 class Share(Protocol):
@@ -21,9 +22,12 @@ class Share(Protocol):
 
     def update(self, update: Update) -> None: ...
 
+    def release(self) -> None:
+        """Let go of the summed gradients."""
+
 
 class ReplicaBase(ABC):
-    share: Share  # Set by the group, once the parameters have shapes.
+    share: Share | None = None  # Set by the group, once the parameters have shapes.
 
     def __init__(self, ops: Operations) -> None:
         self._ops = ops
@@ -33,18 +37,18 @@ class ReplicaBase(ABC):
         self._before_step: tuple[int, list[Tensor]] | None = None
 
     def reduce(self) -> Reading:
-        gradients = self.share.reduce()
-        rough = [self._rough_norm(gradients)] if gradients else []
-        totals, norms = read_back(self._ops, self._scores, rough)
-        magnitude = sum(norms)
+        gradients = self.share.reduce() if self.share else []
+        measuring = self._measure(gradients) if gradients else []
+        totals, measures = read_back(self._ops, self._scores, measuring)
+        magnitude = self._norm_from(measures)
         if magnitude == 0 or not math.isfinite(magnitude):
             # Squares are quick, but they underflow and overflow. Look again before a verdict.
-            peaks = [np.abs(self._ops.to_numpy(gradient)).max() for gradient in gradients]
-            magnitude = float(np.max(peaks, initial=0))
+            magnitude = math.hypot(*(_careful_norm(self._ops.to_numpy(g)) for g in gradients))
         return Reading(totals, magnitude)
 
     def update(self, update: Update) -> None:
-        self.share.update(update)
+        if self.share:
+            self.share.update(update)
         self._end_step()
 
     def discard(self) -> None:
@@ -73,10 +77,15 @@ class ReplicaBase(ABC):
         self._scores.clear()
         self._before_step = None
         self._forget_gradients()
+        if self.share:
+            self.share.release()
 
     @abstractmethod
-    def _rough_norm(self, gradients: Sequence[Tensor]) -> Tensor:
-        """Return a scalar that grows with the sum of all the squares."""
+    def _measure(self, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Return a few scalars, from whose values ``_norm_from`` gets the norm of it all."""
+
+    @abstractmethod
+    def _norm_from(self, measures: Sequence[float]) -> float: ...
 
     @abstractmethod
     def _forget_gradients(self) -> None: ...
@@ -86,3 +95,10 @@ class ReplicaBase(ABC):
 
     @abstractmethod
     def _restore_statistics(self, statistics: list[Tensor]) -> None: ...
+
+
+def _careful_norm(gradient: Array) -> float:
+    peak = float(np.abs(gradient).max())
+    return (
+        peak * float(np.linalg.norm(gradient.astype(float) / peak)) if 0 < peak < math.inf else peak
+    )

@@ -2,10 +2,10 @@
 
 import itertools
 import json
-import math
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,6 +22,8 @@ Header = dict[str, Any]
 Result = TypeVar("Result")
 # A handler returns the reply's header, with any arrays under the key "arrays".
 Handler = Callable[[Header, list[Array]], Header]
+# One training request is mostly the same as the last. Handlers never change a request.
+_parse_repeated = lru_cache(16)(json.loads)
 
 
 class Endpoint:
@@ -39,9 +41,9 @@ class Endpoint:
     ) -> tuple[str, str, list[Array]]:
         """Return a status, a header and arrays. An error is a reply like any other."""
         try:
-            request = json.loads(header)
-            arrays = [
-                np.frombuffer(buffer, dtype, math.prod(shape)).reshape(shape)
+            request = _parse_repeated(header) if operation == "train" else json.loads(header)
+            arrays: list[Array] = [
+                np.ndarray(shape, dtype, buffer)
                 for buffer, (dtype, shape) in zip(buffers, request["arrays"], strict=True)
             ]
             handler: Handler = getattr(self, f"_on_{operation}")
@@ -56,6 +58,8 @@ class Endpoint:
                 "traceback": traceback.format_exc(),
             }
             return "error", json.dumps(failure), []
+        if not reply:
+            return "ok", '{"arrays": []}', []
         results = reply.get("arrays", [])
         reply["arrays"] = [(array.dtype.name, array.shape) for array in results]
         return "ok", json.dumps(reply), results
@@ -114,8 +118,7 @@ class Endpoint:
         return {}
 
     def _on_step(self, request: Header, _: list[Array]) -> Header:
-        session = self._sessions[request["handle"]]
-        return {"totals": session.step_at(request["rate"]), "steps": session.steps}
+        return self._sessions[request["handle"]].step_at(request["rate"], request["timed"])
 
     def _on_pending(self, request: Header, _: list[Array]) -> Header:
         return {"totals": self._sessions[request["handle"]].pending()}

@@ -2,28 +2,18 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
 from typing import Any
 
 from trainbridge.engines.labels import check_classes
 from trainbridge.engines.operations import Operations, Tensor
+from trainbridge.jvm.nodes import LEAVES, Node, simplified
 from trainbridge.jvm.python_block import PythonBlock
 from trainbridge.trees import Array
 
-_LEAVES = ("input", "parameter", "constant", "scalar")
 # These index their first operand by their second. Engines clip a bad index, or crash.
-_INDEXING = ("pick", "take")
-
-
-@dataclass(frozen=True)
-class Node:
-    operation: str
-    operands: list[int]
-    attributes: dict[str, Any]
-    shape: list[int]
-    dtype: str
+_INDEXING = ("pick", "take", "cross_entropy")
 
 
 class Graph:
@@ -35,15 +25,15 @@ class Graph:
         blocks: Mapping[int, PythonBlock],
     ) -> None:
         self._ops = ops
-        self._nodes = [Node(*node) for node in description["nodes"]]
-        self._outputs: list[int | None] = description["outputs"]
+        traced = [Node(*node) for node in description["nodes"]]
+        self._nodes, self._outputs = simplified(traced, description["outputs"])
         self._constants = [constant.copy() for constant in constants]  # Java recycles its own.
         self._placed_constants: dict[tuple[int, int], Tensor] = {}
         self._steps = self._schedule()
         self._functions = {
             position: self._function_of(node, blocks)
             for position, node, _ in self._steps
-            if node.operation not in _LEAVES
+            if node.operation not in LEAVES
         }
         self._input_ranges: list[tuple[int, int]] = []
         self._computed_ranges: dict[int, int] = {}
@@ -65,14 +55,14 @@ class Graph:
     ) -> tuple[Tensor, ...]:
         values: dict[int | None, Tensor] = {None: None}
         for position, node, spent in self._steps:
-            if node.operation in _LEAVES:
+            if node.operation in LEAVES:
                 values[position] = self._leaf(node, parameters, inputs)
                 continue
             # An operation without operands draws random numbers, and needs to know the device.
             operands = [values[operand] for operand in node.operands] or [inputs[0]]
             if position in self._computed_ranges:
                 check_classes(self._ops.to_numpy(operands[1]), self._computed_ranges[position])
-            if node.operation in _INDEXING:
+            if node.operation in _INDEXING and self._nodes[node.operands[1]].dtype != "int64":
                 operands[1] = self._ops.cast(operands[1], "int64")
             values[position] = self._functions[position](*operands)
             for operand in spent:

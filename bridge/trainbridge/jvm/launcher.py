@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+import threading
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -43,9 +44,8 @@ def launch(words: Sequence[str]) -> NoReturn:
         ) from error
     endpoint = Endpoint()
     try:
-        transport = jpype.JProxy(
-            "dev.trainbridge.internal.bridge.Transport", inst=_Transport(endpoint, jpype)
-        )
+        in_process = jpype.JClass("dev.trainbridge.internal.bridge.InProcess")
+        transport = in_process(jpype.JProxy(in_process.Host, inst=_Host(endpoint, jpype)))
         jpype.JClass("dev.trainbridge.internal.bridge.Bridge").connect(transport)
         jpype.JClass("dev.trainbridge.internal.launch.Launcher").run(
             command.target, command.arguments, lambda: _prepare_to_exit(endpoint)
@@ -55,20 +55,25 @@ def launch(words: Sequence[str]) -> NoReturn:
     raise AssertionError("Launcher.run ends the process")
 
 
-class _Transport:
+class _Host:
     """Views Java's buffers where they lie, and copies results into buffers from Java's pool."""
 
     def __init__(self, endpoint: Endpoint, jpype: Any) -> None:
         self._endpoint = endpoint
+        self._this_thread = threading.local()
+        self._spare_thread_states = 32  # Few, because one that is held outlives its thread.
         self._message = jpype.JClass("dev.trainbridge.internal.bridge.Message")
         self._pool = jpype.JClass("dev.trainbridge.internal.bridge.Buffers")
 
-    def call(self, request: Any) -> Any:
-        # Held until the reply, since a view alone does not keep Java from freeing a buffer.
-        buffers = list(request.buffers())
-        status, header, arrays = self._endpoint.serve(
-            str(request.operation()), str(request.header()), [memoryview(b) for b in buffers]
-        )
+    def serve(self, operation: Any, request: Any, buffers: Any) -> Any:
+        if self._spare_thread_states > 0 and not hasattr(self._this_thread, "kept"):
+            # Python builds and destroys a Java thread's state on every call, unless it is held.
+            self._spare_thread_states -= 1
+            self._this_thread.kept = ctypes.pythonapi.PyGILState_Ensure()
+        views = [] if buffers is None else [memoryview(buffers[i]) for i in range(len(buffers))]
+        status, header, arrays = self._endpoint.serve(str(operation), str(request), views)
+        if status == "ok" and not arrays:
+            return header
         results = [self._pool.acquire(array.nbytes) for array in arrays]
         for result, array in zip(results, arrays, strict=True):
             memoryview(result).cast("B")[: array.nbytes] = array.ravel().view("uint8").data

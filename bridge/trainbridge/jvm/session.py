@@ -13,6 +13,7 @@ from trainbridge.engines.contract import weight_name
 from trainbridge.engines.operations import Tensor
 from trainbridge.jvm.graph import Graph
 from trainbridge.jvm.python_block import PythonBlock
+from trainbridge.timings import Timings
 from trainbridge.totals import Totals
 from trainbridge.trainer import Trainer
 from trainbridge.trees import Array
@@ -41,6 +42,7 @@ class Session(Trainer):
         }
         self._graphs: OrderedDict[str, Graph] = OrderedDict()
         self._graphs_by_rows: dict[int, Graph] = {}
+        self._last_described: object = None
         self._trainable: list[bool] | None = None
         self._rate = 0.0
         self._model = self._engine.functional_model(self._forward, weights, statistics)
@@ -75,9 +77,11 @@ class Session(Trainer):
             self._trainable = request["trainable"]
         self._train_batch(batch)
 
-    def step_at(self, rate: float) -> list[Any]:
+    def step_at(self, rate: float, timed: bool) -> dict[str, Any]:
         self._rate = rate
-        return self._listed(self._step()[0])
+        reply = {"totals": self._listed(self._step()[0]), "steps": self._steps}
+        spent, self._timings = self._timings, Timings([0.0] * len(self._devices))
+        return reply | {"seconds": [spent.reduce, spent.update, *spent.compute]} if timed else reply
 
     def pending(self) -> list[Any]:
         return self._listed(self._pending_totals())
@@ -125,11 +129,20 @@ class Session(Trainer):
         self, mode: str, request: dict[str, Any], arrays: Sequence[Array], least_rows: int
     ) -> Batch:
         """Check a batch, and find the graph for each size of shard that it will be cut into."""
+        described = mode, least_rows, request["inputs"], request["names"], request["arrays"]
+        if described != self._last_described:
+            self._find_graphs(mode, request, arrays, least_rows)
+            self._last_described = described
+        next(iter(self._graphs_by_rows.values())).check(arrays)
+        return Batch(tuple(arrays), None, len(arrays[0]))
+
+    def _find_graphs(
+        self, mode: str, request: dict[str, Any], arrays: Sequence[Array], least_rows: int
+    ) -> None:
         inputs = request["inputs"]
         rows = Batch.of(tuple(arrays[:inputs]), tuple(arrays[inputs:])).rows
-        layout = (
-            f"{mode} {inputs} {request['names']} {[(a.dtype.char, a.shape[1:]) for a in arrays]}"
-        )
+        row_types = [(array.dtype.char, array.shape[1:]) for array in arrays]
+        layout = f"{mode} {inputs} {request['names']} {row_types}"
         sizes = shard_sizes(rows, len(self._devices), least_rows)
         keys = {size: f"{layout} {size}" for size in sizes}
         for key in self._graphs.keys() & keys.values():
@@ -140,8 +153,6 @@ class Session(Trainer):
         if missing:
             raise UntracedError(missing)
         self._graphs_by_rows = {size: self._graphs[key] for size, key in keys.items()}
-        self._graphs_by_rows[sizes[0]].check(arrays)
-        return Batch(tuple(arrays), None, rows)
 
     def _listed(self, totals: Totals) -> list[Any]:
         return [(totals[name].sum, totals[name].weight) for name in self._score_names if totals]

@@ -4,13 +4,14 @@ Callers hold the ``enqueueing`` lock, except for the two operations that wait fo
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import mxnet as mx
 import numpy as np
 from mxnet import nd
 
 from trainbridge.engines.mxnet import layers
-from trainbridge.engines.mxnet.runtime import enqueueing
+from trainbridge.engines.mxnet.runtime import enqueueing, host_copy
 from trainbridge.engines.operations import Tensor
 from trainbridge.trees import Array
 
@@ -33,8 +34,10 @@ _STORED_AS = {
 _LARGEST_EXACT_FLOAT32 = 1 << 24
 
 
-def on_context(array: Array, context: mx.Context, dtype: object = None) -> Tensor:
+def on_context(array: Array, context: mx.Context, dtype: Any = None) -> Tensor:
     dtype = dtype or _STORED_AS.get(array.dtype.name, array.dtype)
+    if context.device_type == "cpu" and array.size:
+        return host_copy(np.ascontiguousarray(array, dtype), context)
     return nd.array(np.atleast_1d(array), context, dtype)
 
 
@@ -67,6 +70,8 @@ def to_numpy(x: Tensor) -> Array:
 
 def read_scalars(scalars: Sequence[Tensor]) -> list[float]:
     context = scalars[0].context
+    if context.device_type == "cpu":
+        return [float(x.asscalar()) for x in scalars]
     with enqueueing:
         joined = nd.concat(*(x.as_in_context(context).astype("float64") for x in scalars), dim=0)
     numbers: list[float] = joined.asnumpy().tolist()
@@ -128,6 +133,10 @@ def log_softmax(x: Tensor, axis: int) -> Tensor:
 
 def pick(x: Tensor, index: Tensor, axis: int) -> Tensor:
     return nd.pick(x, index.detach(), axis)
+
+
+def cross_entropy(logits: Tensor, classes: Tensor, axis: int) -> Tensor:
+    return nd.negative(nd.sum(pick(nd.log_softmax(logits, axis), classes, axis)))
 
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:

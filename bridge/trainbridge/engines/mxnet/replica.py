@@ -1,5 +1,6 @@
 """The model on one MXNet context. The replicas run one block, whose parameters span contexts."""
 
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -19,6 +20,9 @@ from trainbridge.engines.scores import read_back
 from trainbridge.errors import DeviceError
 from trainbridge.totals import Totals
 from trainbridge.trees import Tree, leaves, map_leaves
+
+# On the CPU, multi_sum_sq takes one element at a time.
+_WORTH_A_DOT_PRODUCT = 1 << 17
 
 
 class MxnetReplica(ReplicaBase):
@@ -115,11 +119,22 @@ class MxnetReplica(ReplicaBase):
         found = statistics_of(self._parameters)
         return [p.data(self.context) for p in found if self.context in p._ctx_list]
 
-    def _rough_norm(self, gradients: Sequence[Tensor]) -> Tensor:
-        # multi_sum_sq reads all its inputs as the first one's type.
+    def _measure(self, gradients: Sequence[Tensor]) -> list[Tensor]:
+        on_cpu = self.context.device_type == "cpu"
+        large, small = [], []
         with enqueueing:
-            alike = [gradient.astype(self._real, copy=False) for gradient in gradients]
-            return nd.sum(nd.multi_sum_sq(*alike, num_arrays=len(alike)))
+            for gradient in gradients:
+                if on_cpu and gradient.size >= _WORTH_A_DOT_PRODUCT:
+                    large.append(gradient.reshape(-1))
+                else:  # multi_sum_sq reads all its inputs as the first one's type.
+                    small.append(gradient.astype(self._real, copy=False))
+            squares = [nd.dot(flat, flat) for flat in large]
+            if small:
+                squares.append(nd.sum(nd.multi_sum_sq(*small, num_arrays=len(small))))
+        return squares
+
+    def _norm_from(self, measures: Sequence[float]) -> float:
+        return math.sqrt(sum(measures))
 
     def _forget_gradients(self) -> None:
         self.gradients = {}

@@ -9,6 +9,7 @@ import mxnet as mx
 from mxnet.base import _LIB, check_call
 
 from trainbridge.engines.operations import Tensor
+from trainbridge.trees import Array
 
 # MXNet lets one thread at a time push work. Enqueue under this lock, and wait outside it.
 enqueueing = threading.RLock()
@@ -25,6 +26,15 @@ def drain(arrays: Iterable[Tensor]) -> None:
     for array in arrays:
         with suppress(mx.MXNetError):
             array.wait_to_read()
+
+
+def host_copy(array: Array, context: mx.Context) -> Tensor:
+    """Copy a contiguous array. nd.array would first wait for all the work queued on cpu(0)."""
+    fresh = mx.nd.empty(array.shape, context, array.dtype)
+    address = ctypes.c_void_p()
+    check_call(_LIB.MXNDArrayGetData(fresh.handle, ctypes.byref(address)))
+    ctypes.memmove(address, array.ctypes.data, array.nbytes)
+    return fresh
 
 
 class _Context(ctypes.Structure):

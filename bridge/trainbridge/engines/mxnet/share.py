@@ -7,7 +7,7 @@ from mxnet import nd
 
 from trainbridge.engines.contract import Update
 from trainbridge.engines.mxnet.replica import MxnetReplica
-from trainbridge.engines.mxnet.runtime import enqueueing, wait_for
+from trainbridge.engines.mxnet.runtime import enqueueing
 from trainbridge.engines.mxnet.update import apply_update, new_state
 from trainbridge.engines.operations import Tensor
 
@@ -36,8 +36,8 @@ class MxnetShare:
                 if not parts:
                     continue  # Frozen or unused, so it gets no decay and no momentum either.
                 total = parts[0].as_in_context(self._context)
-                if len(parts) > 1:
-                    nd.add_n(total, *map(self._within_reach, parts[1:]), out=total)
+                for part in parts[1:]:
+                    nd.elemwise_add(total, self._within_reach(part), out=total)
                 self._reached[index] = total
                 if index not in self._states:
                     weight = parameter.data(self._context)
@@ -45,15 +45,18 @@ class MxnetShare:
         return list(self._reached.values())
 
     def update(self, update: Update) -> None:
-        written = []
+        # Not awaited: MXNet runs it before any later read, and meanwhile the next batch is set up.
         with enqueueing:
             for index, gradient in self._reached.items():
                 parameter = self._parameters[index]
                 weight = parameter.data(self._context)
                 apply_update(self._optimizer, update, index, weight, gradient, self._states[index])
                 for array in parameter.list_data():
-                    written.append(array if array is weight else weight.copyto(array))
-        wait_for(written)
+                    if array is not weight:
+                        weight.copyto(array)
+
+    def release(self) -> None:
+        self._reached = {}
 
     def _within_reach(self, part: Tensor) -> Tensor:
         """CPU contexts can read each other's memory. GPUs need a copy."""

@@ -1,6 +1,7 @@
 """A function of weights and inputs, as a module."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -38,4 +39,5 @@ class FunctionalModel(nn.Module):
         return self._function(self._weights(), inputs)
 
     def _weights(self) -> list[Tensor]:
-        return [getattr(self, name) for name in self._names]
+        tables: dict[str, Any] = self._parameters | self._buffers  # getattr is slow on a module.
+        return [tables[name] for name in self._names]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from trainbridge.engines.torch.functional import FunctionalModel
-from trainbridge.engines.torch.operations import host_tensor
+from trainbridge.engines.torch.operations import converted, host_tensor
 from trainbridge.trees import Array, Tree, map_leaves
 
 _NEED_REALS = (nn.Linear, nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.LayerNorm)
@@ -21,10 +21,11 @@ def input_placer(model: nn.Module, device: torch.device) -> Callable[[Tree], Tre
     def place(array: Array | Tensor) -> Tensor:
         tensor = array if isinstance(array, Tensor) else host_tensor(array)
         if isinstance(model, FunctionalModel):
-            return tensor.to(device)
-        if tensor.is_floating_point() or isinstance(first_layer, _NEED_REALS):
-            return tensor.to(device, real)
-        return tensor.to(device, torch.int64 if isinstance(first_layer, _NEED_INDICES) else None)
+            return converted(tensor, device)
+        if tensor.dtype.is_floating_point or isinstance(first_layer, _NEED_REALS):
+            return converted(tensor, device, real)
+        indices = isinstance(first_layer, _NEED_INDICES)
+        return converted(tensor, device, torch.int64 if indices else None)
 
     return lambda inputs: map_leaves(place, inputs)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainbridge.engines.operations import Window
+from trainbridge.engines.torch.layout import for_convolution
 from trainbridge.engines.torch.randomness import drop
 
 
@@ -14,7 +15,13 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, window
     convolve = functional.conv1d if x.ndim == 3 else functional.conv2d
     groups = x.shape[1] // weight.shape[1]
     return convolve(
-        x, weight, bias, window["stride"], window["padding"], window["dilation"], groups
+        for_convolution(x),
+        weight,
+        bias,
+        window["stride"],
+        window["padding"],
+        window["dilation"],
+        groups,
     )
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainbridge.engines.contract import NativeWeight
-from trainbridge.engines.torch import randomness
+from trainbridge.engines.torch import layout, randomness
 from trainbridge.engines.torch.copies import copy_model, set_mode, settle_lazy_layers, statistics_of
 from trainbridge.engines.torch.inputs import input_placer
 from trainbridge.engines.torch.operations import to_numpy
@@ -77,6 +77,7 @@ class NativeFunction:
         local.place = input_placer(self._model, device)
         if randomness.replica_generator() is not None:
             randomness.redirect_dropout(module)
+        layout.redirect_convolutions(module)
         local.module = module
 
     def _named_weights(self) -> list[tuple[str, Tensor]]:

@@ -22,13 +22,21 @@ batch_norm, layer_norm, lstm, gru = layers.batch_norm, layers.layer_norm, layers
 softplus, linear = functional.softplus, functional.linear
 
 
+# Nearly every call into PyTorch hands the GIL to another device's thread, and then has to wait for
+# it. So these functions skip the calls that would change nothing.
+
+
 def host_tensor(array: Array) -> Tensor:
     """View ``array`` as a tensor, and copy only what PyTorch cannot share."""
     if array.dtype.kind == "u" and array.itemsize > 1:
         array = array.astype(np.int64)
-    if not (array.flags.writeable and array.flags.aligned) or any(s < 0 for s in array.strides):
+    if not array.flags.carray or any(stride < 0 for stride in array.strides):
         array = array.copy()
-    return torch.from_numpy(array).contiguous()
+    return torch.from_numpy(array)
+
+
+def converted(x: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    return x if x.device == device and dtype in (None, x.dtype) else x.to(device, dtype)
 
 
 def is_tensor(value: object) -> bool:
@@ -36,11 +44,12 @@ def is_tensor(value: object) -> bool:
 
 
 def from_numpy(array: Array, like: Tensor) -> Tensor:
-    return host_tensor(array).to(like.device)
+    return converted(host_tensor(array), like.device)
 
 
 def as_real(array: Array, like: Tensor) -> Tensor:
-    return host_tensor(array).to(like.device, like.dtype if like.is_floating_point() else None)
+    dtype = like.dtype if like.dtype.is_floating_point else None
+    return converted(host_tensor(array), like.device, dtype)
 
 
 def as_label(array: Array, like: Tensor) -> Tensor:
@@ -56,11 +65,13 @@ def to_numpy(x: Tensor) -> Array:
 def read_scalars(scalars: Sequence[Tensor]) -> list[float]:
     # A user's function may have left its weight on the host.
     device = next((x.device for x in scalars if x.is_cuda), None)
+    if device is None:
+        return [float(x.tolist()) for x in scalars]  # type: ignore[arg-type]
     return torch.stack([x.to(device, torch.float64) for x in scalars]).tolist()
 
 
 def detach(x: Tensor) -> Tensor:
-    return x.detach()
+    return x.data
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:
@@ -81,6 +92,12 @@ def log_softmax(x: Tensor, axis: int) -> Tensor:
 
 def pick(x: Tensor, index: Tensor, axis: int) -> Tensor:
     return x.gather(axis, index.unsqueeze(axis)).squeeze(axis)
+
+
+def cross_entropy(logits: Tensor, classes: Tensor, axis: int) -> Tensor:
+    if axis > 1:
+        logits, classes = logits.flatten(0, -2), classes.flatten()
+    return functional.cross_entropy(logits, classes, reduction="sum")
 
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:

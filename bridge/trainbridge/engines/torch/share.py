@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from trainbridge.engines.contract import Update
 from trainbridge.engines.shares import Piece
 from trainbridge.engines.torch.copies import ModelWatch
+from trainbridge.engines.torch.operations import converted
 from trainbridge.engines.torch.replica import TorchReplica
-from trainbridge.engines.torch.update import Slot, apply_update
+from trainbridge.engines.torch.update import Slot, Summed, apply_update
 from trainbridge.optimizers import Optimizer
 
 
@@ -25,12 +26,13 @@ class TorchShare:
     ) -> None:
         self._pieces = pieces
         self._owner = owner
-        self._replicas = replicas
+        # The sum is made in the first gradient, and the owner's needs no transfer.
+        self._replicas = sorted(replicas, key=lambda replica: replica is not owner)
         self._originals = originals
         self._optimizer = optimizer
         self._watch = watch
         self._slots: dict[int, Slot] = {}
-        self._reached: list[tuple[Piece, Slot]] = []
+        self._reached: list[Summed] = []
 
     def follow_weights(self) -> None:
         """Look the weights up again, since the user may have given them new memory."""
@@ -39,36 +41,48 @@ class TorchShare:
 
     def reduce(self) -> list[Tensor]:
         self._reached = []
+        device = self._owner.device
+        # Round i adds each piece's i-th further part, in one call.
+        rounds: list[tuple[list[Tensor], list[Tensor]]] = [([], []) for _ in self._replicas]
         for position, piece in enumerate(self._pieces):
-            index = piece.parameter
-            found = [replica.gradients[index] for replica in self._replicas]
-            # A loss that closes over the model, as a weight penalty does, leaves gradients there.
-            found.append(self._originals[index].grad)
-            parts = [_cut(part, piece).to(self._owner.device) for part in found if part is not None]
+            parts = [converted(_cut(part, piece), device) for part in self._parts(piece.parameter)]
             if not parts:
                 continue  # Frozen or unused, so it gets no decay and no momentum either.
             if position not in self._slots:
                 self._slots[position] = Slot(*self._weights_of(piece), self._optimizer)
-            slot = self._slots[position]
-            _sum_into(slot.gradient, parts)
-            self._reached.append((piece, slot))
-        return [slot.gradient for _, slot in self._reached]
+            for (totals, addends), part in zip(rounds, parts[1:], strict=False):
+                totals.append(parts[0])
+                addends.append(part)
+            self._reached.append(Summed(piece.parameter, self._slots[position], parts[0]))
+        for totals, addends in rounds:
+            if totals:
+                torch._foreach_add_(totals, addends)
+        return [summed.gradient for summed in self._reached]
+
+    def release(self) -> None:
+        self._reached = []
 
     def update(self, update: Update) -> None:
-        slots = [slot for _, slot in self._reached]
-        if not slots:
+        if not self._reached:
             return
         if isinstance(self._optimizer, Optimizer):
-            apply_update(self._optimizer, update, slots)
+            apply_update(self._optimizer, update, self._reached)
         else:
             self._step_native(self._optimizer, update)
-        for slot in slots:
+        for _, slot, _ in self._reached:
             for other in slot.copies:
                 other.copy_(slot.weight)
 
+    def _parts(self, index: int) -> list[Tensor]:
+        found = [replica.gradients[index] for replica in self._replicas]
+        # A loss that closes over the model, as a weight penalty does, leaves gradients there.
+        if (stray := self._originals[index].grad) is not None:
+            found.append(torch.empty_like(self._originals[index]).copy_(stray.to_dense()))
+        return [part for part in found if part is not None]
+
     def _step_native(self, optimizer: torch.optim.Optimizer, update: Update) -> None:
-        for piece, slot in self._reached:
-            self._originals[piece.parameter].grad = slot.gradient.mul_(update.scale)
+        for index, _, gradient in self._reached:
+            self._originals[index].grad = gradient.mul_(update.scale)
         try:
             optimizer.step()
             self._watch.accept_weights()
@@ -87,12 +101,3 @@ class TorchShare:
 
 def _cut(tensor: Tensor, piece: Piece) -> Tensor:
     return tensor if piece.rows is None else tensor[piece.rows]
-
-
-def _sum_into(total: Tensor, parts: list[Tensor]) -> None:
-    if len(parts) == 1:
-        total.copy_(parts[0])
-        return
-    torch.add(parts[0], parts[1], out=total)
-    for part in parts[2:]:
-        total.add_(part)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,19 +17,26 @@ class Slot:
     def __init__(self, weight: Tensor, copies: list[Tensor], optimizer: object) -> None:
         self.weight = weight
         self.copies = copies
-        self.gradient = torch.empty_like(weight)
         # Made before the check, so that running out of memory cannot stop an update halfway.
         count = optimizer._moments if isinstance(optimizer, Optimizer) else 0
         self.moments = [torch.zeros_like(weight) for _ in range(count)]
 
 
-def apply_update(optimizer: Optimizer, update: Update, slots: Sequence[Slot]) -> None:
+class Summed(NamedTuple):
+    """A slot's gradient in one step, laid out as its weight. The update may overwrite it."""
+
+    parameter: int
+    slot: Slot
+    gradient: Tensor
+
+
+def apply_update(optimizer: Optimizer, update: Update, reached: Sequence[Summed]) -> None:
     # A fused kernel takes one type at a time.
-    for dtype in {slot.weight.dtype for slot in slots}:
-        alike = [slot for slot in slots if slot.weight.dtype == dtype]
-        weights = [slot.weight for slot in alike]
-        gradients = [slot.gradient for slot in alike]
-        moments = [list(kind) for kind in zip(*(slot.moments for slot in alike), strict=True)]
+    for dtype in {gradient.dtype for _, _, gradient in reached}:
+        alike = [summed for summed in reached if summed.gradient.dtype == dtype]
+        weights = [slot.weight for _, slot, _ in alike]
+        gradients = [gradient for _, _, gradient in alike]
+        moments = [list(kind) for kind in zip(*(s.slot.moments for s in alike), strict=True)]
         scale = update.scale
         # The kernels divide by a float32, which would cost doubles their precision.
         if optimizer.clip is not None or dtype == torch.float64:

@@ -20,6 +20,7 @@ import dev.trainbridge.training.listener.TrainingListener;
 import dev.trainbridge.training.loss.Loss;
 import dev.trainbridge.translate.TranslateException;
 import java.io.IOException;
+import java.util.Iterator;
 import java.util.List;
 import java.util.Map;
 import java.util.Optional;
@@ -96,7 +97,8 @@ public class Trainer implements AutoCloseable {
 
     /** Returns one pass over a data set. Close each batch after use. */
     public Iterable<Batch> iterateDataset(Dataset dataset) throws IOException, TranslateException {
-        return dataset.getData(manager, executorService);
+        Iterable<Batch> batches = dataset.getData(manager, executorService);
+        return () -> timed(batches.iterator());
     }
 
     /**
@@ -107,7 +109,12 @@ public class Trainer implements AutoCloseable {
      */
     public void step() {
         long begin = System.nanoTime();
-        session.step();
+        Metrics kept = metrics;
+        List<?> seconds = session.step(kept != null);
+        for (int i = 0; i < seconds.size(); i++) {
+            String part = i == 0 ? "reduce" : i == 1 ? "update" : "compute_" + (i - 2);
+            kept.addMetric(part, Math.round(1e9 * (Double) seconds.get(i)));
+        }
         addMetric("step", begin);
     }
 
@@ -168,6 +175,10 @@ public class Trainer implements AutoCloseable {
         return metrics;
     }
 
+    /**
+     * Has nanoseconds recorded for each step, under "data", "compute_0" and so on for each device,
+     * "reduce" and "update", and for whole calls under "train", "step" and "validate".
+     */
     public void setMetrics(Metrics metrics) {
         this.metrics = metrics;
     }
@@ -194,5 +205,22 @@ public class Trainer implements AutoCloseable {
 
     Session session() {
         return session;
+    }
+
+    private Iterator<Batch> timed(Iterator<Batch> batches) {
+        return new Iterator<>() {
+            @Override
+            public boolean hasNext() {
+                return batches.hasNext();
+            }
+
+            @Override
+            public Batch next() {
+                long begin = System.nanoTime();
+                Batch batch = batches.next();
+                addMetric("data", begin);
+                return batch;
+            }
+        };
     }
 }

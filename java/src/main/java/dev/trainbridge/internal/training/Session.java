@@ -108,15 +108,19 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
         hostIsStale = true; // Batch statistics move before any step.
     }
 
-    /** Checks the gradients, and updates the weights. */
-    public synchronized void step() {
+    /**
+     * Checks the gradients, and updates the weights. If timed, returns the seconds of the
+     * reduction, of the update and of each device's computing.
+     */
+    public synchronized List<?> step(boolean timed) {
         requireOpen();
         if (weights == null) {
             throw new GradientException(
                     "step() found no finished backward pass. Train on a batch first.", null);
         }
         sendChangedWeights();
-        Map<String, ?> request = Map.of("handle", handle, "rate", rate.getNewValue(steps + 1));
+        Map<String, ?> request =
+                Map.of("handle", handle, "rate", rate.getNewValue(steps + 1), "timed", timed);
         try {
             hostIsStale = true;
             Reply reply = Bridge.call("step", request);
@@ -126,6 +130,7 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
             } else {
                 skippedSteps++;
             }
+            return reply.list("seconds");
         } finally {
             scoreboard.endStep();
         }

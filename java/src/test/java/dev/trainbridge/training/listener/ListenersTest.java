@@ -2,6 +2,7 @@ package dev.trainbridge.training.listener;
 
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertThrows;
+import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import dev.trainbridge.OnBothEngines;
 import dev.trainbridge.Rig;
@@ -16,6 +17,7 @@ import dev.trainbridge.training.evaluator.Accuracy;
 import dev.trainbridge.training.loss.Loss;
 import dev.trainbridge.training.optimizer.Optimizer;
 import dev.trainbridge.training.tracker.Tracker;
+import java.util.List;
 
 class ListenersTest {
     private static Rig rig(String engine, float rate, TrainingListener... more) {
@@ -53,7 +55,12 @@ class ListenersTest {
                     scores.head().argMax(1).eq(rig.classes(10)).mean().getFloat(),
                     result.getEvaluations().get("validate_Accuracy"),
                     1e-6);
-            assertEquals(6, rig.trainer.getMetrics().getMetric("train_all_Accuracy").size());
+            for (String name :
+                    List.of("train_all_Accuracy", "compute_0", "compute_1", "reduce", "update")) {
+                assertEquals(6, rig.trainer.getMetrics().getMetric(name).size(), name);
+                assertTrue(rig.trainer.getMetrics().mean(name) > 0, name);
+            }
+            assertEquals(12, rig.trainer.getMetrics().getMetric("data").size());
             assertEquals(2, rig.trainer.getMetrics().getMetric("validate_epoch_Accuracy").size());
         }
     }
