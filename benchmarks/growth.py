@@ -28,8 +28,7 @@ def measure(rows: int, batch_size: int) -> str:
 
 
 if __name__ == "__main__":
-    print(
-        "| Rows | Batch | Microseconds a row | Peak MiB beyond the data |")
+    print("| Rows | Batch | Microseconds a row | Peak MiB beyond the data |")
     print("| --- | --- | --- | --- |")
     for case in ((12_800, 64), (12_800, 640), (128_000, 64)):
         with multiprocessing.get_context("spawn").Pool(1) as fresh:

@@ -1,12 +1,13 @@
 """The few things that a conformance test must say in each engine's own words."""
 
-import importlib.util
+from importlib import import_module
 
 import numpy as np
 import pytest
 import torch
 
 import trainbridge as tb
+from trainbridge import engines
 
 
 class TorchKit:
@@ -47,6 +48,9 @@ class TorchKit:
     def row_sums(self, x):
         return x.sum(-1)
 
+    def petabyte_beside(self, x):
+        return x.new_zeros(1 << 48).sum()
+
     def freeze(self, model, name, frozen):
         getattr(model, name).requires_grad_(not frozen)
 
@@ -77,15 +81,36 @@ class TorchKit:
         return torch.nn.functional.cross_entropy(logits, labels.long())
 
 
-class SeparateMemoryKit(TorchKit):
+def choose_reducer(monkeypatch, reducer):
+    monkeypatch.setitem(tb.Trainer.__init__.__kwdefaults__, "reducer", reducer)
+
+
+class TorchCopyKit(TorchKit):
     """CPU replicas that each hold their own weights, as GPUs do."""
 
     def __init__(self, monkeypatch):
         super().__init__(monkeypatch)
-        monkeypatch.setattr("trainbridge.engines.torch.copies.can_share_memory", lambda *_: False)
+        choose_reducer(monkeypatch, "copy")
 
 
-class TorchGpuKit(SeparateMemoryKit):
+class TorchFlatKit(TorchKit):
+    """The path around NCCL, with a stand-in for the one call that needs several GPUs."""
+
+    def __init__(self, monkeypatch):
+        def all_reduce(buffers):
+            total = torch.stack(buffers).sum(0)
+            for buffer in buffers:
+                buffer.copy_(total)
+
+        super().__init__(monkeypatch)
+        choose_reducer(monkeypatch, "nccl")
+        monkeypatch.setattr("trainbridge.engines.torch.nccl.obstacle", lambda _: None)
+        monkeypatch.setattr("trainbridge.engines.torch.nccl.all_reduce", all_reduce)
+
+
+class TorchGpuKit(TorchKit):
+    """NCCL where the test's devices are distinct, and copies where a GPU has to serve twice."""
+
     def __init__(self, monkeypatch):
         if not torch.cuda.is_available():
             pytest.skip("PyTorch sees no GPU")
@@ -137,6 +162,10 @@ class MxnetKit:
     def row_sums(self, x):
         return x.sum(axis=-1)
 
+    def petabyte_beside(self, x):
+        # No one array may be so large. These are never written, so they cost only addresses.
+        return [self.math.empty(1 << 30, x.context, "float64") for _ in range(1 << 17)]
+
     def freeze(self, model, name, frozen):
         getattr(model, name).grad_req = "null" if frozen else "write"
 
@@ -169,19 +198,46 @@ class MxnetKit:
         return self.mx.gluon.loss.SoftmaxCrossEntropyLoss()(logits, labels).mean()
 
 
+class MxnetCopyKit(MxnetKit):
+    """CPU contexts that reduce through the kvstore, as GPUs do."""
+
+    def __init__(self, monkeypatch):
+        super().__init__(monkeypatch)
+        choose_reducer(monkeypatch, "copy")
+
+
+class MxnetTwiceKit(MxnetCopyKit):
+    """The path of a GPU that is listed twice, on CPU contexts."""
+
+    def __init__(self, monkeypatch):
+        def start(replica, setup, index, parameters):
+            real(replica, setup, index, parameters)
+            replica.context = self.mx.cpu(index // 2)
+
+        super().__init__(monkeypatch)
+        replica_class = import_module("trainbridge.engines.mxnet.replica").MxnetReplica
+        real = replica_class.__init__
+        monkeypatch.setattr(replica_class, "__init__", start)
+
+
 class MxnetGpuKit(MxnetKit):
     def __init__(self, monkeypatch):
-        if importlib.util.find_spec("mxnet") is None or not tb.import_mxnet().context.num_gpus():
+        if not engines.is_installed("MXNet") or not engines.by_name("MXNet").visible_gpus().count:
             pytest.skip("MXNet sees no GPU")
         super().__init__(monkeypatch)
 
     def devices(self, count):
-        if count > self.mx.context.num_gpus():
-            pytest.skip(f"MXNet needs {count} distinct GPUs")
-        return [f"gpu:{index}" for index in range(count)]
+        return [f"gpu:{index % self.mx.context.num_gpus()}" for index in range(count)]
 
 
-KITS = {"torch": TorchKit, "torch-separate": SeparateMemoryKit, "mxnet": MxnetKit}
+KITS = {
+    "torch": TorchKit,
+    "torch-copy": TorchCopyKit,
+    "torch-flat": TorchFlatKit,
+    "mxnet": MxnetKit,
+    "mxnet-copy": MxnetCopyKit,
+    "mxnet-twice": MxnetTwiceKit,
+}
 GPU_KITS = {"torch-gpu": TorchGpuKit, "mxnet-gpu": MxnetGpuKit}
 
 

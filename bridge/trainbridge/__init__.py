@@ -13,6 +13,7 @@ from trainbridge.errors import (
     TrainBridgeError,
     WorkerError,
 )
+from trainbridge.gpus import Gpu, list_gpus
 from trainbridge.optimizers import SGD, Adam, AdamW
 from trainbridge.timings import Timings
 from trainbridge.trainer import StepResult, Trainer
@@ -26,6 +27,7 @@ __all__ = [
     "CheckpointError",
     "DataError",
     "DeviceError",
+    "Gpu",
     "GradientError",
     "StepResult",
     "Timings",
@@ -34,4 +36,5 @@ __all__ = [
     "WorkerError",
     "__version__",
     "import_mxnet",
+    "list_gpus",
 ]

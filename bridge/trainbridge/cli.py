@@ -1,12 +1,16 @@
 """The ``trainbridge`` command."""
 
 import argparse
+import json
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
+from trainbridge import doctor
 from trainbridge.errors import TrainBridgeError
 from trainbridge.jvm import launcher
 from trainbridge.jvm.installation import jar_path
+from trainbridge.smoke.run import smoke
 from trainbridge.version import __version__
 
 
@@ -16,10 +20,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if words[:1] == ["java"]:  # Its arguments are java's, which argparse would misread.
             launcher.launch(words[1:])
         options = _parser().parse_args(words)
+        devices = ",".join(filter(None, ",".join(getattr(options, "devices", ())).split(",")))
         if options.command == "demo":
-            devices = ",".join(filter(None, ",".join(options.devices).split(",")))
             launcher.launch(["dev.trainbridge.demo.Demo", options.engine, devices, options.data])
-        print(jar_path())
+        if options.command == "smoke":
+            return 0 if smoke(devices, options.require_gpus, options.junit_xml) else 1
+        if options.command == "doctor":
+            report = doctor.examine()
+            print(json.dumps(report, indent=2) if options.json else doctor.as_text(report))
+        else:
+            print(jar_path())
     except TrainBridgeError as error:
         print(f"trainbridge: {error}", file=sys.stderr)
         return 1
@@ -35,15 +45,21 @@ def _parser() -> argparse.ArgumentParser:
     demo = commands.add_parser("demo", help="train a digit classifier from Java")
     demo.add_argument("--engine", type=str.lower, choices=["pytorch", "mxnet"], default="pytorch")
     demo.add_argument(
-        "--devices",
-        nargs="+",
-        default=[],
-        metavar="DEVICE",
-        help="such as cpu:0,cpu:1 or gpu:0 gpu:1 (default: every GPU, else two CPU devices)",
-    )
-    demo.add_argument(
         "--data", default="", metavar="DIR", help="a folder of MNIST-format files, gzipped or not"
     )
+    checkup = commands.add_parser("doctor", help="report on the GPUs, the engines and Java")
+    checkup.add_argument("--json", action="store_true")
+    proof = commands.add_parser("smoke", help="check that training on the devices is right")
+    proof.add_argument("--require-gpus", type=int, default=0, metavar="N", help="fail with fewer")
+    proof.add_argument("--junit-xml", type=Path, metavar="FILE", help="write a report there")
+    for command in (demo, proof):
+        command.add_argument(
+            "--devices",
+            nargs="+",
+            default=[],
+            metavar="DEVICE",
+            help="such as cpu:0,cpu:1 or gpu:0 gpu:1 (default: every GPU, else two CPU devices)",
+        )
     commands.add_parser("java", help="run a Java program, with java's own arguments")
     commands.add_parser("classpath", help="print the path of the jar, to compile against")
     return parser

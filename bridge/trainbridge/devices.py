@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from trainbridge.errors import DeviceError
@@ -33,6 +34,12 @@ class VisibleGpus:
 
     count: int
     obstacle: str | None = None
+    wasted: bool = False  # There are GPUs behind the obstacle, or may be.
+    refusals: Mapping[int, str] = field(default_factory=dict)  # Why some ordinals cannot be used.
+
+    @property
+    def complaint(self) -> str | None:
+        return f"No GPU will be used, because {self.obstacle}" if self.wasted else None
 
 
 def parse(name: object) -> Device:
@@ -48,7 +55,10 @@ def parse(name: object) -> Device:
 def resolve(names: object, find_gpus: Callable[[], VisibleGpus]) -> list[Device]:
     """Return exactly the devices named, or raise. None means every GPU, else one CPU device."""
     if names is None:
-        return [Device("gpu", index) for index in range(find_gpus().count)] or [Device("cpu", 0)]
+        visible = find_gpus()
+        if visible.complaint:
+            warnings.warn(visible.complaint, RuntimeWarning, stacklevel=3)
+        names = [f"gpu:{index}" for index in range(visible.count)] or ["cpu:0"]
     if isinstance(names, str):
         names = names.split(",")
     devices = [parse(name) for name in (names if isinstance(names, Iterable) else [names])]
@@ -87,10 +97,10 @@ def keep_to_share_of_cores(index: int, shares: int, threads: int) -> None:
 
 
 def _require(gpu: Device, visible: VisibleGpus) -> None:
+    if obstacle := visible.obstacle or visible.refusals.get(gpu.index):
+        raise DeviceError(f"{gpu} was asked for, but {obstacle}")
     if gpu.index < visible.count:
         return
-    if visible.obstacle:
-        raise DeviceError(f"{gpu} was asked for, but {visible.obstacle}")
     variable = os.environ.get("CUDA_VISIBLE_DEVICES")
     source = "the driver" if variable is None else f'CUDA_VISIBLE_DEVICES="{variable}"'
     if visible.count == 0:

@@ -17,3 +17,15 @@ def non_negative(name: str, value: object, *, below: float = math.inf) -> float:
         bound = "" if below == math.inf else f" and below {below:g}"
         raise TrainBridgeError(f"{name} is {value!r}. Give a finite number of at least 0{bound}.")
     return float(value)
+
+
+def positive(name: str, value: object) -> float:
+    if not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise TrainBridgeError(f"{name} is {value!r}. Give a finite number above 0.")
+    return float(value)
+
+
+def one_of(name: str, value: object, *choices: str) -> str:
+    if value not in choices:
+        raise TrainBridgeError(f"{name} is {value!r}. Give one of {', '.join(choices)}.")
+    return str(value)

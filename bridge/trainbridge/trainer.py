@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from trainbridge.errors import DataError, GradientError, TrainBridgeError
 from trainbridge.fit import Dataset, run_epochs, run_pass
 from trainbridge.gradient_check import GradientCheck
 from trainbridge.optimizers import Adam, Optimizer
-from trainbridge.settings import whole_number
+from trainbridge.settings import one_of, positive, whole_number
 from trainbridge.timings import Timings
 from trainbridge.totals import Totals, add_up, values
 from trainbridge.trees import Array, Tree, map_leaves
@@ -60,6 +60,10 @@ class Trainer:
         deterministic: Extends the seed to functional dropout and all other randomness in a
             PyTorch model, by having its CPU devices take turns.
         threads: Compute threads per device. By default the devices share the cores out.
+        precision: ``"bf16"`` runs PyTorch's forward pass under autocast. Weights keep their type.
+        clip_norm: Scale each step's gradients down, together, until their norm is at most this.
+        reducer: ``"nccl"`` sums on every GPU. ``"copy"`` has each device sum and update a part, and
+            gives even CPU devices weights of their own. ``"auto"`` takes the fastest that serves.
         strict_gradients: Raise for all-zero gradients on every step, not only at the start.
         skip_non_finite: Skip and count a step with non-finite gradients, instead of raising.
     """
@@ -75,6 +79,9 @@ class Trainer:
         seed: int | None = None,
         deterministic: bool = False,
         threads: int | None = None,
+        precision: Literal["fp32", "bf16"] = "fp32",
+        clip_norm: float | None = None,
+        reducer: Literal["auto", "copy", "nccl"] = "auto",
         strict_gradients: bool = False,
         skip_non_finite: bool = False,
     ) -> None:
@@ -95,7 +102,10 @@ class Trainer:
             seeded=seed is not None,
             deterministic=deterministic,
             threads=whole_number("threads", threads, least=1),
+            precision=one_of("precision", precision, "fp32", "bf16"),
+            reducer=one_of("reducer", reducer, "auto", "copy", "nccl"),
         )
+        self._clip_norm = math.inf if clip_norm is None else positive("clip_norm", clip_norm)
         self._check = GradientCheck(strict_gradients, skip_non_finite)
         self._pending_rows = 0
         self._steps = 0
@@ -233,6 +243,8 @@ class Trainer:
             meeting: Meeting[Reading] = Meeting(len(self._devices))
             finish = partial(self._reduce_check_update, meeting, number, rate)
             began = perf_counter()
+            if self._group.reduces_together:
+                self._workers.run_on_first(self._group.all_reduce)
             outcomes = self._workers.run([partial(finish, i) for i in range(len(self._devices))])
             totals, norm, reduced = outcomes[0]
             self._timings.steps += 1
@@ -262,7 +274,8 @@ class Trainer:
         scale = totals["loss"].scale
         norm = math.hypot(*(reading.magnitude for reading in readings)) * abs(scale)
         if self._check.permits_update(norm):
-            replica.update(Update(number, rate, scale))
+            clipping = self._clip_norm / norm if norm > self._clip_norm else 1.0
+            replica.update(Update(number, rate, scale * clipping))
             # Noted on a worker, so that the count stays true if the caller is interrupted.
             if index == 0:
                 self._steps = number

@@ -1,14 +1,19 @@
 """One long-lived thread per device. Work that is handed out is always joined."""
 
+import re
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
 from trainbridge.devices import Device
-from trainbridge.errors import TrainBridgeError, WorkerError
+from trainbridge.errors import DeviceError, TrainBridgeError, WorkerError
 
 Result = TypeVar("Result")
+_OUT_OF_MEMORY = re.compile(
+    "out of memory|(can't|Failed to) allocate (CPU )?[Mm]emory|ALLOC_FAILED"
+)
 
 
 class _Future(Generic[Result]):
@@ -124,4 +129,10 @@ def _serve(inbox: SimpleQueue[_Future[Any] | None]) -> None:
 def _failure_on(place: str, cause: BaseException) -> Exception:
     if isinstance(cause, TrainBridgeError):
         return type(cause)(f"On {place}: {cause}")
+    if isinstance(cause, MemoryError) or _OUT_OF_MEMORY.search(str(cause)):
+        traceback.clear_frames(cause.__traceback__)  # Their variables hold the activations.
+        return DeviceError(
+            f"On {place}: the device is out of memory. Use smaller batches; several of them before "
+            f"one step give the same update. {cause}"
+        )
     return WorkerError(f"On {place}: {type(cause).__name__}: {cause}")

@@ -1,12 +1,19 @@
 """Finds an engine by name or by model, and imports it only then."""
 
 import importlib
+import re
 import sys
+from importlib.util import find_spec
 from typing import Any, cast
 
 from trainbridge.engines.contract import Engine
 from trainbridge.errors import TrainBridgeError
 
+NAMES = ("PyTorch", "MXNet")
+_CUDA_LIBRARIES = (
+    "mxnet-cu112 needs the driver, CUDA 11, cuDNN 8 and NCCL 2. Put them on LD_LIBRARY_PATH, or "
+    "install plain mxnet in its place."
+)
 _REMEDIES = {
     "torch": "Install PyTorch with: pip install torch",
     "mxnet": 'Install trainbridge with its "mxnet" extra, or "mxnet-cu112" for GPUs.',
@@ -21,9 +28,13 @@ def by_name(name: str) -> Engine:
     try:
         return cast(Engine, importlib.import_module(f"{__name__}.{package}.engine"))
     except (ImportError, OSError, AttributeError) as error:
-        raise TrainBridgeError(
-            f"The {name} engine cannot be loaded: {error}. {_REMEDIES[package]}"
-        ) from error
+        lacks_cuda = package == "mxnet" and re.search(r"lib(cu|nccl|nv)\w*\.so", str(error))
+        remedy = _CUDA_LIBRARIES if lacks_cuda else _REMEDIES[package]
+        raise TrainBridgeError(f"The {name} engine cannot be loaded: {error}. {remedy}") from error
+
+
+def is_installed(name: str) -> bool:
+    return find_spec(_PACKAGES[name.lower()]) is not None
 
 
 def import_mxnet() -> Any:

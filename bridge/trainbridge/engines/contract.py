@@ -8,6 +8,7 @@ from trainbridge.batch import Batch
 from trainbridge.devices import Device, VisibleGpus
 from trainbridge.engines.operations import Operations, Tensor
 from trainbridge.engines.scores import Score, Scorer
+from trainbridge.gpus import Build
 from trainbridge.optimizers import Optimizer
 from trainbridge.totals import Totals
 from trainbridge.trees import Array, Tree
@@ -34,6 +35,8 @@ class Setup:
     seeded: bool  # False where the seeds are only entropy.
     deterministic: bool
     threads: int
+    precision: str
+    reducer: str
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,10 @@ class Group(Protocol):
     def least_training_rows(self) -> int:
         """The smallest shard that may be cut from a larger batch."""
 
+    @property
+    def reduces_together(self) -> bool:
+        """Whether a step begins with ``all_reduce``."""
+
     def is_ready(self) -> bool:
         """Tell whether the replicas exist, and the user has not changed the model since."""
 
@@ -105,6 +112,9 @@ class Group(Protocol):
 
     def prepare(self, batch: Batch) -> None:
         """Make ``is_ready`` true. The batch settles any shapes that the model has left open."""
+
+    def all_reduce(self) -> None:
+        """Give every replica the sum of all the gradients."""
 
     def average_statistics(self) -> None: ...
 
@@ -151,6 +161,8 @@ class Engine(Protocol):
 
     @property
     def operations(self) -> Operations: ...
+
+    def build(self) -> Build: ...
 
     def visible_gpus(self) -> VisibleGpus: ...
 

@@ -18,7 +18,10 @@ class Share(Protocol):
     """The part of the parameters that one worker reduces and updates."""
 
     def reduce(self) -> Sequence[Tensor]:
-        """Sum the share's gradients over the replicas. Return only those that some replica had."""
+        """Sum the share's gradients over the replicas. Return those that the check is to measure.
+
+        Between them, the shares return once each gradient that some replica had.
+        """
 
     def update(self, update: Update) -> None: ...
 

@@ -81,9 +81,8 @@ class Endpoint:
         return {}
 
     def _on_gpus(self, request: Header, _: list[Array]) -> Header:
-        return {
-            "count": self._off_java(lambda: engines.by_name(request["engine"]).visible_gpus()).count
-        }
+        visible = self._off_java(lambda: engines.by_name(request["engine"]).visible_gpus())
+        return {"count": visible.count, "complaint": visible.complaint}
 
     def _on_devices(self, request: Header, _: list[Array]) -> Header:
         engine = engines.by_name(request["engine"])

@@ -34,14 +34,18 @@ def java_home() -> Path:
     )
 
 
-def jvm_library() -> Path:
-    home = java_home()
-    release = home / "release"
+def java_version() -> int | None:
+    release = java_home() / "release"
     text = release.read_text() if release.is_file() else ""
     version = re.search(r'^JAVA_VERSION="(?:1\.)?(\d+)', text, re.MULTILINE)
+    return int(version[1]) if version else None
+
+
+def jvm_library() -> Path:
+    home, version = java_home(), java_version()
     remedy = f"Set JAVA_HOME to a JDK {_OLDEST_JAVA} or later."
-    if version and int(version[1]) < _OLDEST_JAVA:
-        raise TrainBridgeError(f"{home} holds Java {version[1]}, which is too old. {remedy}")
+    if version and version < _OLDEST_JAVA:
+        raise TrainBridgeError(f"{home} holds Java {version}, which is too old. {remedy}")
     for library in _JVM_LIBRARIES:
         if (home / library).is_file():
             return home / library

@@ -12,9 +12,11 @@ from trainbridge.engines.mxnet.group import MxnetGroup as group  # noqa: N813
 from trainbridge.engines.mxnet.losses import native_scorer
 from trainbridge.engines.mxnet.native import NativeFunction as native_function  # noqa: N813
 from trainbridge.engines.mxnet.runtime import enqueueing
+from trainbridge.gpus import Build, visible_to
 from trainbridge.trees import Array
 
 __all__ = [
+    "build",
     "compute",
     "functional_model",
     "group",
@@ -25,13 +27,17 @@ __all__ = [
 ]
 
 
-def visible_gpus() -> VisibleGpus:
+def build() -> Build:
+    remedy = "Install mxnet-cu112 in place of mxnet."
     if not mx.runtime.Features().is_enabled("CUDA"):
-        return VisibleGpus(0, "this MXNet has no CUDA. Install mxnet-cu112 in place of mxnet.")
-    try:
-        return VisibleGpus(mx.context.num_gpus())
-    except mx.MXNetError as error:
-        return VisibleGpus(0, f"MXNet cannot reach CUDA: {error} Check the driver.")
+        return Build("MXNet", mx.__version__, None, [], remedy)
+    # MXNet cannot be asked, so these are the facts of its last wheel.
+    architectures = ["sm_50", "sm_60", "sm_70", "sm_80", "sm_86"]
+    return Build("MXNet", mx.__version__, "11.2", architectures, remedy)
+
+
+def visible_gpus() -> VisibleGpus:
+    return visible_to(build())
 
 
 def compute(forward: Forward, inputs: Sequence[Array]) -> list[Array]:

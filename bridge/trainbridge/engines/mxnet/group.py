@@ -19,15 +19,27 @@ from trainbridge.trees import Array, leaves
 
 
 class MxnetGroup:
+    reduces_together = False
+
     def __init__(self, setup: Setup) -> None:
-        if len(set(setup.devices)) < len(setup.devices):
-            raise DeviceError("MXNet holds one replica per GPU. List each GPU once.")
+        if setup.precision != "fp32":
+            raise TrainBridgeError(
+                f"MXNet has no {setup.precision}. Use fp32, or the PyTorch engine."
+            )
+        if setup.reducer == "nccl":
+            raise DeviceError('MXNet reduces through its device kvstore. Pass reducer="copy".')
         self._setup = setup
         self._parameters = list(setup.model.collect_params().values())
         self.replicas = [
             MxnetReplica(setup, i, self._parameters) for i in range(len(setup.devices))
         ]
-        self._contexts = [replica.context for replica in self.replicas]
+        self._contexts = list(dict.fromkeys(replica.context for replica in self.replicas))
+        self._lodgers = []
+        for replica in self.replicas:
+            sharing = [other for other in self.replicas if other.context == replica.context]
+            replica.shares_context = len(sharing) > 1
+            if replica is not sharing[0]:
+                self._lodgers.append(replica)
         self._planned = False
         has_statistics = any(p.name.endswith("running_mean") for p in self._parameters)
         self.least_training_rows = 2 if has_statistics else 1
@@ -57,14 +69,22 @@ class MxnetGroup:
         owners = len(self.replicas) if isinstance(self._optimizer, Optimizer) else 1
         # MXNet orders all writes to one array, so cutting an array up would gain nothing.
         plan = plan_shares(shapes, owners, can_cut=lambda _: False)
+        copying = self._setup.reducer == "copy" or any(d.is_gpu for d in self._setup.devices)
         for index, replica in enumerate(self.replicas):
             pieces = plan[index] if index < owners else []
             owned = {piece.parameter: self._parameters[piece.parameter] for piece in pieces}
-            replica.share = MxnetShare(owned, replica, self.replicas, self._optimizer)
+            replica.share = MxnetShare(owned, replica, self.replicas, self._optimizer, copying)
         self._planned = True
 
     def begin_step(self) -> None:
-        """Nothing carries over: a backward pass overwrites its gradients."""
+        if self._lodgers and not self.statistics_differ():
+            with enqueueing:
+                for replica in self._lodgers:
+                    found = statistics_of(self._parameters)
+                    replica.own_statistics = {p: p.data(replica.context).copy() for p in found}
+
+    def all_reduce(self) -> None:
+        """Never asked for: each share does its own summing."""
 
     def statistics_differ(self) -> bool:
         return bool(self.replicas[0].rows_since_average and statistics_of(self._parameters))
@@ -77,13 +97,14 @@ class MxnetGroup:
         for parameter in statistics_of(self._parameters):
             if _contexts_of(parameter) != self._contexts:
                 continue  # The user has moved it, and Gluon averaged it then.
-            copies = np.stack([array.asnumpy() for array in parameter.list_data()])
+            copies = np.stack([r.statistic(parameter).asnumpy() for r in self.replicas])
             if (copies != copies[0]).any():
                 average = np.average(copies, axis=0, weights=rows)
                 with enqueueing:
                     parameter.set_data(on_context(average, mx.cpu(), parameter.dtype))
         for replica in self.replicas:
             replica.rows_since_average = 0
+            replica.own_statistics = {}
 
     def state(self) -> dict[str, Array]:
         named = named_parameters(self._setup.model)

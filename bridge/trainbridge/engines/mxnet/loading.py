@@ -16,7 +16,7 @@ def load_mxnet() -> None:
     if "mxnet" in sys.modules and sys.modules["mxnet"] is not None:
         return
     if int(np.__version__.split(".")[0]) >= 2:
-        raise ImportError(f"MXNet needs a NumPy before 2, and this is {np.__version__}")
+        raise ImportError(f'MXNet cannot use NumPy {np.__version__}. Run pip install "numpy<2"')
     vars(np).setdefault("bool", bool)  # Dropped in NumPy 1.24.
     if sys.version_info >= (3, 12):
         importlib.import_module("setuptools")  # Supplies distutils.

@@ -1,8 +1,8 @@
 """The model on one MXNet context. The replicas run one block, whose parameters span contexts."""
 
 import math
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import mxnet as mx
@@ -36,6 +36,10 @@ class MxnetReplica(ReplicaBase):
         self.context = mx.Context(device.kind, device.index)
         # By parameter. One that this replica's shards did not reach is absent.
         self.gradients: dict[int, Tensor] = {}
+        # Gluon has one set of arrays for a GPU, even if it is listed twice. So replicas that share
+        # one copy their gradients out, and all but the first bring batch statistics of their own.
+        self.shares_context = False
+        self.own_statistics: dict[Any, Tensor] = {}
 
     def start(self) -> None:
         # Random state is per thread, and unseeded threads all draw the same dropout masks.
@@ -58,7 +62,7 @@ class MxnetReplica(ReplicaBase):
         objective = self._setup.objective
         with enqueueing:
             self._begin_shard(shard.rows)
-            with self._recording():
+            with self._recording(), self._statistics_in_place():
                 prediction = self.forward(shard)
                 loss = objective.loss(prediction, shard)
             if operations.is_tensor(loss.sum):
@@ -85,6 +89,9 @@ class MxnetReplica(ReplicaBase):
     def forward(self, shard: Batch) -> Tree:
         return run_block(self._setup.model, shard.inputs, self.context, self._real)
 
+    def statistic(self, parameter: Any) -> Tensor:
+        return self.own_statistics.get(parameter, parameter.data(self.context))
+
     def discard(self) -> None:
         drain([*self._statistics(), *(gradient for _, _, gradient in self._trainable())])
         super().discard()
@@ -104,6 +111,7 @@ class MxnetReplica(ReplicaBase):
         for index, weight, gradient in trainable:
             if weight._fresh_grad:
                 dense = gradient if gradient.stype == "default" else gradient.tostype("default")
+                dense = dense.copy() if self.shares_context else dense
                 if index in earlier:
                     dense += earlier[index]
                 self.gradients[index] = dense
@@ -117,7 +125,18 @@ class MxnetReplica(ReplicaBase):
 
     def _statistics(self) -> list[Tensor]:
         found = statistics_of(self._parameters)
-        return [p.data(self.context) for p in found if self.context in p._ctx_list]
+        return [self.statistic(p) for p in found if self.context in p._ctx_list]
+
+    @contextmanager
+    def _statistics_in_place(self) -> Iterator[None]:
+        lent = [(p, p._data, own) for p, own in self.own_statistics.items()]
+        for parameter, arrays, own in lent:
+            parameter._data = [own if a.context == self.context else a for a in arrays]
+        try:
+            yield
+        finally:
+            for parameter, arrays, _ in lent:
+                parameter._data = arrays
 
     def _measure(self, gradients: Sequence[Tensor]) -> list[Tensor]:
         on_cpu = self.context.device_type == "cpu"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mxnet import nd
+from mxnet import kvstore, nd
 
 from trainbridge.engines.contract import Update
 from trainbridge.engines.mxnet.replica import MxnetReplica
@@ -19,12 +19,15 @@ class MxnetShare:
         owner: MxnetReplica,
         replicas: Sequence[MxnetReplica],
         optimizer: Any,
+        copying: bool,
     ) -> None:
         self._parameters = parameters
         self._context = owner.context
         # An operation runs on its first input's context, so the owner goes first.
         self._replicas = sorted(replicas, key=lambda replica: replica is not owner)
         self._optimizer = optimizer
+        # CPU contexts can read each other's memory, so they need no store unless it is asked for.
+        self._store = kvstore.create("device") if copying and len(replicas) > 1 else None
         self._states: dict[int, Any] = {}
         self._reached: dict[int, Tensor] = {}
 
@@ -32,16 +35,14 @@ class MxnetShare:
         self._reached = {}
         with enqueueing:
             for index, parameter in self._parameters.items():
-                parts = [r.gradients[index] for r in self._replicas if index in r.gradients]
-                if not parts:
+                if not any(index in replica.gradients for replica in self._replicas):
                     continue  # Frozen or unused, so it gets no decay and no momentum either.
-                total = parts[0].as_in_context(self._context)
-                for part in parts[1:]:
-                    nd.elemwise_add(total, self._within_reach(part), out=total)
-                self._reached[index] = total
                 if index not in self._states:
                     weight = parameter.data(self._context)
+                    if self._store:
+                        self._store.init(index, weight)
                     self._states[index] = new_state(self._optimizer, index, weight)
+                self._reached[index] = self._sum(index)
         return list(self._reached.values())
 
     def update(self, update: Update) -> None:
@@ -58,7 +59,20 @@ class MxnetShare:
     def release(self) -> None:
         self._reached = {}
 
-    def _within_reach(self, part: Tensor) -> Tensor:
-        """CPU contexts can read each other's memory. GPUs need a copy."""
-        on_host = part.context.device_type == self._context.device_type == "cpu"
-        return part if on_host else part.as_in_context(self._context)
+    def _sum(self, index: int) -> Tensor:
+        parts = [replica.gradients.get(index) for replica in self._replicas]
+        present = [part for part in parts if part is not None]
+        if self._store:
+            # The store sizes its buffers by the first list that it is given.
+            parts = [
+                nd.zeros(present[0].shape, replica.context, present[0].dtype)
+                if part is None
+                else part
+                for part, replica in zip(parts, self._replicas, strict=True)
+            ]
+            self._store.pushpull(index, parts, out=parts[0])
+            return parts[0]
+        total = present[0].as_in_context(self._context)
+        for part in present[1:]:
+            nd.elemwise_add(total, part, out=total)
+        return total

@@ -14,12 +14,7 @@ from trainbridge.trees import Tree, call_with
 _PLAIN = (bool, int, float, str, type(None))
 
 
-def can_share_memory(device: torch.device, other: torch.device) -> bool:
-    return device == other
-
-
-def weight_for(parameter: nn.Parameter, device: torch.device, *, first: bool) -> Tensor:
-    shared = first or can_share_memory(device, parameter.device)
+def weight_for(parameter: nn.Parameter, device: torch.device, *, shared: bool) -> Tensor:
     return parameter.data if shared else parameter.data.to(device, copy=True)
 
 
@@ -33,14 +28,16 @@ def statistics_of(model: nn.Module) -> list[tuple[dict[str, Any], str]]:
     ]
 
 
-def copy_model(model: nn.Module, device: torch.device, *, first: bool) -> nn.Module:
-    """Copy the modules, so that each replica has its own gradients, but not the weights' memory.
+def copy_model(
+    model: nn.Module, device: torch.device, *, first: bool, shared: bool = True
+) -> nn.Module:
+    """Copy the modules, so that each replica has its own gradients even if weights are shared.
 
     The first copy also shares the model's buffers, so the model always has usable statistics.
     """
     memo: dict[int, Any] = {}
     for parameter in model.parameters():
-        weight = weight_for(parameter, device, first=first)
+        weight = weight_for(parameter, device, shared=shared)
         memo[id(parameter)] = nn.Parameter(weight, parameter.requires_grad)
     for buffer in model.buffers():
         memo[id(buffer)] = buffer if first else buffer.detach().to(device, copy=True)

@@ -11,9 +11,11 @@ from trainbridge.engines.torch.functional import FunctionalModel as functional_m
 from trainbridge.engines.torch.group import TorchGroup as group  # noqa: N813
 from trainbridge.engines.torch.losses import native_scorer
 from trainbridge.engines.torch.native import NativeFunction as native_function  # noqa: N813
+from trainbridge.gpus import Build, visible_to
 from trainbridge.trees import Array
 
 __all__ = [
+    "build",
     "compute",
     "functional_model",
     "group",
@@ -24,10 +26,19 @@ __all__ = [
 ]
 
 
+def build() -> Build:
+    # torch.cuda.get_arch_list would start CUDA.
+    flags = torch._C._cuda_getArchFlags() if torch.version.cuda else None
+    remedy = "Install a CUDA build, as pytorch.org describes."
+    return Build(
+        "PyTorch", str(torch.__version__), torch.version.cuda, (flags or "").split(), remedy
+    )
+
+
 def visible_gpus() -> VisibleGpus:
-    if not torch.backends.cuda.is_built():
-        return VisibleGpus(0, f"PyTorch {torch.__version__} has no CUDA. Install a CUDA build.")
-    return VisibleGpus(torch.cuda.device_count())
+    # Once CUDA has started here, it no longer heeds CUDA_VISIBLE_DEVICES.
+    started = torch.cuda.is_initialized()
+    return VisibleGpus(torch.cuda.device_count()) if started else visible_to(build())
 
 
 def compute(forward: Forward, inputs: Sequence[Array]) -> list[Array]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from trainbridge.batch import Batch
 from trainbridge.engines.contract import Setup
 from trainbridge.engines.shares import plan_shares
-from trainbridge.engines.torch import operations, randomness
+from trainbridge.engines.torch import nccl, operations, randomness
 from trainbridge.engines.torch.copies import (
     ModelWatch,
     copy_model,
@@ -19,8 +19,8 @@ from trainbridge.engines.torch.copies import (
 )
 from trainbridge.engines.torch.inputs import input_placer
 from trainbridge.engines.torch.replica import TorchReplica
-from trainbridge.engines.torch.share import TorchShare
-from trainbridge.errors import TrainBridgeError
+from trainbridge.engines.torch.share import Duty, TorchShare
+from trainbridge.errors import DeviceError, TrainBridgeError
 from trainbridge.optimizers import Optimizer
 from trainbridge.trees import Array
 
@@ -40,6 +40,7 @@ class TorchGroup:
         )
 
     def open(self) -> None:
+        self.reduces_together = self._chooses_nccl()
         tensors = chain(self._model.parameters(), self._model.buffers())
         self._home = next((tensor.device for tensor in tensors), torch.device("cpu"))
         self._model.to(self.replicas[0].device)
@@ -71,6 +72,9 @@ class TorchGroup:
     def begin_step(self) -> None:
         for parameter in self._originals:
             parameter.grad = None
+
+    def all_reduce(self) -> None:
+        self._flat.sum_everywhere()
 
     def statistics_differ(self) -> bool:
         return bool(self.replicas[0].statistics and self.replicas[0].rows_since_average)
@@ -115,33 +119,61 @@ class TorchGroup:
             if torch.empty_like(parameter, device="meta").stride() != parameter.stride():
                 parameter.data = parameter.data.contiguous()
         for replica in self.replicas:
+            first = replica is self.replicas[0]
             replica.adopt(
-                copy_model(self._model, replica.device, first=replica is self.replicas[0])
+                copy_model(
+                    self._model, replica.device, first=first, shared=self._shares_weights(replica)
+                )
             )
+        watch = ModelWatch(self._model)
+        self._shares = [
+            TorchShare(duty, self._originals, self._optimizer, watch) for duty in self._duties()
+        ]
+        for replica, share in zip(self.replicas, self._shares, strict=True):
+            replica.share = share
+        self._flat = nccl.FlatGradients(self.replicas, self._originals)
+        self._watch = watch
+
+    def _duties(self) -> list[Duty]:
         # A user's optimizer may look across tensors, so the first worker keeps them all.
-        owners = len(self.replicas) if isinstance(self._optimizer, Optimizer) else 1
+        ours = isinstance(self._optimizer, Optimizer)
+        owners = len(self.replicas) if ours and not self.reduces_together else 1
         plan = plan_shares(
             [parameter.shape for parameter in self._originals],
             owners,
             can_cut=lambda index: self._originals[index].is_contiguous(),
         )
-        watch = ModelWatch(self._model)
-        for index, replica in enumerate(self.replicas):
-            pieces = plan[index] if index < owners else []
-            replica.share = TorchShare(
-                pieces, replica, self.replicas, self._originals, self._optimizer, watch
+        if self.reduces_together and ours:  # Each has every sum, and makes the whole update itself.
+            return [Duty(plan[0], [r], [], measured=r is self.replicas[0]) for r in self.replicas]
+        duties = []
+        for index, owner in enumerate(self.replicas):
+            others = [replica for replica in self.replicas if replica is not owner]
+            sources = [owner] if self.reduces_together else [owner, *others]
+            duties.append(
+                Duty(plan[index] if index < owners else [], sources, others, measured=True)
             )
-            self._shares.append(replica.share)
-        self._watch = watch
+        return duties
+
+    def _shares_weights(self, replica: TorchReplica) -> bool:
+        first = self.replicas[0]
+        both_on_host = replica.device.type == first.device.type == "cpu"
+        return replica is first or (both_on_host and self._setup.reducer == "auto")
+
+    def _chooses_nccl(self) -> bool:
+        if self._setup.reducer == "copy":
+            return False
+        obstacle = nccl.obstacle([replica.device for replica in self.replicas])
+        if obstacle and self._setup.reducer == "nccl":
+            raise DeviceError(f'NCCL cannot be used here: {obstacle}. Pass reducer="copy".')
+        return obstacle is None
 
     def _follow_weights(self) -> None:
         """Catch up with a load_state_dict, a freeze or an edit that the user made."""
         if self._watch is None or not self._watch.weights_changed():
             return
         for replica in self.replicas:
-            first = replica is self.replicas[0]
             for ours, theirs in zip(replica.parameters, self._originals, strict=True):
-                ours.data = weight_for(theirs, replica.device, first=first)
+                ours.data = weight_for(theirs, replica.device, shared=self._shares_weights(replica))
                 ours.requires_grad_(theirs.requires_grad)
             pairs = zip(replica.statistics, statistics_of(self._model), strict=True)
             for (table, name), (source, _) in pairs:

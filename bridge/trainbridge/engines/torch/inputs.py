@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from trainbridge.engines.torch.functional import FunctionalModel
-from trainbridge.engines.torch.operations import converted, host_tensor
+from trainbridge.engines.torch.operations import host_tensor
+from trainbridge.engines.torch.transfers import converted
 from trainbridge.trees import Array, Tree, map_leaves
 
 _NEED_REALS = (nn.Linear, nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.LayerNorm)

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from trainbridge.engines.torch import layers
 from trainbridge.engines.torch.randomness import replica_generator
+from trainbridge.engines.torch.transfers import converted
 from trainbridge.trees import Array
 
 add, sub, mul, div, eq, gt = torch.add, torch.sub, torch.mul, torch.div, torch.eq, torch.gt
@@ -35,8 +36,9 @@ def host_tensor(array: Array) -> Tensor:
     return torch.from_numpy(array)
 
 
-def converted(x: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    return x if x.device == device and dtype in (None, x.dtype) else x.to(device, dtype)
+def widened(x: Tensor) -> Tensor:
+    """Eight bits of precision are too few for a sum, a loss or a probability."""
+    return x.float() if isinstance(x, Tensor) and x.dtype == torch.bfloat16 else x
 
 
 def is_tensor(value: object) -> bool:
@@ -59,7 +61,7 @@ def as_label(array: Array, like: Tensor) -> Tensor:
 
 
 def to_numpy(x: Tensor) -> Array:
-    return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
+    return widened(x).numpy(force=True)
 
 
 def read_scalars(scalars: Sequence[Tensor]) -> list[float]:
@@ -67,7 +69,7 @@ def read_scalars(scalars: Sequence[Tensor]) -> list[float]:
     device = next((x.device for x in scalars if x.is_cuda), None)
     if device is None:
         return [float(x.tolist()) for x in scalars]  # type: ignore[arg-type]
-    return torch.stack([x.to(device, torch.float64) for x in scalars]).tolist()
+    return torch.stack([converted(x, device, torch.float64) for x in scalars]).tolist()
 
 
 def detach(x: Tensor) -> Tensor:
@@ -79,7 +81,7 @@ def cast(x: Tensor, dtype: str) -> Tensor:
 
 
 def sum(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
-    return x.sum(None if axes is None else tuple(axes))
+    return widened(x).sum(None if axes is None else tuple(axes))
 
 
 def argmax(x: Tensor, axis: int) -> Tensor:
@@ -87,7 +89,7 @@ def argmax(x: Tensor, axis: int) -> Tensor:
 
 
 def log_softmax(x: Tensor, axis: int) -> Tensor:
-    return x.log_softmax(axis)
+    return widened(x).log_softmax(axis)
 
 
 def pick(x: Tensor, index: Tensor, axis: int) -> Tensor:
@@ -97,7 +99,7 @@ def pick(x: Tensor, index: Tensor, axis: int) -> Tensor:
 def cross_entropy(logits: Tensor, classes: Tensor, axis: int) -> Tensor:
     if axis > 1:
         logits, classes = logits.flatten(0, -2), classes.flatten()
-    return functional.cross_entropy(logits, classes, reduction="sum")
+    return functional.cross_entropy(widened(logits), classes, reduction="sum")
 
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -129,11 +131,11 @@ def prod(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def cumsum(x: Tensor, axis: int) -> Tensor:
-    return x.cumsum(axis)
+    return widened(x).cumsum(axis)
 
 
 def softmax(x: Tensor, axis: int) -> Tensor:
-    return x.softmax(axis)
+    return widened(x).softmax(axis)
 
 
 def transpose(x: Tensor, axes: Sequence[int]) -> Tensor:

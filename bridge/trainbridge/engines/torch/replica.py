@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree
 
 from trainbridge.batch import Batch
 from trainbridge.devices import keep_to_share_of_cores, threads_per_device
@@ -62,8 +63,9 @@ class TorchReplica(ReplicaBase):
         try:
             torch.cuda.set_device(self.device)
             torch.cuda.manual_seed(self._seed)
-        except RuntimeError as error:
-            raise DeviceError(f"CUDA cannot start: {error} Check the driver.") from error
+            torch.ones(1, device=self.device).add_(1).item()
+        except (AssertionError, RuntimeError) as error:
+            raise DeviceError(f"CUDA cannot start: {error} Run trainbridge doctor.") from error
 
     def adopt(self, module: nn.Module) -> None:
         self.module = module
@@ -134,7 +136,13 @@ class TorchReplica(ReplicaBase):
         if training is not self._training:
             set_mode(self.module, self._setup.model, training)
             self._training = training
-        return call_with(self.module, self._place(shard.inputs))
+        inputs = self._place(shard.inputs)
+        if self._setup.precision == "fp32":
+            return call_with(self.module, inputs)
+        with torch.autocast(self.device.type, torch.bfloat16):
+            outputs = call_with(self.module, inputs)
+        # PyTorch's own mapping keeps the class of a model's output, which a loss may rely on.
+        return _pytree.tree_map_only(Tensor, operations.widened, outputs)
 
     def _backward(self, loss: Tensor) -> None:
         randomness.this_thread.in_backward = True

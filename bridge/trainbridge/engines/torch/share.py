@@ -1,6 +1,7 @@
 """One worker's part of the reduction and of the update."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -8,26 +9,30 @@ from torch import Tensor, nn
 from trainbridge.engines.contract import Update
 from trainbridge.engines.shares import Piece
 from trainbridge.engines.torch.copies import ModelWatch
-from trainbridge.engines.torch.operations import converted
 from trainbridge.engines.torch.replica import TorchReplica
+from trainbridge.engines.torch.transfers import converted
 from trainbridge.engines.torch.update import Slot, Summed, apply_update
 from trainbridge.optimizers import Optimizer
+
+
+@dataclass(frozen=True)
+class Duty:
+    pieces: Sequence[Piece]
+    sources: Sequence[TorchReplica]  # Whose gradients are summed, in those of the first: the owner.
+    followers: Sequence[TorchReplica]  # Who is given the new weights.
+    measured: bool  # False where another share measures the same sums for the check.
 
 
 class TorchShare:
     def __init__(
         self,
-        pieces: Sequence[Piece],
-        owner: TorchReplica,
-        replicas: Sequence[TorchReplica],
+        duty: Duty,
         originals: Sequence[nn.Parameter],
         optimizer: Optimizer | torch.optim.Optimizer,
         watch: ModelWatch,
     ) -> None:
-        self._pieces = pieces
-        self._owner = owner
-        # The sum is made in the first gradient, and the owner's needs no transfer.
-        self._replicas = sorted(replicas, key=lambda replica: replica is not owner)
+        self._duty = duty
+        self._owner = duty.sources[0]
         self._originals = originals
         self._optimizer = optimizer
         self._watch = watch
@@ -37,14 +42,14 @@ class TorchShare:
     def follow_weights(self) -> None:
         """Look the weights up again, since the user may have given them new memory."""
         for position, slot in self._slots.items():
-            slot.weight, slot.copies = self._weights_of(self._pieces[position])
+            slot.weight, slot.copies = self._weights_of(self._duty.pieces[position])
 
     def reduce(self) -> list[Tensor]:
         self._reached = []
         device = self._owner.device
         # Round i adds each piece's i-th further part, in one call.
-        rounds: list[tuple[list[Tensor], list[Tensor]]] = [([], []) for _ in self._replicas]
-        for position, piece in enumerate(self._pieces):
+        rounds: list[tuple[list[Tensor], list[Tensor]]] = [([], []) for _ in self._duty.sources]
+        for position, piece in enumerate(self._duty.pieces):
             parts = [converted(_cut(part, piece), device) for part in self._parts(piece.parameter)]
             if not parts:
                 continue  # Frozen or unused, so it gets no decay and no momentum either.
@@ -57,7 +62,7 @@ class TorchShare:
         for totals, addends in rounds:
             if totals:
                 torch._foreach_add_(totals, addends)
-        return [summed.gradient for summed in self._reached]
+        return [summed.gradient for summed in self._reached] if self._duty.measured else []
 
     def release(self) -> None:
         self._reached = []
@@ -74,7 +79,7 @@ class TorchShare:
                 other.copy_(slot.weight)
 
     def _parts(self, index: int) -> list[Tensor]:
-        found = [replica.gradients[index] for replica in self._replicas]
+        found = [replica.gradients[index] for replica in self._duty.sources]
         # A loss that closes over the model, as a weight penalty does, leaves gradients there.
         if (stray := self._originals[index].grad) is not None:
             found.append(torch.empty_like(self._originals[index]).copy_(stray.to_dense()))
@@ -93,9 +98,9 @@ class TorchShare:
     def _weights_of(self, piece: Piece) -> tuple[Tensor, list[Tensor]]:
         """Return the owner's view of a piece, and one of each copy that has other memory."""
         own = self._owner.parameters[piece.parameter].data
-        weights = [replica.parameters[piece.parameter].data for replica in self._replicas]
+        weights = [replica.parameters[piece.parameter].data for replica in self._duty.followers]
         others = {(weight.device, weight.data_ptr()): weight for weight in weights}
-        del others[own.device, own.data_ptr()]
+        others.pop((own.device, own.data_ptr()), None)
         return _cut(own, piece), [_cut(other, piece) for other in others.values()]
 
 

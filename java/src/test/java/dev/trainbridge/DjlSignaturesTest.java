@@ -29,6 +29,8 @@ class DjlSignaturesTest {
                     "Block.fromPython(String, Map): Block",
                     "DefaultTrainingConfig.optSkipNonFinite(boolean): DefaultTrainingConfig",
                     "DefaultTrainingConfig.optStrictGradients(boolean): DefaultTrainingConfig",
+                    "DefaultTrainingConfig.optClipGradNorm(float): DefaultTrainingConfig",
+                    "DefaultTrainingConfig.optPrecision(String): DefaultTrainingConfig",
                     "Trainer.getSkippedSteps(): int",
                     "DataException",
                     "DeviceException",

@@ -4,9 +4,11 @@ import dev.trainbridge.Device;
 import dev.trainbridge.internal.array.Manager;
 import dev.trainbridge.internal.array.Randomness;
 import dev.trainbridge.internal.bridge.Bridge;
+import dev.trainbridge.internal.bridge.Reply;
 import dev.trainbridge.ndarray.NDManager;
 import java.util.List;
 import java.util.Map;
+import java.util.concurrent.atomic.AtomicBoolean;
 import java.util.stream.IntStream;
 
 /** PyTorch or MXNet. Thread-safe. */
@@ -14,6 +16,7 @@ public final class Engine {
     private static final List<Engine> ENGINES = List.of(new Engine("PyTorch"), new Engine("MXNet"));
 
     private final String name;
+    private final AtomicBoolean complained = new AtomicBoolean();
 
     private Engine(String name) {
         this.name = name;
@@ -39,8 +42,13 @@ public final class Engine {
         return name;
     }
 
+    /** Returns how many GPUs it can use, and logs why if there are some that it cannot. */
     public int getGpuCount() {
-        return (int) Bridge.call("gpus", Map.of("engine", name)).number("count");
+        Reply reply = Bridge.call("gpus", Map.of("engine", name));
+        if (reply.header().get("complaint") instanceof String text && !complained.getAndSet(true)) {
+            System.getLogger("dev.trainbridge").log(System.Logger.Level.WARNING, text);
+        }
+        return (int) reply.number("count");
     }
 
     /** Returns every visible GPU, else the CPU. */

@@ -81,6 +81,18 @@ public class DefaultTrainingConfig implements TrainingConfig {
         return this;
     }
 
+    /** Scales each step's gradients down, together, until their Euclidean norm is at most this. */
+    public DefaultTrainingConfig optClipGradNorm(float norm) {
+        options.put("clip_norm", norm);
+        return this;
+    }
+
+    /** Computes in "fp32", or on PyTorch in "bf16" where that is safe. Weights keep their type. */
+    public DefaultTrainingConfig optPrecision(String precision) {
+        options.put("precision", precision);
+        return this;
+    }
+
     public DefaultTrainingConfig addEvaluator(Evaluator evaluator) {
         evaluators.add(evaluator);
         return this;

@@ -3,6 +3,7 @@ package dev.trainbridge.nn;
 import static dev.trainbridge.Rig.assertRefused;
 import static org.junit.jupiter.api.Assertions.assertArrayEquals;
 import static org.junit.jupiter.api.Assertions.assertEquals;
+import static org.junit.jupiter.api.Assertions.assertFalse;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import dev.trainbridge.OnBothEngines;
@@ -12,17 +13,25 @@ import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.ndarray.types.Shape;
+import dev.trainbridge.nn.convolutional.Conv1d;
+import dev.trainbridge.nn.core.Linear;
 import dev.trainbridge.nn.norm.BatchNorm;
 import dev.trainbridge.nn.norm.Dropout;
+import dev.trainbridge.nn.norm.LayerNorm;
 import dev.trainbridge.nn.recurrent.GRU;
 import dev.trainbridge.nn.recurrent.LSTM;
 import dev.trainbridge.nn.transformer.IdEmbedding;
 import dev.trainbridge.training.ParameterStore;
 import dev.trainbridge.training.loss.Loss;
 import dev.trainbridge.util.Pair;
+import java.util.ArrayList;
+import java.util.Arrays;
+import java.util.List;
 import java.util.Locale;
 import java.util.Map;
 import java.util.stream.Stream;
+import org.junit.jupiter.api.Tag;
+import org.junit.jupiter.api.Test;
 
 /** What the gallery of DJL programs cannot show. */
 class LayersTest {
@@ -125,5 +134,35 @@ class LayersTest {
                             .orElseThrow();
             assertEquals(line, place.getLineNumber());
         }
+    }
+
+    @Test
+    @Tag("engine")
+    void bf16ChangesTheUpdateOfEveryKindOfLayerALittle() {
+        List<float[]> trained = new ArrayList<>();
+        for (String precision : List.of("fp32", "bf16")) {
+            Block block =
+                    new SequentialBlock()
+                            .add(
+                                    Conv1d.builder()
+                                            .setKernelShape(new Shape(2))
+                                            .setFilters(5)
+                                            .build())
+                            .add(BatchNorm.builder().build())
+                            .add(Activation.preluBlock())
+                            .add(LSTM.builder().setStateSize(4).setNumLayers(1).build())
+                            .add(GRU.builder().setStateSize(4).setNumLayers(1).build())
+                            .addSingleton(x -> x.matMul(x.swapAxes(1, 2)).softmax(2).concat(x, 2))
+                            .add(Linear.builder().setUnits(6).build())
+                            .add(LayerNorm.builder().build())
+                            .add(Blocks.batchFlattenBlock())
+                            .add(Linear.builder().setUnits(3).build());
+            try (Rig rig = new Rig("PyTorch", block, Rig.config(LOSS, 2).optPrecision(precision))) {
+                rig.train(Rig.normal(rig.manager, 16, 2, 6), rig.classes(16));
+                trained.add(rig.weights());
+            }
+        }
+        assertArrayEquals(trained.get(0), trained.get(1), 0.03f);
+        assertFalse(Arrays.equals(trained.get(0), trained.get(1)));
     }
 }

@@ -10,6 +10,7 @@ import dev.trainbridge.Rig;
 import dev.trainbridge.engine.DataException;
 import dev.trainbridge.engine.DeviceException;
 import dev.trainbridge.engine.GradientException;
+import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.ndarray.types.DataType;
@@ -235,6 +236,21 @@ class TrainerTest {
             }
         } finally {
             threads.shutdown();
+        }
+    }
+
+    @OnBothEngines
+    void theGradientsNormCanBeClipped(String engine) {
+        DefaultTrainingConfig config =
+                Rig.config(Loss.softmaxCrossEntropyLoss(), 2).optClipGradNorm(0.01f);
+        try (Rig rig = new Rig(engine, Rig.network(), config)) {
+            rig.trainer.initialize(new Shape(1, 4));
+            NDArray before = rig.manager.create(rig.weights());
+            rig.train(7);
+            assertEquals(
+                    0.3 * 0.01,
+                    before.sub(rig.manager.create(rig.weights())).norm().getFloat(),
+                    1e-6);
         }
     }
 }

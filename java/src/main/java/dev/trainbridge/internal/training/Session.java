@@ -3,6 +3,7 @@ package dev.trainbridge.internal.training;
 import dev.trainbridge.Device;
 import dev.trainbridge.Model;
 import dev.trainbridge.engine.DataException;
+import dev.trainbridge.engine.DeviceException;
 import dev.trainbridge.engine.GradientException;
 import dev.trainbridge.engine.WorkerException;
 import dev.trainbridge.internal.Access;
@@ -97,7 +98,7 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
     public synchronized void train(NDList data, NDList labels) {
         try {
             run(Tracer.Mode.TRAIN, data, labels);
-        } catch (WorkerException | DataException e) {
+        } catch (WorkerException | DeviceException | DataException e) {
             if (weights != null
                     && Bridge.call("pending", Map.of("handle", handle)).list("totals").isEmpty()) {
                 scoreboard.endStep();

@@ -1,0 +1,58 @@
+"""The doctor reports, gives a remedy for each fault, and exits with 0."""
+
+import json
+
+import pytest
+
+from commands import trainbridge
+
+pytestmark = pytest.mark.usefixtures("stand_in_driver")
+
+
+def problems():
+    return "\n".join(json.loads(trainbridge("doctor", "--json").stdout)["problems"])
+
+
+def test_the_report_has_each_gpu_the_engines_and_java(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,9,1")
+    report = trainbridge("doctor").stdout
+    for words in (
+        "for CUDA 13.0",
+        "gpu:0        Stand-in, 80 GiB, sm_90, GPU-a2a2",
+        "trainbridge.jar",
+    ):
+        assert words in report
+    assert [line[:58] for line in report.splitlines() if line.startswith("Problem")] == [
+        'Problem: CUDA reads CUDA_VISIBLE_DEVICES="2,9,1" only up t',
+        "Problem: MXNet 1.9.1 is built without CUDA. Install mxnet-",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fault", "remedy"),
+    [("old", "Upgrade the driver"), ("mismatch", "Reboot"), ("kepler", "no code for the Stand-in")],
+)
+def test_a_fault_of_the_driver_has_its_remedy(monkeypatch, fault, remedy):
+    monkeypatch.setenv("STAND_IN", fault)
+    assert remedy in problems()
+
+
+def test_two_mxnet_wheels_missing_libraries_and_no_java_have_their_remedies(monkeypatch, tmp_path):
+    wheel = tmp_path / "mxnet_cu112-1.9.1.dist-info"
+    wheel.mkdir()
+    (wheel / "METADATA").write_text("Name: mxnet-cu112\nVersion: 1.9.1\n")
+    (tmp_path / "mxnet.py").write_text("import ctypes; ctypes.CDLL('libcudnn.so.8-absent')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("JAVA_HOME", str(tmp_path))
+    found = problems()
+    for remedy in ("pip uninstall mxnet mxnet-cu112", "cuDNN 8 and NCCL 2", "Set JAVA_HOME"):
+        assert remedy in found
+
+
+def test_a_numpy_too_new_for_mxnet_and_an_engine_that_crashes_have_theirs(monkeypatch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import numpy; numpy.__version__ = '2.1.0'")
+    (tmp_path / "torch.py").write_text("import os; os.abort()")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    found = problems()
+    assert 'pip install "numpy<2"' in found
+    assert "Loading PyTorch ended with status -6" in found
