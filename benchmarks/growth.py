@@ -21,7 +21,7 @@ def measure(rows: int, batch_size: int) -> str:
         seconds = []
         for _ in range(5):
             began = time.perf_counter()
-            trainer.fit(data)
+            trainer.fit(data, progress=False)
             seconds.append(time.perf_counter() - began)
     grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
     return f"| {rows} | {batch_size} | {1e6 * np.median(seconds) / rows:.1f} | {grown / 1024:.0f} |"

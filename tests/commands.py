@@ -8,6 +8,8 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 TRAINBRIDGE = [sys.executable, "-m", "trainbridge"]
 ENGINES = ["PyTorch", "MXNet"]
+# Otherwise DJL would report home, and download engines of its own.
+DJL_OFFLINE = {"DJL_OFFLINE": "true", "OPT_OUT_TRACKING": "true"}
 
 
 def run(*words, status=0, **options):

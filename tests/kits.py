@@ -67,6 +67,9 @@ class TorchKit:
     def native_sgd(self, lr):
         return lambda parameters: torch.optim.SGD(parameters, lr)
 
+    def native_adam(self, lr):
+        return lambda parameters: torch.optim.Adam(parameters, lr)
+
     def replica_weights(self, trainer):
         return [[p.numpy(force=True) for p in r.parameters] for r in trainer._group.replicas]
 
@@ -180,6 +183,9 @@ class MxnetKit:
 
     def native_sgd(self, lr):
         return lambda parameters: self.mx.optimizer.SGD(learning_rate=lr)
+
+    def native_adam(self, lr):
+        return lambda parameters: self.mx.optimizer.Adam(learning_rate=lr)
 
     def replica_weights(self, trainer):
         parameters = trainer._group._parameters

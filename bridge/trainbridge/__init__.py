@@ -3,6 +3,7 @@
 Importing this package loads no engine, no JVM and no CUDA.
 """
 
+from trainbridge import schedules
 from trainbridge.data import ArrayDataset
 from trainbridge.engines import import_mxnet
 from trainbridge.errors import (
@@ -13,10 +14,13 @@ from trainbridge.errors import (
     TrainBridgeError,
     WorkerError,
 )
+from trainbridge.fitting.listeners import EarlyStopping, Listener, Progress
+from trainbridge.fitting.tensorboard import TensorBoard
 from trainbridge.gpus import Gpu, list_gpus
 from trainbridge.optimizers import SGD, Adam, AdamW
 from trainbridge.timings import Timings
-from trainbridge.trainer import StepResult, Trainer
+from trainbridge.totals import StepResult
+from trainbridge.trainer import Trainer
 from trainbridge.version import __version__
 
 __all__ = [
@@ -27,9 +31,13 @@ __all__ = [
     "CheckpointError",
     "DataError",
     "DeviceError",
+    "EarlyStopping",
     "Gpu",
     "GradientError",
+    "Listener",
+    "Progress",
     "StepResult",
+    "TensorBoard",
     "Timings",
     "TrainBridgeError",
     "Trainer",
@@ -37,4 +45,5 @@ __all__ = [
     "__version__",
     "import_mxnet",
     "list_gpus",
+    "schedules",
 ]

@@ -16,12 +16,12 @@ _ZERO_CAUSES = (
 class GradientCheck:
     strict: bool
     skip_non_finite: bool
-    _seen_non_zero: bool = False
+    seen_non_zero: bool = False
     _warned: bool = False
 
     def permits_update(self, norm: float) -> bool:
         """Judge the norm of the reduced gradients. Any thread may ask."""
-        return math.isfinite(norm) and (norm > 0 or (self._seen_non_zero and not self.strict))
+        return math.isfinite(norm) and (norm > 0 or (self.seen_non_zero and not self.strict))
 
     def conclude(self, norm: float, loss: float) -> None:
         """Raise or warn as the verdict demands, on the caller's thread."""
@@ -34,7 +34,7 @@ class GradientCheck:
                 "learning rate, or have the trainer skip such steps."
             )
         if norm > 0:
-            self._seen_non_zero = True
+            self.seen_non_zero = True
         elif not self.permits_update(norm):
             raise GradientError(
                 "The gradients are all zero, so the step was dropped and the weights are "

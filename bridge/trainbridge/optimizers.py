@@ -34,6 +34,11 @@ class Optimizer:
         """How many running averages it keeps for each weight."""
         return 0
 
+    @property
+    def _kind(self) -> str:
+        """What must agree for one optimizer to take over another's state."""
+        return type(self).__name__ + (" with momentum" if self._moments == 1 else "")
+
     def _rate_at(self, update: int) -> float:
         rate = self.lr(update) if callable(self.lr) else self.lr
         return non_negative(f"The learning rate of update {update}", rate)

@@ -44,3 +44,18 @@ def add_up(parts: Iterable[Totals]) -> Totals:
 
 def values(totals: Totals) -> dict[str, float]:
     return {name: total.value for name, total in totals.items()}
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The loss and the metrics over all the rows of one step, from before its update."""
+
+    loss: float
+    metrics: dict[str, float]
+    rows: int
+    skipped: bool
+
+
+def step_result(totals: Totals, rows: int, updated: bool) -> StepResult:
+    metrics = values(totals)
+    return StepResult(metrics.pop("loss"), metrics, rows, skipped=not updated)

@@ -1,12 +1,14 @@
 """The trainer: split, run, join, reduce, check, update. It owns threads and policy, no tensors."""
 
 import math
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from time import perf_counter
 from typing import Any, Literal, TypeVar
 
@@ -18,26 +20,22 @@ from trainbridge.devices import resolve, threads_per_device
 from trainbridge.engines.contract import Group, Reading, Replica, Setup, Update
 from trainbridge.engines.objective import Metrics, Objective
 from trainbridge.errors import DataError, GradientError, TrainBridgeError
-from trainbridge.fit import Dataset, run_epochs, run_pass
+from trainbridge.fitting.display import Display
+from trainbridge.fitting.listeners import Listener
+from trainbridge.fitting.loop import Run
+from trainbridge.fitting.passes import Dataset, run_pass
 from trainbridge.gradient_check import GradientCheck
 from trainbridge.optimizers import Adam, Optimizer
 from trainbridge.settings import one_of, positive, whole_number
+from trainbridge.storage import file, snapshot
+from trainbridge.storage.atomic import replacing
 from trainbridge.timings import Timings
-from trainbridge.totals import Totals, add_up, values
+from trainbridge.totals import StepResult, Totals, add_up, step_result
 from trainbridge.trees import Array, Tree, map_leaves
 from trainbridge.workers import Meeting, Workers
 
 Result = TypeVar("Result")
-
-
-@dataclass(frozen=True)
-class StepResult:
-    """The loss and the metrics over all the rows of one step, from before its update."""
-
-    loss: float
-    metrics: dict[str, float]
-    rows: int
-    skipped: bool
+PathLike = str | os.PathLike[str]
 
 
 class Trainer:
@@ -85,7 +83,8 @@ class Trainer:
         strict_gradients: bool = False,
         skip_non_finite: bool = False,
     ) -> None:
-        engine = engines.for_model(model)
+        self._model = model
+        self._engine = engine = engines.for_model(model)
         self._devices = resolve(devices, engine.visible_gpus)
         self._optimizer = _checked_optimizer(optimizer)
         entropy = None if seed is None else whole_number("seed", seed, least=0)
@@ -160,21 +159,33 @@ class Trainer:
         with self._calling():
             rows = self._pending_rows
             totals, updated = self._step()
-        metrics = values(totals)
-        return StepResult(metrics.pop("loss"), metrics, rows, skipped=not updated)
+        return step_result(totals, rows, updated)
 
     def fit(
-        self, train: Dataset, validation: Dataset | None = None, epochs: int = 1
+        self,
+        train: Dataset,
+        validation: Dataset | None = None,
+        epochs: int = 1,
+        *,
+        listeners: Sequence[Listener] = (),
+        progress: bool = True,
+        checkpoint_dir: PathLike | None = None,
+        checkpoint_every: int | None = None,
     ) -> list[dict[str, float]]:
-        """Take one step per ``(x, y)`` batch. Return each epoch's ``train_loss`` and the like."""
+        """Take one step per ``(x, y)`` batch. Return each epoch's ``train_loss`` and the like.
+
+        With ``checkpoint_dir`` it saves after each epoch, every ``checkpoint_every`` steps, and on
+        Ctrl-C or SIGTERM. Called again with that folder, it goes on from the last checkpoint.
+        """
         self._require_open()
-        history = run_epochs(
-            train,
-            validation,
-            epochs,
-            train_on=self._train_and_step,
-            evaluate_on=self._evaluate_batch,
-            random=self._shuffling,
+        if checkpoint_every is not None:
+            whole_number("checkpoint_every", checkpoint_every, least=1)
+            if checkpoint_dir is None:
+                raise TrainBridgeError("checkpoint_every needs a checkpoint_dir. Name a folder.")
+        hearing = [*([Display()] if progress else []), *listeners]
+        run = Run(self, train, validation, whole_number("epochs", epochs, least=0), hearing)
+        history = run.go(
+            None if checkpoint_dir is None else _path(checkpoint_dir), checkpoint_every
         )
         with self._calling():
             self._workers.run_on_first(self._group.average_statistics)
@@ -194,6 +205,26 @@ class Trainer:
         with self._calling():
             self._workers.run_on_first(self._group.average_statistics)
             return self._workers.run_on_first(self._group.state)
+
+    def save(self, path: PathLike) -> None:
+        """Write a checkpoint, without any pending step. A failure leaves an earlier file whole."""
+        self._save(_path(path))
+
+    def load(self, path: PathLike, *, weights_only: bool = False) -> None:
+        """Read a checkpoint, or a plain safetensors file of weights, and drop any pending step.
+
+        A file that is damaged or does not fit raises ``CheckpointError``, and changes nothing.
+        """
+        self._restore(file.read(_path(path)), _path(path), weights_only)
+
+    def export(self, path: PathLike, x: object) -> None:
+        """Write the model as ONNX, for any number of rows. ``x`` is an example of its input."""
+        example = Batch.of(x).take(np.zeros(2, np.int64))
+        with self._calling():
+            self._prepare(example)
+            self._workers.run_on_first(self._group.average_statistics)
+            with replacing(_path(path)) as draft:
+                self._engine.export(self._model, example.inputs, draft)
 
     def close(self) -> None:
         """Wait for a call in progress, drop any pending step, and stop the threads."""
@@ -285,12 +316,39 @@ class Trainer:
         self._pending_rows = 0
         self._on_each(lambda replica: replica.discard())
 
-    def _train_and_step(self, batch: Batch, waited: float) -> Totals:
+    def _train_and_step(self, batch: Batch, waited: float) -> tuple[Totals, bool]:
         with self._calling():
             self._timings.data += waited
             self._train_batch(batch)
-            totals, updated = self._step()
-        return totals if updated else {}
+            return self._step()
+
+    def _save(self, path: Path, position: dict[str, Any] | None = None) -> None:
+        with self._calling():
+            arrays, record = self._workers.run_on_first(
+                lambda: snapshot.capture(self._group, self._specs())
+            )
+            record |= {
+                "steps": self._steps,
+                "skipped_steps": self._skipped_steps,
+                "seen_non_zero": self._check.seen_non_zero,
+                "shuffling": self._shuffling.bit_generator.state,
+                "position": position,
+            }
+        file.write(path, arrays, record)
+
+    def _restore(self, contents: file.Contents, path: Path, weights_only: bool = False) -> None:
+        with self._calling():
+            specs = self._specs()
+            apply = snapshot.restorer(self._group, contents, specs, path, weights_only)
+            self._drop_pending_step()
+            self._workers.run_on_first(apply)
+            if (record := contents.record) and not weights_only:
+                self._steps, self._skipped_steps = record["steps"], record["skipped_steps"]
+                self._check.seen_non_zero = record["seen_non_zero"]
+                self._shuffling.bit_generator.state = record["shuffling"]
+
+    def _specs(self) -> snapshot.Specs:
+        return self._group.weight_specs()
 
     def _evaluate_batch(self, batch: Batch) -> Totals:
         return add_up(self._infer(lambda replica, shard: replica.evaluate(shard), batch))
@@ -360,6 +418,10 @@ def _checked_optimizer(optimizer: object) -> Optimizer | Callable[[Any], Any]:
         f"The optimizer is {optimizer!r}. Give SGD(lr), Adam() or AdamW(), or a function such "
         "as lambda params: torch.optim.RMSprop(params)."
     )
+
+
+def _path(given: PathLike) -> Path:
+    return Path(given).expanduser()
 
 
 def _timed_shard(replica: Replica, shard: Batch) -> float:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from commands import ENGINES, ROOT, run, trainbridge
+from commands import DJL_OFFLINE, ENGINES, ROOT, run, trainbridge
 
 PROGRAMS = {
     "Optimizers": ["default-adam", "adam-large-epsilon", "sgd-momentum-schedule", "sgd-decay-clip"],
@@ -40,10 +40,9 @@ def real_djl(tmp_path_factory):
     class_path = f"{ROOT}/build/djl/*:{folder}"
     sources = [ROOT / f"tests/jvm/djl-programs/{name}.java" for name in ("Fixture", "Gallery")]
     run("javac", "-cp", class_path, "-d", folder, *sources)
-    # Otherwise DJL would report home, and download an MXNet of its own.
-    offline = os.environ | {
-        "DJL_OFFLINE": "true",
-        "OPT_OUT_TRACKING": "true",
+    offline = {
+        **os.environ,
+        **DJL_OFFLINE,
         "DJL_CACHE_DIR": str(folder),
         "MXNET_LIBRARY_PATH": str(Path(importlib.util.find_spec("mxnet").origin).parent),
     }

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
 from trainbridge.batch import Batch
@@ -58,6 +59,27 @@ class Update:
     scale: float  # From the summed gradients to the batch's: the step's one division.
 
 
+class WeightSpec(NamedTuple):
+    key: str  # The name in ``Group.state``. Tied weights have one key.
+    shape: tuple[int, ...] | None  # None, or with a size of 0, until the model has seen an input.
+
+    @property
+    def is_deferred(self) -> bool:
+        return self.shape is None or 0 in self.shape
+
+    def admits(self, shape: tuple[int, ...]) -> bool:
+        if self.shape is None:
+            return True
+        sizes = zip(self.shape, shape, strict=False)
+        return len(shape) == len(self.shape) and all(ours in (0, size) for ours, size in sizes)
+
+
+class OptimizerState(NamedTuple):
+    kind: str
+    arrays: dict[str, list[Array]]  # By the weight's key. One that was never updated has none.
+    settings: Any  # JSON, for an engine's own optimizer.
+
+
 class Replica(Protocol):
     """The model on one device. Every method runs on that device's thread, and only there."""
 
@@ -104,6 +126,11 @@ class Group(Protocol):
 
     def begin_step(self) -> None: ...
 
+    def weight_specs(self) -> dict[str, WeightSpec]: ...
+
+    @property
+    def optimizer_kind(self) -> str: ...
+
     def statistics_differ(self) -> bool: ...
 
     # Device work, on the first device's thread.
@@ -119,6 +146,19 @@ class Group(Protocol):
     def average_statistics(self) -> None: ...
 
     def state(self) -> dict[str, Array]: ...
+
+    def assign(self, weights: dict[str, Array]) -> None:
+        """Give every replica these weights, which fit their specs."""
+
+    def optimizer_state(self) -> OptimizerState: ...
+
+    def load_optimizer_state(self, state: OptimizerState) -> None: ...
+
+    def replica_states(self) -> list[dict[str, Array]]:
+        """Return what differs between the replicas: random streams and batch statistics."""
+
+    def restore_replicas(self, states: list[dict[str, Array]], salt: int) -> None:
+        """If the states are those of other devices, start new random streams from ``salt``."""
 
     def close(self) -> None:
         """Leave the trained model where it was found."""
@@ -180,6 +220,9 @@ class Engine(Protocol):
         """
 
     def native_function(self, model: Any) -> NativeFunction: ...
+
+    def export(self, model: Any, example: Tree, file: Path, names: Sequence[str] = ()) -> None:
+        """Write ONNX, from an example of two rows or more."""
 
     def compute(self, forward: Forward, inputs: Sequence[Array]) -> list[Array]:
         """Call ``forward`` once on the host, with no parameters and no recording."""

@@ -64,6 +64,20 @@ class ReplicaBase(ABC):
     def pending_totals(self) -> Totals:
         return read_back(self._ops, self._scores)[0]
 
+    def private_state(self) -> dict[str, Array]:
+        state = {"random": self._random_state()}
+        if self.rows_since_average and (statistics := self._statistics()):
+            state["rows"] = np.array(self.rows_since_average)
+            state |= {str(i): self._ops.to_numpy(x).copy() for i, x in enumerate(statistics)}
+        return state
+
+    def _restore(self, state: dict[str, Array]) -> None:
+        self._set_random_state(state["random"])
+        self.rows_since_average = int(state.get("rows", 0))
+        if self.rows_since_average:
+            pairs = enumerate(self._statistics())
+            self._restore_statistics([self._ops.as_real(state[str(i)].copy(), x) for i, x in pairs])
+
     def _begin_shard(self, rows: int) -> None:
         if self._before_step is None:
             # One NaN in a batch that is then dropped must not spoil the statistics for good.
@@ -94,10 +108,38 @@ class ReplicaBase(ABC):
     def _forget_gradients(self) -> None: ...
 
     @abstractmethod
+    def _random_state(self) -> Array: ...
+
+    @abstractmethod
+    def _set_random_state(self, state: Array) -> None: ...
+
+    @abstractmethod
+    def _reseed(self, salt: int) -> None: ...
+
+    @abstractmethod
+    def _statistics(self) -> list[Tensor]: ...
+
+    @abstractmethod
     def _copy_statistics(self) -> list[Tensor]: ...
 
     @abstractmethod
     def _restore_statistics(self, statistics: list[Tensor]) -> None: ...
+
+
+def restore_replicas(
+    replicas: Sequence[ReplicaBase], states: list[dict[str, Array]], salt: int
+) -> None:
+    # Each engine and kind of device has a random state of its own size.
+    if [r._random_state().shape for r in replicas] == [state["random"].shape for state in states]:
+        for replica, state in zip(replicas, states, strict=True):
+            replica._restore(state)
+    else:
+        for replica in replicas:
+            replica._reseed(salt)
+
+
+def mixed_seed(*parts: int) -> int:
+    return int(np.random.SeedSequence(parts).generate_state(1)[0] >> 1)
 
 
 def _careful_norm(gradient: Array) -> float:

@@ -5,16 +5,21 @@ import json
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from trainbridge import devices, engines
 from trainbridge.errors import TrainBridgeError
+from trainbridge.fitting.tensorboard import EventFile
+from trainbridge.jvm.export import TRACED_ROWS, Traced
 from trainbridge.jvm.graph import Graph
 from trainbridge.jvm.python_block import PythonBlock
 from trainbridge.jvm.session import Session, UntracedError
+from trainbridge.storage import file
+from trainbridge.storage.folder import RunFolder
 from trainbridge.trees import Array
 from trainbridge.version import __version__
 
@@ -32,6 +37,7 @@ class Endpoint:
     def __init__(self) -> None:
         self._sessions: dict[int, Session] = {}
         self._blocks: dict[int, PythonBlock] = {}
+        self._files: dict[int, Any] = {}  # Folders of runs, and files of events.
         self._handles = itertools.count(1)
         # A Java thread loses its Python thread state between calls, so engines never run on one.
         self._host = ThreadPoolExecutor(1, thread_name_prefix="trainbridge-host")
@@ -158,6 +164,58 @@ class Endpoint:
 
     def _on_forget_block(self, request: Header, _: list[Array]) -> Header:
         del self._blocks[request["handle"]]
+        return {}
+
+    def _on_save(self, request: Header, _: list[Array]) -> Header:
+        place = request["place"]
+        save = partial(self._sessions[request["handle"]].save_with, position=request["position"])
+        if "folder" in place:
+            self._files[place["folder"]].add(place["batches"], save, best=place["best"])
+        else:
+            save(Path(place["path"]))
+        return {}
+
+    def _on_saved_inputs(self, request: Header, _: list[Array]) -> Header:
+        record = file.read(Path(request["path"])).record or {}
+        return {"inputs": (record.get("position") or {}).get("inputs")}
+
+    def _on_restore(self, request: Header, _: list[Array]) -> Header:
+        restore = self._sessions[request["handle"]].restore_from
+        return restore(Path(request["path"]), request["weights_only"], request["resuming"])
+
+    def _on_begin_export(self, request: Header, _: list[Array]) -> Header:
+        self._sessions[request["handle"]].export_traces = []
+        return {"rows": TRACED_ROWS}
+
+    def _on_export_graph(self, request: Header, constants: list[Array]) -> Header:
+        traced = Traced(request["graph"], [array.copy() for array in constants], self._blocks)
+        self._sessions[request["handle"]].export_traces.append(traced)
+        return {}
+
+    def _on_export(self, request: Header, example: list[Array]) -> Header:
+        export = self._sessions[request["handle"]].export_traced
+        # On a new thread, since a Python block keeps a copy per thread, which this would spoil.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(export, Path(request["path"]), example, request["names"]).result()
+        return {}
+
+    def _on_open_folder(self, request: Header, _: list[Array]) -> Header:
+        handle = next(self._handles)
+        self._files[handle] = RunFolder(Path(request["path"]))
+        latest = self._files[handle].latest()
+        return {"handle": handle, "latest": latest and str(latest)}
+
+    def _on_open_events(self, request: Header, _: list[Array]) -> Header:
+        handle = next(self._handles)
+        self._files[handle] = EventFile(request["path"], request["steps"])
+        return {"handle": handle}
+
+    def _on_add_event(self, request: Header, _: list[Array]) -> Header:
+        self._files[request["handle"]].add(request["step"], request["scalars"])
+        return {}
+
+    def _on_release(self, request: Header, _: list[Array]) -> Header:
+        self._files.pop(request["handle"]).close()
         return {}
 
     def _on_close(self, request: Header, _: list[Array]) -> Header:

@@ -23,10 +23,14 @@ class Graph:
         description: dict[str, Any],
         constants: Sequence[Array],
         blocks: Mapping[int, PythonBlock],
+        *,
+        symbolic: bool = False,
     ) -> None:
+        """A symbolic graph is being exported, so its sizes and its values cannot be looked at."""
         self._ops = ops
+        outputs: list[int | None] = description["outputs"]
         traced = [Node(*node) for node in description["nodes"]]
-        self._nodes, self._outputs = simplified(traced, description["outputs"])
+        self._nodes, self._outputs = (traced, outputs) if symbolic else simplified(traced, outputs)
         self._constants = [constant.copy() for constant in constants]  # Java recycles its own.
         self._placed_constants: dict[tuple[int, int], Tensor] = {}
         self._steps = self._schedule()
@@ -38,7 +42,7 @@ class Graph:
         self._input_ranges: list[tuple[int, int]] = []
         self._computed_ranges: dict[int, int] = {}
         for position, node, _ in self._steps:
-            if node.operation in _INDEXING:
+            if node.operation in _INDEXING and not symbolic:
                 self._note_index_range(position, node)
 
     @property
@@ -86,7 +90,8 @@ class Graph:
         key = threading.get_ident(), index  # A device has one thread.
         if key not in self._placed_constants:
             self._placed_constants[key] = self._ops.from_numpy(self._constants[index], inputs[0])
-        return self._placed_constants[key]
+        constant, shape = self._placed_constants[key], node.attributes.get("shape")
+        return constant if shape is None else self._ops.broadcast(constant, shape)
 
     def _schedule(self) -> list[tuple[int, Node, set[int]]]:
         """List the nodes that the outputs need, each with the values that it is the last to use."""

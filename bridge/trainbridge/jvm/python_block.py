@@ -17,15 +17,15 @@ class PythonBlock:
     def __init__(self, factory: str, arguments: Mapping[str, Any]) -> None:
         self._factory = factory
         model = _find(factory)(**arguments)
-        self._engine = engines.for_model(model)
-        self.function = self._engine.native_function(model)
+        self.engine = engines.for_model(model)
+        self.function = self.engine.native_function(model)
         self._argument_names = self.function.argument_names()
 
     def describe_outputs(
         self, engine: str | None, inputs: Sequence[dict[str, Any]], training: bool
     ) -> list[Any]:
         """From each input's name, type and shape, return each output's."""
-        if engine and engines.by_name(engine) is not self._engine:
+        if engine and engines.by_name(engine) is not self.engine:
             raise TrainBridgeError(
                 f"{self._factory} made a model that is not of the {engine} engine. Name the other "
                 "engine in Model.newInstance."

@@ -3,16 +3,21 @@
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from trainbridge import engines, optimizers
 from trainbridge.batch import Batch, shard_sizes
-from trainbridge.engines.contract import weight_name
+from trainbridge.engines.contract import WeightSpec, weight_name
 from trainbridge.engines.operations import Tensor
+from trainbridge.fitting.loop import position_in
+from trainbridge.jvm.export import TRACED_ROWS, Traced, export
 from trainbridge.jvm.graph import Graph
 from trainbridge.jvm.python_block import PythonBlock
+from trainbridge.storage import file
+from trainbridge.storage.atomic import replacing
 from trainbridge.timings import Timings
 from trainbridge.totals import Totals
 from trainbridge.trainer import Trainer
@@ -40,6 +45,8 @@ class Session(Trainer):
         self._shapes = {
             weight_name(i, statistics[i]): weight.shape for i, weight in enumerate(weights)
         }
+        self._names: list[str] = request["names"]
+        self.export_traces: list[Traced] = []
         self._graphs: OrderedDict[str, Graph] = OrderedDict()
         self._graphs_by_rows: dict[int, Graph] = {}
         self._last_described: object = None
@@ -109,6 +116,21 @@ class Session(Trainer):
     def assign(self, weights: Sequence[Array]) -> None:
         self._workers.run_on_first(partial(self._model.assign, weights))
 
+    def save_with(self, path: Path, position: dict[str, Any]) -> None:
+        self._save(path, position)
+
+    def restore_from(self, path: Path, weights_only: bool, resuming: bool) -> dict[str, Any]:
+        contents = file.read(path)
+        position = position_in(contents, path, "Java") if resuming else {}
+        self._restore(contents, path, weights_only)
+        return {"position": position, "steps": self._steps, "skipped_steps": self._skipped_steps}
+
+    def export_traced(self, path: Path, example: Sequence[Array], names: Sequence[str]) -> None:
+        traces, self.export_traces = self.export_traces, []
+        rows = Batch.of(tuple(example)).take(np.zeros(TRACED_ROWS[0], np.int64)).inputs
+        with replacing(path) as draft:
+            export(traces, self.weights(), rows, names, draft)
+
     def finish(self, with_weights: bool) -> list[Array]:
         """Close, and return the last weights if Java lacks them."""
         try:
@@ -119,6 +141,11 @@ class Session(Trainer):
             # The model refers back to this session, and that cycle must not hold its memory.
             del self._model
             self._graphs.clear()
+
+    def _specs(self) -> dict[str, WeightSpec]:
+        """Java's names and shapes are stored, since they are the same on both engines."""
+        specs = (WeightSpec(key, shape) for key, shape in self._shapes.items())
+        return dict(zip(self._names, specs, strict=True))
 
     def _forward(
         self, parameters: Sequence[Tensor], inputs: Sequence[Tensor]

@@ -53,7 +53,7 @@ class Checks:
             error = _raised(WorkerError, partial(trainer.train_batch, self._x, self._y))
             self._planted = False
             _require(trainer.devices[-1] in str(error), f"it names the wrong device: {error}")
-            trainer.fit([(self._x, self._y)])
+            trainer.fit([(self._x, self._y)], progress=False)
 
     def the_gradient_check_fires(self) -> None:
         poisoned = self._x.copy()
@@ -66,7 +66,7 @@ class Checks:
 
     def _trained(self, devices: list[str]) -> Array:
         with self._trainer(devices) as trainer:
-            trainer.fit([(self._x, self._y), (self._x[:1], self._y[:1])], epochs=2)
+            trainer.fit([(self._x, self._y), (self._x[:1], self._y[:1])], epochs=2, progress=False)
             return _each_replicas_weights(trainer)
 
     def _trainer(self, devices: list[str]) -> Trainer:

@@ -1,6 +1,7 @@
 """The MXNet engine's side of the contract."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import mxnet as mx
 
@@ -12,12 +13,14 @@ from trainbridge.engines.mxnet.group import MxnetGroup as group  # noqa: N813
 from trainbridge.engines.mxnet.losses import native_scorer
 from trainbridge.engines.mxnet.native import NativeFunction as native_function  # noqa: N813
 from trainbridge.engines.mxnet.runtime import enqueueing
+from trainbridge.errors import TrainBridgeError
 from trainbridge.gpus import Build, visible_to
-from trainbridge.trees import Array
+from trainbridge.trees import Array, Tree
 
 __all__ = [
     "build",
     "compute",
+    "export",
     "functional_model",
     "group",
     "native_function",
@@ -44,3 +47,10 @@ def compute(forward: Forward, inputs: Sequence[Array]) -> list[Array]:
     with enqueueing:
         outputs = forward((), [operations.on_context(array, mx.cpu()) for array in inputs])
     return [operations.to_numpy(output) for output in outputs]
+
+
+def export(model: object, example: Tree, file: Path, names: Sequence[str] = ()) -> None:
+    raise TrainBridgeError(
+        "Only PyTorch modules and models built in Java can be exported. For a Gluon block, use "
+        "its own export and then mxnet.onnx."
+    )

@@ -6,12 +6,13 @@ import mxnet as mx
 import numpy as np
 
 from trainbridge.batch import Batch
-from trainbridge.engines.contract import Setup
+from trainbridge.engines.contract import OptimizerState, Setup, WeightSpec
 from trainbridge.engines.mxnet.native import named_parameters
 from trainbridge.engines.mxnet.operations import is_tensor, on_context
 from trainbridge.engines.mxnet.replica import MxnetReplica, statistics_of
 from trainbridge.engines.mxnet.runtime import enqueueing, wait_for
 from trainbridge.engines.mxnet.share import MxnetShare
+from trainbridge.engines.replica import restore_replicas
 from trainbridge.engines.shares import plan_shares
 from trainbridge.errors import DeviceError, TrainBridgeError
 from trainbridge.optimizers import Optimizer
@@ -40,7 +41,8 @@ class MxnetGroup:
             replica.shares_context = len(sharing) > 1
             if replica is not sharing[0]:
                 self._lodgers.append(replica)
-        self._planned = False
+        self._shares: list[MxnetShare] = []
+        self._states_to_load: dict[int, list[Array]] = {}  # Kept until there are shares.
         has_statistics = any(p.name.endswith("running_mean") for p in self._parameters)
         self.least_training_rows = 2 if has_statistics else 1
 
@@ -50,13 +52,13 @@ class MxnetGroup:
         self._spread()
 
     def is_ready(self) -> bool:
-        return self._planned and all(
+        return bool(self._shares) and all(
             p.grad_req != "add" and _contexts_of(p) == self._contexts for p in self._parameters
         )
 
     def prepare(self, batch: Batch) -> None:
         self._spread()
-        if self._planned:
+        if self._shares:
             return
         if any(parameter._deferred_init for parameter in self._parameters):
             # One pass on one thread, so that the weights come from that thread's seed.
@@ -74,7 +76,8 @@ class MxnetGroup:
             pieces = plan[index] if index < owners else []
             owned = {piece.parameter: self._parameters[piece.parameter] for piece in pieces}
             replica.share = MxnetShare(owned, replica, self.replicas, self._optimizer, copying)
-        self._planned = True
+            self._shares.append(replica.share)
+        self._hand_out_states()
 
     def begin_step(self) -> None:
         if self._lodgers and not self.statistics_differ():
@@ -102,13 +105,57 @@ class MxnetGroup:
                 average = np.average(copies, axis=0, weights=rows)
                 with enqueueing:
                     parameter.set_data(on_context(average, mx.cpu(), parameter.dtype))
-        for replica in self.replicas:
-            replica.rows_since_average = 0
-            replica.own_statistics = {}
+        self._forget_differences()
 
     def state(self) -> dict[str, Array]:
         named = named_parameters(self._setup.model)
         return {name: p.list_data()[0].asnumpy() for name, p in named.items() if p._data}
+
+    def weight_specs(self) -> dict[str, WeightSpec]:
+        keys: dict[Any, str] = {}
+        named = named_parameters(self._setup.model).items()
+        return {name: WeightSpec(keys.setdefault(p, name), p.shape) for name, p in named}
+
+    def assign(self, weights: dict[str, Array]) -> None:
+        self._spread()
+        named = named_parameters(self._setup.model)
+        with enqueueing:
+            for key, array in weights.items():
+                named[key]._load_init(on_context(array, mx.cpu(), named[key].dtype), self._contexts)
+        self._forget_differences()
+
+    @property
+    def optimizer_kind(self) -> str:
+        ours = isinstance(self._optimizer, Optimizer)
+        return self._optimizer._kind if ours else f"MXNet's {type(self._optimizer).__name__}"
+
+    def optimizer_state(self) -> OptimizerState:
+        states = dict(self._states_to_load)
+        for share in self._shares:
+            states |= share.states()
+        counts = list(getattr(self._optimizer, "_index_update_count", {}).items())
+        keys = self._keys()
+        return OptimizerState(
+            self.optimizer_kind, {keys[i]: states[i] for i in states}, counts or None
+        )
+
+    def load_optimizer_state(self, state: OptimizerState) -> None:
+        stored = [state.arrays.get(key) for key in self._keys()]
+        self._states_to_load = {index: arrays for index, arrays in enumerate(stored) if arrays}
+        self._hand_out_states()
+        if not isinstance(self._optimizer, Optimizer):
+            counts = self._optimizer._index_update_count
+            counts.clear()
+            counts.update(state.settings or ())
+            self._optimizer.num_update = max(counts.values(), default=0)
+
+    def replica_states(self) -> list[dict[str, Array]]:
+        return [replica.private_state() for replica in self.replicas]
+
+    def restore_replicas(self, states: list[dict[str, Array]], salt: int) -> None:
+        self.begin_step()
+        with enqueueing:
+            restore_replicas(self.replicas, states, salt)
 
     def close(self) -> None:
         with enqueueing:
@@ -117,6 +164,21 @@ class MxnetGroup:
                 if request == "add" and parameter.grad_req == "write":
                     parameter.grad_req = request
         wait_for(array for parameter in self._parameters for array in parameter._data or ())
+
+    def _forget_differences(self) -> None:
+        for replica in self.replicas:
+            replica.rows_since_average = 0
+            replica.own_statistics = {}
+
+    def _hand_out_states(self) -> None:
+        for share in self._shares:
+            share.load_states(self._states_to_load)
+        if self._shares:
+            self._states_to_load = {}
+
+    def _keys(self) -> list[str]:
+        first_names = {p: name for name, p in reversed(named_parameters(self._setup.model).items())}
+        return [first_names[parameter] for parameter in self._parameters]
 
     def _spread(self) -> None:
         with enqueueing:

@@ -13,13 +13,14 @@ from trainbridge.batch import Batch
 from trainbridge.engines.contract import Setup
 from trainbridge.engines.mxnet import operations
 from trainbridge.engines.mxnet.inputs import run_block
+from trainbridge.engines.mxnet.randomness import Stream
 from trainbridge.engines.mxnet.runtime import drain, enqueueing, set_compute_threads, wait_for
 from trainbridge.engines.operations import Tensor
 from trainbridge.engines.replica import ReplicaBase
 from trainbridge.engines.scores import read_back
 from trainbridge.errors import DeviceError
 from trainbridge.totals import Totals
-from trainbridge.trees import Tree, leaves, map_leaves
+from trainbridge.trees import Array, Tree, leaves, map_leaves
 
 # On the CPU, multi_sum_sq takes one element at a time.
 _WORTH_A_DOT_PRODUCT = 1 << 17
@@ -29,11 +30,12 @@ class MxnetReplica(ReplicaBase):
     def __init__(self, setup: Setup, index: int, parameters: Sequence[Any]) -> None:
         super().__init__(operations)
         self._setup = setup
-        self._index = index
+        self._seed = setup.seeds[index]
         self._parameters = parameters
         self._real = parameters[0].dtype if parameters else np.float32
         device = setup.devices[index]
         self.context = mx.Context(device.kind, device.index)
+        self._stream = Stream(self._seed)
         # By parameter. One that this replica's shards did not reach is absent.
         self.gradients: dict[int, Tensor] = {}
         # Gluon has one set of arrays for a GPU, even if it is listed twice. So replicas that share
@@ -44,7 +46,7 @@ class MxnetReplica(ReplicaBase):
     def start(self) -> None:
         # Random state is per thread, and unseeded threads all draw the same dropout masks.
         with enqueueing:
-            mx.random.seed(self._setup.seeds[self._index])
+            mx.random.seed(self._seed)
         if self.context.device_type == "cpu":
             set_compute_threads(self.context, self._setup.threads)
             return
@@ -62,6 +64,7 @@ class MxnetReplica(ReplicaBase):
         objective = self._setup.objective
         with enqueueing:
             self._begin_shard(shard.rows)
+            self._stream.begin_shard(self.context)
             with self._recording(), self._statistics_in_place():
                 prediction = self.forward(shard)
                 loss = objective.loss(prediction, shard)
@@ -70,6 +73,8 @@ class MxnetReplica(ReplicaBase):
             scores = {"loss": loss, **objective.metrics(prediction, shard)}
             self._keep_scores(scores)
         wait_for([*filter(operations.is_tensor, leaves(scores)), *self.gradients.values()])
+        with enqueueing:
+            self._stream.end_shard()
 
     def evaluate(self, shard: Batch) -> Totals:
         objective = self._setup.objective
@@ -158,12 +163,21 @@ class MxnetReplica(ReplicaBase):
     def _forget_gradients(self) -> None:
         self.gradients = {}
 
+    def _random_state(self) -> Array:
+        return self._stream.state()
+
+    def _set_random_state(self, state: Array) -> None:
+        self._stream.restore(state)
+
+    def _reseed(self, salt: int) -> None:
+        self._stream.restore(np.array([self._seed, salt]))
+
     def _copy_statistics(self) -> list[Tensor]:
-        return [(array, array.copy()) for array in self._statistics()]
+        return [array.copy() for array in self._statistics()]
 
     def _restore_statistics(self, statistics: list[Tensor]) -> None:
         with enqueueing:
-            for array, saved in statistics:
+            for array, saved in zip(self._statistics(), statistics, strict=False):
                 saved.copyto(array)
 
 

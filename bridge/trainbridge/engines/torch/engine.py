@@ -7,6 +7,7 @@ import torch
 from trainbridge.devices import VisibleGpus
 from trainbridge.engines.contract import Forward
 from trainbridge.engines.torch import operations
+from trainbridge.engines.torch.export import export
 from trainbridge.engines.torch.functional import FunctionalModel as functional_model  # noqa: N813
 from trainbridge.engines.torch.group import TorchGroup as group  # noqa: N813
 from trainbridge.engines.torch.losses import native_scorer
@@ -17,6 +18,7 @@ from trainbridge.trees import Array
 __all__ = [
     "build",
     "compute",
+    "export",
     "functional_model",
     "group",
     "native_function",

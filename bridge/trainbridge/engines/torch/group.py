@@ -2,13 +2,15 @@
 
 from itertools import chain
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from trainbridge.batch import Batch
-from trainbridge.engines.contract import Setup
+from trainbridge.engines.contract import OptimizerState, Setup, WeightSpec
+from trainbridge.engines.replica import restore_replicas
 from trainbridge.engines.shares import plan_shares
-from trainbridge.engines.torch import nccl, operations, randomness
+from trainbridge.engines.torch import nccl, operations, optimizer_state, randomness
 from trainbridge.engines.torch.copies import (
     ModelWatch,
     copy_model,
@@ -34,6 +36,7 @@ class TorchGroup:
         self._originals: list[nn.Parameter] = []
         self._shares: list[TorchShare] = []
         self._watch: ModelWatch | None = None
+        self._moments_to_load: dict[int, list[Array]] = {}  # Kept until there are shares.
         self.replicas = [TorchReplica(setup, index) for index in range(len(setup.devices))]
         self.least_training_rows = (
             2 if any(map(_has_batch_statistics, self._model.modules())) else 1
@@ -98,8 +101,67 @@ class TorchGroup:
         return {
             name: operations.to_numpy(value).copy()
             for name, value in self._model.state_dict().items()
-            if isinstance(value, Tensor)
+            if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
         }
+
+    def weight_specs(self) -> dict[str, WeightSpec]:
+        keys: dict[int, str] = {}
+        return {
+            name: WeightSpec(
+                keys.setdefault(id(x), name), None if nn.parameter.is_lazy(x) else tuple(x.shape)
+            )
+            for name, x in self._model.state_dict(keep_vars=True).items()
+            if isinstance(x, Tensor)
+        }
+
+    def assign(self, weights: dict[str, Array]) -> None:
+        specs = self.weight_specs().items()
+        tensors = {
+            name: operations.host_tensor(weights[s.key]) for name, s in specs if s.key in weights
+        }
+        self._model.load_state_dict(tensors, strict=False)
+        self._follow_weights()
+        for replica in self.replicas:
+            replica.rows_since_average = 0
+
+    @property
+    def optimizer_kind(self) -> str:
+        if isinstance(self._optimizer, Optimizer):
+            return self._optimizer._kind
+        return optimizer_state.kind_of(self._optimizer)
+
+    def optimizer_state(self) -> OptimizerState:
+        names = self._parameter_names()
+        if not isinstance(self._optimizer, Optimizer):
+            return optimizer_state.export(self._optimizer, names)
+        whole = dict(self._moments_to_load)
+        for piece, moments in chain.from_iterable(share.moments() for share in self._shares):
+            parts = [operations.to_numpy(moment) for moment in moments]
+            if piece.parameter not in whole:
+                shape = self._originals[piece.parameter].shape
+                whole[piece.parameter] = [np.zeros(shape, part.dtype) for part in parts]
+            for array, part in zip(whole[piece.parameter], parts, strict=True):
+                array[piece.rows or ...] = part
+        by_index = list(names.values())
+        return OptimizerState(self.optimizer_kind, {by_index[i]: whole[i] for i in whole}, None)
+
+    def load_optimizer_state(self, state: OptimizerState) -> None:
+        names = self._parameter_names()
+        if not isinstance(self._optimizer, Optimizer):
+            optimizer_state.load(self._optimizer, names, state)
+            return
+        stored = [state.arrays.get(name) for name in names.values()]
+        self._moments_to_load = {index: arrays for index, arrays in enumerate(stored) if arrays}
+        self._hand_out_moments()
+
+    def replica_states(self) -> list[dict[str, Array]]:
+        self._follow_weights()
+        return [replica.private_state() for replica in self.replicas]
+
+    def restore_replicas(self, states: list[dict[str, Array]], salt: int) -> None:
+        if self._watch is None and any("rows" in state for state in states):
+            self._build()
+        restore_replicas(self.replicas, states, salt)
 
     def close(self) -> None:
         self.begin_step()
@@ -132,7 +194,17 @@ class TorchGroup:
         for replica, share in zip(self.replicas, self._shares, strict=True):
             replica.share = share
         self._flat = nccl.FlatGradients(self.replicas, self._originals)
+        self._hand_out_moments()
         self._watch = watch
+
+    def _hand_out_moments(self) -> None:
+        for share in self._shares:
+            share.load_moments(self._moments_to_load)
+        if self._shares:
+            self._moments_to_load = {}
+
+    def _parameter_names(self) -> dict[nn.Parameter, str]:
+        return {parameter: name for name, parameter in self._model.named_parameters()}
 
     def _duties(self) -> list[Duty]:
         # A user's optimizer may look across tensors, so the first worker keeps them all.

@@ -59,12 +59,18 @@ def dropout(x: Tensor, rate: float) -> Tensor:
 
 
 def lstm(x: Tensor, hidden: Tensor, cell: Tensor, *weights: Tensor) -> Tensor:
-    outputs, _, last_cell = torch.lstm(x, (hidden[None], cell[None]), weights, *_one_layer(weights))
+    states = _as_state(hidden), _as_state(cell)
+    outputs, _, last_cell = torch.lstm(x, states, weights, *_one_layer(weights))
     return torch.cat([outputs, last_cell])
 
 
 def gru(x: Tensor, hidden: Tensor, *weights: Tensor) -> Tensor:
-    return torch.gru(x, hidden[None], weights, *_one_layer(weights))[0]
+    return torch.gru(x, _as_state(hidden), weights, *_one_layer(weights))[0]
+
+
+def _as_state(x: Tensor) -> Tensor:
+    """cuDNN and the exporter both refuse a state that is broadcast."""
+    return x.contiguous()[None]
 
 
 def _one_layer(weights: Sequence[Tensor]) -> tuple[bool, int, float, bool, bool, bool]:

@@ -13,14 +13,15 @@ from torch.utils import _pytree
 from trainbridge.batch import Batch
 from trainbridge.devices import keep_to_share_of_cores, threads_per_device
 from trainbridge.engines.contract import Setup
-from trainbridge.engines.replica import ReplicaBase
+from trainbridge.engines.replica import ReplicaBase, mixed_seed
 from trainbridge.engines.scores import Score, read_back
 from trainbridge.engines.torch import layout, operations, randomness
 from trainbridge.engines.torch.copies import set_mode, statistics_of
+from trainbridge.engines.torch.functional import FunctionalModel
 from trainbridge.engines.torch.inputs import input_placer
 from trainbridge.errors import DeviceError
 from trainbridge.totals import Totals
-from trainbridge.trees import Tree, call_with, map_leaves
+from trainbridge.trees import Array, Tree, call_with, map_leaves
 
 _WORTH_THREADS = 1 << 17
 
@@ -35,11 +36,10 @@ class TorchReplica(ReplicaBase):
         self.device = torch.device("cuda", place.index) if place.is_gpu else torch.device("cpu")
         self._generator = torch.Generator().manual_seed(self._seed)
         cpus = sum(not device.is_gpu for device in setup.devices)
-        # A lone CPU replica has nobody to wait for, so turns cost it nothing.
-        self._takes_turns = not place.is_gpu and (
-            setup.deterministic or (cpus == 1 and setup.seeded)
-        )
-        self._side_by_side = not place.is_gpu and cpus > 1 and not self._takes_turns
+        # A lone CPU replica has nobody to wait for. A traced graph needs no turns to follow a seed.
+        alone = cpus == 1 and not isinstance(setup.model, FunctionalModel)
+        self._takes_turns = not place.is_gpu and (setup.deterministic or (alone and setup.seeded))
+        self._side_by_side = not (place.is_gpu or alone or self._takes_turns)
         self._threads = setup.threads
         if self._takes_turns and cpus > 1:
             self._threads = min(cpus * setup.threads, threads_per_device([place]))
@@ -188,8 +188,28 @@ class TorchReplica(ReplicaBase):
             parameter.grad = None  # Left by a backward pass that failed.
         super().discard()
 
+    def _stream(self) -> torch.Generator:
+        if self.device.type == "cuda":
+            return torch.cuda.default_generators[self.device.index]
+        return (
+            self._generator if self._side_by_side or self._takes_turns else torch.default_generator
+        )
+
+    def _random_state(self) -> Array:
+        return self._stream().get_state().numpy()
+
+    def _set_random_state(self, state: Array) -> None:
+        self._stream().set_state(torch.tensor(state))
+
+    def _reseed(self, salt: int) -> None:
+        if self._stream() is not torch.default_generator:
+            self._stream().manual_seed(mixed_seed(self._seed, salt))
+
+    def _statistics(self) -> list[Tensor]:
+        return [table[name] for table, name in self.statistics]
+
     def _copy_statistics(self) -> list[Tensor]:
-        return [table[name].clone() for table, name in self.statistics]
+        return [statistic.clone() for statistic in self._statistics()]
 
     def _restore_statistics(self, statistics: list[Tensor]) -> None:
         for (table, name), saved in zip(self.statistics, statistics, strict=True):

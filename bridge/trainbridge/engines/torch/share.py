@@ -1,6 +1,6 @@
 """One worker's part of the reduction and of the update."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from trainbridge.engines.contract import Update
 from trainbridge.engines.shares import Piece
 from trainbridge.engines.torch.copies import ModelWatch
+from trainbridge.engines.torch.operations import host_tensor
 from trainbridge.engines.torch.replica import TorchReplica
 from trainbridge.engines.torch.transfers import converted
 from trainbridge.engines.torch.update import Slot, Summed, apply_update
 from trainbridge.optimizers import Optimizer
+from trainbridge.trees import Array
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class TorchShare:
             if not parts:
                 continue  # Frozen or unused, so it gets no decay and no momentum either.
             if position not in self._slots:
-                self._slots[position] = Slot(*self._weights_of(piece), self._optimizer)
+                self._open_slot(position)
             for (totals, addends), part in zip(rounds, parts[1:], strict=False):
                 totals.append(parts[0])
                 addends.append(part)
@@ -77,6 +79,26 @@ class TorchShare:
         for _, slot, _ in self._reached:
             for other in slot.copies:
                 other.copy_(slot.weight)
+
+    def moments(self) -> Iterator[tuple[Piece, list[Tensor]]]:
+        for position, slot in self._slots.items() if self._duty.measured else ():
+            yield self._duty.pieces[position], slot.moments
+
+    def load_moments(self, moments: Mapping[int, list[Array]]) -> None:
+        self._slots = {}
+        for position, piece in enumerate(self._duty.pieces):
+            if piece.parameter in moments:
+                pairs = zip(
+                    self._open_slot(position).moments, moments[piece.parameter], strict=True
+                )
+                for ours, stored in pairs:
+                    ours.copy_(_cut(host_tensor(stored), piece))
+
+    def _open_slot(self, position: int) -> Slot:
+        self._slots[position] = Slot(
+            *self._weights_of(self._duty.pieces[position]), self._optimizer
+        )
+        return self._slots[position]
 
     def _parts(self, index: int) -> list[Tensor]:
         found = [replica.gradients[index] for replica in self._duty.sources]

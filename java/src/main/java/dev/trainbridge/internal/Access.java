@@ -2,8 +2,10 @@ package dev.trainbridge.internal;
 
 import dev.trainbridge.internal.array.Index;
 import dev.trainbridge.internal.training.Ledger;
+import dev.trainbridge.internal.training.Session;
 import dev.trainbridge.internal.training.UpdateRule;
 import dev.trainbridge.ndarray.index.NDIndex;
+import dev.trainbridge.training.Trainer;
 import dev.trainbridge.training.evaluator.Evaluator;
 import dev.trainbridge.training.optimizer.Optimizer;
 import java.util.function.Function;
@@ -14,6 +16,8 @@ public final class Access {
     private static volatile Function<Evaluator, Ledger> ledgers;
 
     private static volatile Function<NDIndex, Index> indices;
+
+    private static volatile Function<Trainer, Session> sessions;
 
     private Access() {}
 
@@ -42,5 +46,14 @@ public final class Access {
 
     public static Index entriesOf(NDIndex index) {
         return indices.apply(index);
+    }
+
+    /** Called as {@link Trainer} loads. */
+    public static void toSessions(Function<Trainer, Session> reader) {
+        sessions = reader;
+    }
+
+    public static Session sessionOf(Trainer trainer) {
+        return sessions.apply(trainer);
     }
 }

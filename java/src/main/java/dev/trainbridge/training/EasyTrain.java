@@ -1,12 +1,15 @@
 package dev.trainbridge.training;
 
+import dev.trainbridge.engine.CheckpointException;
 import dev.trainbridge.engine.DataException;
 import dev.trainbridge.engine.WorkerException;
+import dev.trainbridge.internal.array.Randomness;
 import dev.trainbridge.training.dataset.Batch;
 import dev.trainbridge.training.dataset.Dataset;
 import dev.trainbridge.training.listener.TrainingListener;
 import dev.trainbridge.translate.TranslateException;
 import java.io.IOException;
+import java.nio.file.Path;
 import java.util.function.Consumer;
 
 /** The training loop, whole or a batch at a time. */
@@ -21,6 +24,7 @@ public final class EasyTrain {
             Trainer trainer, int numEpoch, Dataset trainingDataset, Dataset validateDataset)
             throws IOException, TranslateException {
         for (int epoch = 0; epoch < numEpoch; epoch++) {
+            Randomness.seed(Randomness.nextEpochSeed()); // As in a run that can be resumed.
             forEachBatch(
                     trainer,
                     trainingDataset,
@@ -29,8 +33,26 @@ public final class EasyTrain {
                         trainer.step();
                     });
             evaluateDataset(trainer, validateDataset);
-            trainer.notifyListeners(listener -> listener.onEpoch(trainer));
+            endEpoch(trainer);
         }
+    }
+
+    /**
+     * Fits, and saves in a folder after each epoch, on Ctrl-C or SIGTERM, and every so many steps
+     * unless that is 0. Called again with the folder, it goes on from the last checkpoint.
+     *
+     * @throws CheckpointException if the folder is in use, or holds another model's run
+     */
+    public static void fit(
+            Trainer trainer,
+            int numEpoch,
+            Dataset trainingDataset,
+            Dataset validateDataset,
+            Path checkpointDir,
+            int checkpointEvery)
+            throws IOException, TranslateException {
+        new ResumableRun(trainer, checkpointEvery)
+                .fit(checkpointDir, numEpoch, trainingDataset, validateDataset);
     }
 
     /**
@@ -67,7 +89,12 @@ public final class EasyTrain {
         }
     }
 
-    private static void forEachBatch(Trainer trainer, Dataset dataset, Consumer<Batch> action)
+    static void endEpoch(Trainer trainer) {
+        trainer.session().noteEpoch();
+        trainer.notifyListeners(listener -> listener.onEpoch(trainer));
+    }
+
+    static void forEachBatch(Trainer trainer, Dataset dataset, Consumer<Batch> action)
             throws IOException, TranslateException {
         boolean empty = true;
         for (Batch batch : trainer.iterateDataset(dataset)) {
@@ -79,7 +106,7 @@ public final class EasyTrain {
         if (empty) {
             throw new DataException(
                     "The data set gave no batch. Give it rows, and if it drops the last batch, at"
-                        + " least a full one.");
+                            + " least a full one.");
         }
     }
 }

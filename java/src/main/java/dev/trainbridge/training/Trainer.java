@@ -2,6 +2,7 @@ package dev.trainbridge.training;
 
 import dev.trainbridge.Device;
 import dev.trainbridge.Model;
+import dev.trainbridge.engine.CheckpointException;
 import dev.trainbridge.engine.GradientException;
 import dev.trainbridge.internal.Access;
 import dev.trainbridge.internal.array.Manager;
@@ -20,6 +21,7 @@ import dev.trainbridge.training.listener.TrainingListener;
 import dev.trainbridge.training.loss.Loss;
 import dev.trainbridge.translate.TranslateException;
 import java.io.IOException;
+import java.nio.file.Path;
 import java.util.Iterator;
 import java.util.List;
 import java.util.Map;
@@ -46,6 +48,10 @@ public class Trainer implements AutoCloseable {
     private final Manager manager;
     private final AtomicBoolean closed = new AtomicBoolean();
     private volatile Metrics metrics;
+
+    static {
+        Access.toSessions(Trainer::session);
+    }
 
     @SuppressWarnings("this-escape") // Listeners are told last, when all is set.
     public Trainer(Model model, TrainingConfig trainingConfig) {
@@ -121,6 +127,33 @@ public class Trainer implements AutoCloseable {
     /** Returns the block's outputs in inference mode, computed on all the devices. */
     public NDList evaluate(NDList input) {
         return session.predict(input, input.isEmpty() ? manager : input.getManager());
+    }
+
+    /**
+     * Writes a checkpoint for either engine and any devices: the weights, and the state of the
+     * optimizer, its schedule and dropout. A failure leaves an earlier file whole.
+     */
+    public void save(Path file) {
+        session.save(Map.of("path", file.toAbsolutePath().toString()), Map.of());
+    }
+
+    /**
+     * Reads a checkpoint, or a plain safetensors file of weights, and drops any pending step.
+     *
+     * @throws CheckpointException if the file is damaged or does not fit, which changes nothing
+     */
+    public void load(Path file) {
+        session.load(file, false, false);
+    }
+
+    /** Reads only the weights of a checkpoint, whatever optimizer it was saved with. */
+    public void loadWeights(Path file) {
+        session.load(file, true, false);
+    }
+
+    /** Writes the block as ONNX, for any number of rows, from an example of its input. */
+    public void export(Path file, NDList example) {
+        session.export(file, example);
     }
 
     /** Returns how many steps {@link DefaultTrainingConfig#optSkipNonFinite} has dropped. */

@@ -4,13 +4,20 @@ import java.util.SplittableRandom;
 
 /** The one source of this JVM's random streams. Thread-safe. */
 public final class Randomness {
-    private static SplittableRandom source = new SplittableRandom();
+    private static long lastSeed = new SplittableRandom().nextLong();
+    private static SplittableRandom source = new SplittableRandom(lastSeed);
 
     private Randomness() {}
 
     /** Restarts the source. */
     public static synchronized void seed(long seed) {
+        lastSeed = seed;
         source = new SplittableRandom(seed);
+    }
+
+    /** Returns a seed that follows from the last one alone, and not from what was drawn since. */
+    public static synchronized long nextEpochSeed() {
+        return new SplittableRandom(~lastSeed).nextLong();
     }
 
     /** Returns a new stream, for one thread's use. */

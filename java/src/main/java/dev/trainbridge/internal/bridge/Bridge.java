@@ -1,5 +1,6 @@
 package dev.trainbridge.internal.bridge;
 
+import dev.trainbridge.engine.CheckpointException;
 import dev.trainbridge.engine.DataException;
 import dev.trainbridge.engine.DeviceException;
 import dev.trainbridge.engine.EngineException;
@@ -40,7 +41,7 @@ public final class Bridge {
         if (transport == null) {
             throw new EngineException(
                     "No engine is connected to this JVM. Start the program with \"trainbridge"
-                        + " java\" in place of \"java\".");
+                            + " java\" in place of \"java\".");
         }
         return call(transport, operation, header, arrays);
     }
@@ -94,6 +95,7 @@ public final class Bridge {
         String message = (String) error.get("message");
         Throwable cause = new PythonError((String) error.get("traceback"));
         return switch ((String) error.get("kind")) {
+            case "CheckpointError" -> new CheckpointException(message, cause);
             case "DataError" -> new DataException(message, cause);
             case "DeviceError" -> new DeviceException(message, cause);
             case "GradientError" -> new GradientException(message, cause);

@@ -41,12 +41,17 @@ public final class Ledger {
     }
 
     /** Replaces what a key holds, if it is open. */
-    void replace(String key, Total total) {
+    public void replace(String key, Total total) {
         totals.replace(key, total);
     }
 
     /** Returns a key's mean. */
     public float value(String key) {
+        return total(key).value();
+    }
+
+    /** Returns all that a key holds. */
+    public Total total(String key) {
         catchUp.run();
         Total total = totals.get(key);
         if (total == null) {
@@ -55,6 +60,6 @@ public final class Ledger {
                             + key
                             + "\". Add it, or train with TrainingListener.Defaults.basic().");
         }
-        return total.value();
+        return total;
     }
 }

@@ -20,6 +20,7 @@ import dev.trainbridge.ndarray.types.Shape;
 import dev.trainbridge.training.evaluator.Evaluator;
 import dev.trainbridge.training.optimizer.Optimizer;
 import dev.trainbridge.training.tracker.Tracker;
+import java.nio.file.Path;
 import java.util.Arrays;
 import java.util.HashMap;
 import java.util.List;
@@ -40,6 +41,7 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
     private long handle;
     private int steps;
     private int skippedSteps;
+    private int epochs;
     private boolean hostIsStale;
     private String endedBecause;
 
@@ -148,6 +150,92 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
         return Dispatch.adopt(reply, tracer.outputNames(), manager);
     }
 
+    /** Writes a checkpoint, with a loop's position in it, to a file or to a run's folder. */
+    public synchronized void save(Map<String, ?> place, Map<String, ?> position) {
+        requireWeights("save");
+        sendChangedWeights();
+        Map<String, Object> noted = new HashMap<>(position);
+        noted.put(
+                "inputs",
+                Stream.of(model.getBlock().getInputShapes()).map(Shape::getShape).toList());
+        Bridge.call("save", Map.of("handle", handle, "place", place, "position", noted));
+    }
+
+    /**
+     * Reads a checkpoint, and returns its position. A block without shapes takes the saved ones.
+     */
+    public synchronized Map<?, ?> load(Path file, boolean weightsOnly, boolean resuming) {
+        requireOpen();
+        String path = file.toAbsolutePath().toString();
+        if (weights == null && !model.getBlock().isInitialized()) {
+            List<?> inputs = Bridge.call("saved_inputs", Map.of("path", path)).list("inputs");
+            if (!inputs.isEmpty()) {
+                initialize(inputs.stream().map(Bridge::shapeOf).toArray(Shape[]::new));
+            }
+        }
+        requireWeights("load into");
+        sendChangedWeights();
+        catchUp();
+        Reply reply =
+                Bridge.call(
+                        "restore",
+                        Map.of(
+                                "handle",
+                                handle,
+                                "path",
+                                path,
+                                "weights_only",
+                                weightsOnly,
+                                "resuming",
+                                resuming));
+        hostIsStale = true;
+        scoreboard.endStep();
+        steps = (int) reply.number("steps");
+        skippedSteps = (int) reply.number("skipped_steps");
+        return (Map<?, ?>) reply.header().get("position");
+    }
+
+    /** Traces the block on a few numbers of rows, from which Python works out all the others. */
+    public synchronized void export(Path file, NDList example) {
+        requireWeights("export");
+        sendChangedWeights();
+        for (Object rows : Bridge.call("begin_export", Map.of("handle", handle)).list("rows")) {
+            tracer.trace(
+                    Tracer.Mode.PREDICT,
+                    example,
+                    new NDList(),
+                    (Long) rows,
+                    (graph, constants) ->
+                            Bridge.call(
+                                    "export_graph",
+                                    Map.of("handle", handle, "graph", graph),
+                                    constants));
+        }
+        Bridge.call(
+                "export",
+                Map.of(
+                        "handle",
+                        handle,
+                        "path",
+                        file.toAbsolutePath().toString(),
+                        "names",
+                        namesOf(example)),
+                payloadsOf(example));
+    }
+
+    public synchronized int steps() {
+        return steps;
+    }
+
+    /** Returns how many epochs a fit has ended, in this process or in the run that it resumed. */
+    public synchronized int epochs() {
+        return epochs;
+    }
+
+    public synchronized void noteEpoch() {
+        epochs++;
+    }
+
     public synchronized int skippedSteps() {
         return skippedSteps;
     }
@@ -199,6 +287,8 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
                 Map.of(
                         "statistics",
                         taken.statistics(),
+                        "names",
+                        taken.names(),
                         "seed",
                         Randomness.stream().nextInt(Integer.MAX_VALUE)));
         handle = Bridge.call("open", request, taken.payloads()).number("handle");
@@ -212,8 +302,7 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
     private Reply run(Tracer.Mode mode, NDList data, NDList labels) {
         requireOpen();
         NDList arrays = new NDList(data).addAll(labels);
-        List<Payload> payloads =
-                arrays.stream().map(array -> HostArray.of(array).payload()).toList();
+        List<Payload> payloads = payloadsOf(arrays);
         if (data.isEmpty() || arrays.stream().anyMatch(array -> array.getShape().isScalar())) {
             throw new DataException(
                     "A batch needs data, and each of its arrays a first axis of rows. It has "
@@ -229,8 +318,7 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
         }
         initialize(data.getShapes());
         sendChangedWeights();
-        List<String> names =
-                arrays.stream().map(array -> Objects.toString(array.getName(), "")).toList();
+
         Map<String, ?> request =
                 Map.of(
                         "handle",
@@ -238,7 +326,7 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
                         "inputs",
                         data.size(),
                         "names",
-                        names,
+                        namesOf(arrays),
                         "trainable",
                         weights.trainable());
         String operation = mode.name().toLowerCase(Locale.ROOT);
@@ -289,5 +377,24 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
         if (endedBecause != null) {
             throw new IllegalStateException("This trainer cannot be used. " + endedBecause);
         }
+    }
+
+    private void requireWeights(String purpose) {
+        requireOpen();
+        if (weights == null && !model.getBlock().isInitialized()) {
+            throw new IllegalStateException(
+                    "The block has no weights to " + purpose + ". Call Trainer.initialize first.");
+        }
+        if (weights == null) {
+            start();
+        }
+    }
+
+    private static List<Payload> payloadsOf(NDList arrays) {
+        return arrays.stream().map(array -> HostArray.of(array).payload()).toList();
+    }
+
+    private static List<String> namesOf(NDList arrays) {
+        return arrays.stream().map(array -> Objects.toString(array.getName(), "")).toList();
     }
 }

@@ -6,13 +6,15 @@ import dev.trainbridge.internal.bridge.Payload;
 import dev.trainbridge.nn.Block;
 import dev.trainbridge.nn.Parameter;
 import java.util.ArrayList;
-import java.util.LinkedHashSet;
+import java.util.LinkedHashMap;
 import java.util.List;
+import java.util.Map;
 import java.util.Set;
 
 /** A block's parameters, while a session's devices hold their newest values. */
 final class Weights {
-    private final Set<Parameter> parameters = new LinkedHashSet<>();
+    private final Map<Parameter, String> names = new LinkedHashMap<>();
+    private final Set<Parameter> parameters = names.keySet();
     private final List<HostArray> arrays = new ArrayList<>();
 
     private final boolean keeping;
@@ -24,7 +26,7 @@ final class Weights {
     Weights(Block block, boolean keeping) {
         this.keeping = keeping;
         // A block that is used twice lists its parameters twice.
-        parameters.addAll(block.getParameters().values());
+        block.getParameters().forEach(pair -> names.putIfAbsent(pair.getValue(), pair.getKey()));
         parameters.forEach(parameter -> arrays.add(HostArray.of(parameter.getArray())));
         if (keeping) {
             arrays.forEach(HostArray::reclaim);
@@ -33,6 +35,10 @@ final class Weights {
 
     List<HostArray> arrays() {
         return arrays;
+    }
+
+    List<String> names() {
+        return List.copyOf(names.values());
     }
 
     List<Boolean> trainable() {

@@ -1,5 +1,6 @@
 package dev.trainbridge.training.listener;
 
+import dev.trainbridge.internal.Access;
 import dev.trainbridge.internal.Settings;
 import dev.trainbridge.training.Trainer;
 import java.io.IOException;
@@ -34,7 +35,7 @@ public class SaveModelTrainingListener extends TrainingListenerAdapter {
 
     @Override
     public void onEpoch(Trainer trainer) {
-        epoch++;
+        epoch = Math.max(epoch + 1, Access.sessionOf(trainer).epochs());
         if (checkpoint > 0 && epoch % checkpoint == 0) {
             saveModel(trainer);
         }
@@ -42,6 +43,7 @@ public class SaveModelTrainingListener extends TrainingListenerAdapter {
 
     @Override
     public void onTrainingEnd(Trainer trainer) {
+        epoch = Math.max(epoch, Access.sessionOf(trainer).epochs()); // It may have been resumed.
         if (savedEpoch != epoch && trainer.getModel().getBlock().isInitialized()) {
             saveModel(trainer);
         }

@@ -1,0 +1,204 @@
+"""The loop over epochs and batches, which can be left at any step and taken up again."""
+
+import math
+from collections.abc import Iterator, Sequence, Sized
+from contextlib import ExitStack, suppress
+from dataclasses import astuple
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from time import perf_counter
+from typing import Any, Protocol
+
+import numpy as np
+
+from trainbridge.batch import Batch
+from trainbridge.data import ArrayDataset
+from trainbridge.errors import CheckpointError
+from trainbridge.fitting import data_random
+from trainbridge.fitting.interrupts import Interrupts
+from trainbridge.fitting.listeners import Listener, Progress
+from trainbridge.fitting.passes import Dataset, batches_of, check_dataset, run_pass
+from trainbridge.storage import file
+from trainbridge.storage.folder import RunFolder
+from trainbridge.totals import Total, Totals, add_up, step_result, values
+
+
+class Steps(Protocol):
+    """What the loop needs of a trainer."""
+
+    _shuffling: np.random.Generator
+
+    def _train_and_step(self, batch: Batch, waited: float) -> tuple[Totals, bool]: ...
+
+    def _evaluate_batch(self, batch: Batch) -> Totals: ...
+
+    def _save(self, path: Path, position: dict[str, Any] | None = None) -> None: ...
+
+    def _restore(self, contents: file.Contents, path: Path, weights_only: bool = False) -> None: ...
+
+
+class Run:
+    def __init__(
+        self,
+        trainer: Steps,
+        train: Dataset,
+        validation: Dataset | None,
+        epochs: int,
+        listeners: Sequence[Listener],
+    ) -> None:
+        # Found out now, and not after the first epoch has changed the weights.
+        check_dataset(train, "training", epochs)
+        if validation is not None:
+            check_dataset(validation, "validation", epochs)
+        self._trainer = trainer
+        self._train, self._validation = train, validation
+        self._listeners = listeners
+        self._progress = Progress(trainer, epochs, _length(train))
+        self._totals: Totals = {}
+        self._batches_ever = 0
+        self._folder: RunFolder | None = None
+        self._interrupts = Interrupts()
+        self._epoch_start: dict[str, Any] = {}
+        self._resumed_random: dict[str, Any] | None = None
+
+    def go(self, folder: Path | None, every: int | None) -> list[dict[str, float]]:
+        progress = self._progress
+        with ExitStack() as ending:
+            if folder is not None:
+                ending.callback(self._interrupts.release)
+                self._folder = RunFolder(folder)
+                ending.callback(self._folder.close)
+                if latest := self._folder.latest():
+                    self._resume(latest)
+                self._interrupts.hold()
+            for listener in self._listeners:
+                listener.on_training_begin(progress)
+                ending.callback(listener.on_training_end, progress)
+            while progress.epoch < progress.epochs and (progress.batch or not progress.stopped):
+                self._train_epoch(every)
+                self._end_epoch()
+        return progress.history
+
+    def _train_epoch(self, every: int | None) -> None:
+        progress = self._progress
+        batches = self._remaining_batches()
+        while True:
+            asked = perf_counter()
+            if (batch := self._next(batches)) is None:
+                return
+            totals, updated = self._trainer._train_and_step(batch, perf_counter() - asked)
+            self._totals = add_up([self._totals, totals]) if updated else self._totals
+            self._batches_ever += 1
+            progress.batch += 1
+            progress.step = step_result(totals, batch.rows, updated)
+            progress.results = values(self._totals)
+            for listener in self._listeners:
+                listener.on_training_batch(progress)
+            if self._interrupts.pending or (every and self._batches_ever % every == 0):
+                self._save(self._data_random())
+
+    def _next(self, batches: Iterator[Batch]) -> Batch | None:
+        try:
+            return next(batches, None)
+        except Exception:
+            if self._interrupts.pending:  # The same signal has ended a DataLoader's workers.
+                self._save(self._data_random())
+            raise
+
+    def _remaining_batches(self) -> Iterator[Batch]:
+        self._note_epoch_start()
+        train, done = self._train, self._progress.batch
+        if isinstance(train, ArrayDataset):
+            train = train._batches(self._trainer._shuffling)
+        batches = batches_of(train, "training")
+        for _ in islice(batches, done):
+            pass
+        if done:
+            data_random.restore(self._train, self._resumed_random)
+        return batches
+
+    def _end_epoch(self) -> None:
+        progress = self._progress
+        results = {f"train_{name}": value for name, value in values(self._totals).items()}
+        if self._validation is not None:
+            evaluate = partial(self._evaluate, self._data_random())
+            validated = run_pass(self._validation, "validation", evaluate)
+            results |= {f"validate_{name}": value for name, value in validated.items()}
+        best = all(_loss(results) < _loss(earlier) for earlier in progress.history)
+        progress.history.append(results)
+        progress.epoch, progress.batch, self._totals = progress.epoch + 1, 0, {}
+        for listener in self._listeners:
+            listener.on_epoch(progress)
+        self._note_epoch_start()
+        self._save(None, best=best)
+
+    def _evaluate(self, random_before: dict[str, Any] | None, batch: Batch) -> Totals:
+        if self._interrupts.pending:
+            self._save(random_before)
+        return self._trainer._evaluate_batch(batch)
+
+    def _note_epoch_start(self) -> None:
+        shuffling = self._trainer._shuffling.bit_generator.state
+        self._epoch_start = {"shuffling": shuffling, "data": self._data_random()}
+
+    def _data_random(self) -> dict[str, Any] | None:
+        return data_random.capture(self._train) if self._folder else None
+
+    def _save(self, random_now: dict[str, Any] | None, best: bool = False) -> None:
+        if self._folder is None:
+            return
+        progress = self._progress
+        position = {
+            "loop": "Python",
+            "history": progress.history,
+            "batch": progress.batch,
+            "batches": progress.batches,
+            "batches_ever": self._batches_ever,
+            "stopped": progress.stopped,
+            "totals": {name: astuple(total) for name, total in self._totals.items()},
+            "epoch_start": self._epoch_start,
+            "data_random": random_now,
+        }
+        save = partial(self._trainer._save, position=position)
+        self._folder.add(self._batches_ever, save, best=best)
+        if self._interrupts.pending:
+            self._interrupts.release()
+            self._interrupts.hold()  # The user's own handler has chosen to go on.
+
+    def _resume(self, path: Path) -> None:
+        contents, progress = file.read(path), self._progress
+        position = position_in(contents, path, "Python")
+        if position["batch"] and position["batches"] != progress.batches:
+            raise CheckpointError(
+                f"{path} stopped inside an epoch of {position['batches']} batches, but this data "
+                f"has {progress.batches}. Pass the same data and batch size, or name a new folder."
+            )
+        self._trainer._restore(contents, path)
+        progress.history, progress.batch = position["history"], position["batch"]
+        progress.epoch, progress.stopped = len(progress.history), position["stopped"]
+        self._batches_ever = position["batches_ever"]
+        self._totals = {name: Total(*pair) for name, pair in position["totals"].items()}
+        self._resumed_random = position["data_random"]
+        self._trainer._shuffling.bit_generator.state = position["epoch_start"]["shuffling"]
+        data_random.restore(self._train, position["epoch_start"]["data"])
+
+
+def position_in(contents: file.Contents, path: Path, loop: str) -> dict[str, Any]:
+    position: dict[str, Any] = (contents.record or {}).get("position") or {}
+    if position.get("loop") != loop:
+        raise CheckpointError(
+            f"{path} was not written by a fit in {loop}. Load it yourself, and name a new folder."
+        )
+    return position
+
+
+def _loss(results: dict[str, float]) -> float:
+    loss = results.get("validate_loss", results.get("train_loss", math.nan))
+    return math.inf if math.isnan(loss) else loss
+
+
+def _length(dataset: Dataset) -> int | None:
+    with suppress(TypeError):  # A DataLoader over a stream has the method, but no length.
+        return len(dataset) if isinstance(dataset, Sized) else None
+    return None

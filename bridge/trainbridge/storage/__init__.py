@@ -1,0 +1,1 @@
+"""Checkpoints: the file, what goes into it, and a folder of them."""

@@ -1,0 +1,40 @@
+"""Replacing a file so that a kill or a full disk leaves either the old one or the new, whole."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from trainbridge.errors import CheckpointError
+
+DRAFTS = ".*.partial"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a name to write to. It becomes ``path`` if the block ends without an error."""
+    draft = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield draft
+        _sync(draft)
+        draft.replace(path)
+        with suppress(OSError):  # Not every file system can sync a folder.
+            _sync(path.parent)
+    except OSError as error:
+        raise CheckpointError(
+            f"{path} cannot be written: {error}. Any earlier file there is whole. Free some "
+            "space, or name another place."
+        ) from error
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

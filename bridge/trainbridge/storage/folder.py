@@ -1,0 +1,51 @@
+"""The folder of one run: its last few checkpoints and its best, for one live process at a time."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from trainbridge.errors import CheckpointError
+from trainbridge.storage.atomic import DRAFTS
+
+_KEPT = 3
+_NUMBERED = re.compile(r"batch-(\d+)\.safetensors")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        from filelock import FileLock, Timeout
+
+        self._path = path
+        # The system drops this lock when its process dies, however that happens.
+        self._lock = FileLock(path / ".lock", thread_local=False)
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire(blocking=False)
+        except Timeout as error:
+            raise CheckpointError(
+                f"{path} is in use by another live run. Stop that one, or name another folder."
+            ) from error
+        except OSError as error:
+            raise CheckpointError(
+                f"{path} cannot hold checkpoints: {error}. Name another folder."
+            ) from error
+        for draft in path.glob(DRAFTS):  # Left by a kill during a save.
+            draft.unlink()
+
+    def latest(self) -> Path | None:
+        return next(reversed(self._numbered()), None)
+
+    def add(self, batches: int, save: Callable[[Path], None], *, best: bool) -> None:
+        # The best goes first: after a kill between the two, the run comes to this point again.
+        if best:
+            save(self._path / "best.safetensors")
+        save(self._path / f"batch-{batches:09d}.safetensors")
+        for old in self._numbered()[:-_KEPT]:
+            old.unlink()
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def _numbered(self) -> list[Path]:
+        matches = (_NUMBERED.fullmatch(file.name) for file in self._path.iterdir())
+        return [self._path / m[0] for m in sorted(filter(None, matches), key=lambda m: int(m[1]))]

@@ -1,0 +1,78 @@
+package dev.trainbridge.training.listener;
+
+import dev.trainbridge.internal.Access;
+import dev.trainbridge.internal.bridge.Bridge;
+import dev.trainbridge.training.Trainer;
+import dev.trainbridge.training.evaluator.Evaluator;
+import java.nio.file.Path;
+import java.util.HashMap;
+import java.util.Map;
+
+/**
+ * Writes TensorBoard events: {@code batch/loss} and the like every tenth step, and {@code
+ * epoch/train_loss} and the like. Add it after {@link TrainingListener.Defaults}.
+ */
+public final class TensorBoardListener extends TrainingListenerAdapter {
+    private static final int EVERY = 10;
+
+    private final String folder;
+    private long handle;
+
+    public TensorBoardListener(Path folder) {
+        this.folder = folder.toAbsolutePath().toString();
+    }
+
+    @Override
+    public void onTrainingBatch(Trainer trainer, BatchData batchData) {
+        open(trainer);
+        int step = Access.sessionOf(trainer).steps() + 1;
+        if (step % EVERY == 0) {
+            Map<String, Float> scalars = new HashMap<>();
+            for (Evaluator evaluator : trainer.getEvaluators()) {
+                String name = evaluator == trainer.getLoss() ? "loss" : evaluator.getName();
+                scalars.put(
+                        "batch/" + name,
+                        evaluator.getAccumulator(EvaluatorTrainingListener.TRAIN_ALL));
+            }
+            add(step, scalars);
+        }
+    }
+
+    @Override
+    public void onEpoch(Trainer trainer) {
+        open(trainer);
+        Map<String, Float> scalars = new HashMap<>();
+        trainer.getTrainingResult()
+                .getEvaluations()
+                .forEach((name, value) -> scalars.put("epoch/" + name, value));
+        scalars.values().removeIf(value -> value.isNaN()); // There was no validation.
+        add(Access.sessionOf(trainer).steps(), scalars);
+    }
+
+    @Override
+    public void onTrainingEnd(Trainer trainer) {
+        if (handle != 0) {
+            Bridge.call("release", Map.of("handle", handle));
+            handle = 0;
+        }
+    }
+
+    /** Not when training begins, since a run that is resumed learns its step only later. */
+    private void open(Trainer trainer) {
+        if (handle == 0) {
+            handle =
+                    Bridge.call(
+                                    "open_events",
+                                    Map.of(
+                                            "path",
+                                            folder,
+                                            "steps",
+                                            Access.sessionOf(trainer).steps()))
+                            .number("handle");
+        }
+    }
+
+    private void add(int step, Map<String, Float> scalars) {
+        Bridge.call("add_event", Map.of("handle", handle, "step", step, "scalars", scalars));
+    }
+}

@@ -1,0 +1,44 @@
+"""A Java run is stopped, resumed, watched, exported and served."""
+
+import json
+import os
+import signal
+import subprocess
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from commands import DJL_OFFLINE, ENGINES, ROOT, TRAINBRIDGE, run, trainbridge
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_sigterm_saves_that_step_and_the_resumed_run_is_served_by_stock_djl(
+    classes, tmp_path, engine
+):
+    program = ["java", "-cp", classes, "LongRun", engine]
+    unbroken = trainbridge(*program, tmp_path / "unbroken").stdout.splitlines()
+    assert "rows/s" in unbroken[0]
+    folder = tmp_path / "run"
+    with subprocess.Popen(
+        [*TRAINBRIDGE, *program, folder, "11"], stdout=subprocess.PIPE
+    ) as process:
+        assert b"paused\n" in process.stdout
+        process.send_signal(signal.SIGTERM)
+        assert process.wait() == 143
+    assert max(folder.glob("batch-*")).name == "batch-000000011.safetensors"
+    resumed = trainbridge(*program, folder, "export").stdout.splitlines()
+    assert resumed[0].startswith("Epoch  2")
+    assert resumed[-2:] == unbroken[-2:]
+
+    events = EventAccumulator(str(folder / "events")).Reload()
+    assert [event.step for event in events.Scalars("batch/loss")] == [10, 20]
+    assert [event.step for event in events.Scalars("epoch/validate_loss")] == [8, 16, 24]
+
+    serving = ["java", "-cp", ROOT / "build/djl/onnx/*", ROOT / "tests/jvm/serving/Serve.java"]
+    served = run(*serving, folder, env=os.environ | DJL_OFFLINE | {"DJL_CACHE_DIR": str(tmp_path)})
+    assert json.loads(served.stdout) == pytest.approx(json.loads(resumed[-1]), abs=1e-5)
+
+
+def test_a_listener_that_exits_in_mid_step_does_not_hang_the_save(classes, tmp_path):
+    trainbridge("java", "-cp", classes, "LongRun", "MXNet", tmp_path, "exit", status=7, timeout=120)
+    assert not list(tmp_path.glob("*.safetensors"))
