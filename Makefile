@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 JAR := bridge/trainbridge/jvm/trainbridge.jar
 GRADLE_VERSION := 9.3.1
+SCRATCH_REPOSITORY := -Dmaven.repo.local=$(CURDIR)/build/repository
 
 ifneq ($(shell command -v gradle),)
 GRADLE ?= gradle
@@ -12,7 +13,7 @@ else
 GRADLE ?= ./gradlew
 endif
 
-.PHONY: demo test lint test-python test-java benchmark clean
+.PHONY: demo test lint test-python test-java benchmark publish clean
 
 demo: $(JAR)
 	$(BIN)/trainbridge demo $(ARGS)
@@ -26,10 +27,15 @@ lint: $(JAR)
 	$(BIN)/lint-imports --no-cache
 
 test-python: $(JAR) build/djl
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-java: $(JAR) $(filter .tools/%,$(GRADLE))
-	$(GRADLE) --no-daemon --console=plain check javadoc copyDjl
+	$(GRADLE) --no-daemon --console=plain $(SCRATCH_REPOSITORY) check copyDjl publishToMavenLocal
+	TRAINBRIDGE_PYTHON=$(CURDIR)/$(BIN)/python $(GRADLE) --no-daemon --quiet --offline \
+		$(SCRATCH_REPOSITORY) --project-dir examples/gradle-project run | grep -F '[0, 1, 1, 0]'
+
+publish: $(filter .tools/%,$(GRADLE))
+	$(GRADLE) --no-daemon --quiet publishToMavenLocal
 
 benchmark: $(JAR) build/djl
 	$(BIN)/python benchmarks/compare.py $(ARGS)

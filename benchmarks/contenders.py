@@ -65,6 +65,10 @@ def line_up(workload: str, folder: Path, devices: list[str]) -> dict[str, Conten
         "ours-one-device": Contender(python("on_torch.py", "ours", first, cores)),
         "loop": Contender(python("on_torch.py", "peer", first, cores)),
         "ours-java": Contender([*hosted, *java("PyTorch", every)]),
+        "ours-java-child": Contender(
+            ["java", "-cp", f"{jar_path()}:{classes}/ours", *java("PyTorch", every)],
+            {"TRAINBRIDGE_PYTHON": sys.executable},
+        ),
         "djl": Contender(
             [
                 "java",
@@ -134,7 +138,10 @@ class Running:
         return 1000 * max(seconds for seconds, _ in answers) / steps, answers[0][1]
 
     def peak_mebibytes(self) -> float:
-        statuses = "".join(Path(f"/proc/{p.pid}/status").read_text() for p in self._processes)
+        ids = [str(process.pid) for process in self._processes]
+        lists = [file for pid in ids for file in Path(f"/proc/{pid}/task").glob("*/children")]
+        ids += " ".join(file.read_text() for file in lists).split()
+        statuses = "".join(Path(f"/proc/{pid}/status").read_text() for pid in ids)
         return sum(map(int, re.findall(r"VmHWM:\s*(\d+)", statuses))) / 1024
 
     def _answer(self, output: IO[str]) -> tuple[float, float]:

@@ -13,6 +13,7 @@ RATIOS = [
     ("ours-one-share", "ours"),
     ("ours-one-device", "loop"),
     ("ours-java", "ours"),
+    ("ours-java-child", "ours-java"),
     ("djl", "ours-java"),
     ("gluon", "ours-mxnet"),
 ]

@@ -9,6 +9,7 @@ from pathlib import Path
 from trainbridge import doctor
 from trainbridge.errors import TrainBridgeError
 from trainbridge.jvm import launcher
+from trainbridge.jvm.child import serve_parent
 from trainbridge.jvm.installation import jar_path
 from trainbridge.smoke.run import smoke
 from trainbridge.version import __version__
@@ -19,6 +20,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if words[:1] == ["java"]:  # Its arguments are java's, which argparse would misread.
             launcher.launch(words[1:])
+        if words == ["serve"]:  # Not for people: it is how a plain JVM starts Python.
+            serve_parent()
         options = _parser().parse_args(words)
         devices = ",".join(filter(None, ",".join(getattr(options, "devices", ())).split(",")))
         if options.command == "demo":

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,15 +22,41 @@ def results(text):
     return [(name, [float(number) for number in numbers]) for _, name, *numbers in lines]
 
 
+EXPECTED = dict(results((ROOT / "tests/jvm/djl-programs/expected.txt").read_text()))
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_a_ported_program_prints_what_djl_prints(classes, program, engine):
-    expected = dict(results((ROOT / "tests/jvm/djl-programs/expected.txt").read_text()))
     printed = results(trainbridge("java", "-cp", classes, "OnEachCount", program, engine).stdout)
     assert (
         printed
-        == [(name, pytest.approx(expected[name], abs=1e-4)) for name in PROGRAMS[program]] * 4
+        == [(name, pytest.approx(EXPECTED[name], abs=1e-4)) for name in PROGRAMS[program]] * 4
     )
+
+
+@pytest.mark.parametrize("version", [17, 25])
+def test_the_ported_programs_print_the_same_under_plain_java(classes, version):
+    homes = [
+        file.parent
+        for file in Path("/usr/lib/jvm").glob("*/release")
+        if f'JAVA_VERSION="{version}' in file.read_text()
+    ]
+    if not homes:
+        pytest.skip(f"There is no JDK {version} in /usr/lib/jvm")
+    java = [
+        homes[0] / "bin/java",
+        f"-Dtrainbridge.python={sys.executable}",
+        "-cp",
+        f"{classes}:{trainbridge('classpath').stdout.strip()}",
+    ]
+    printed = run(*java, "EachProgram", *PROGRAMS).stdout
+    wanted = [
+        (name, pytest.approx(EXPECTED[name], abs=1e-4))
+        for names in PROGRAMS.values()
+        for name in names
+    ]
+    assert results(printed) == wanted * 2
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import warnings
 
 import pytest
 
@@ -114,6 +115,7 @@ def test_a_missing_jvm_is_named(tmp_path):
 
 
 def test_a_jar_of_another_version_is_refused_with_a_value():
-    status, header, _ = Endpoint().serve("hello", '{"version": "0.0.1", "arrays": []}', [])
+    with warnings.catch_warnings():  # An endpoint takes them over.
+        status, header, _ = Endpoint().serve("hello", '{"version": "0.0.1", "arrays": []}', [])
     assert status == "error"
     assert "jar is version 0.0.1" in json.loads(header)["message"]

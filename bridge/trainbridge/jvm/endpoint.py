@@ -2,9 +2,13 @@
 
 import itertools
 import json
+import sys
 import traceback
+import warnings
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -29,16 +33,18 @@ Result = TypeVar("Result")
 Handler = Callable[[Header, list[Array]], Header]
 # One training request is mostly the same as the last. Handlers never change a request.
 _parse_repeated = lru_cache(16)(json.loads)
+_warnings: deque[str] = deque(maxlen=100)
 
 
 class Endpoint:
-    """Serves any number of Java threads at once."""
+    """Serves any number of Java threads at once. It takes over the process's warnings."""
 
     def __init__(self) -> None:
         self._sessions: dict[int, Session] = {}
         self._blocks: dict[int, PythonBlock] = {}
         self._files: dict[int, Any] = {}  # Folders of runs, and files of events.
         self._handles = itertools.count(1)
+        warnings.showwarning = _keep_warning
         # A Java thread loses its Python thread state between calls, so engines never run on one.
         self._host = ThreadPoolExecutor(1, thread_name_prefix="trainbridge-host")
 
@@ -53,22 +59,22 @@ class Endpoint:
                 for buffer, (dtype, shape) in zip(buffers, request["arrays"], strict=True)
             ]
             handler: Handler = getattr(self, f"_on_{operation}")
-            reply = handler(request, arrays)
+            # Java may have stopped waiting for an earlier call, which is then still running.
+            session = self._sessions.get(request.get("handle"))
+            with session.turn if session else nullcontext():
+                reply = handler(request, arrays)
         except UntracedError as untraced:
             reply = {"untraced": untraced.shards}
         except BaseException as error:
-            ours = isinstance(error, TrainBridgeError)
-            failure = {
-                "kind": type(error).__name__,
-                "message": str(error) if ours else f"{type(error).__name__}: {error}",
-                "traceback": traceback.format_exc(),
-            }
-            return "error", json.dumps(failure), []
-        if not reply:
+            return error_reply(error)
+        if not reply and not _warnings:
             return "ok", '{"arrays": []}', []
         results = reply.get("arrays", [])
         reply["arrays"] = [(array.dtype.name, array.shape) for array in results]
-        return "ok", json.dumps(reply), results
+        return "ok", _with_warnings(reply), results
+
+    def has_open_runs(self) -> bool:
+        return any(isinstance(opened, RunFolder) for opened in list(self._files.values()))
 
     def close(self) -> None:
         for session in list(self._sessions.values()):
@@ -78,8 +84,11 @@ class Endpoint:
         if request["version"] != __version__:
             raise TrainBridgeError(
                 f"The trainbridge jar is version {request['version']}, but the Python package is "
-                f"{__version__}. Take the other jar off the class path, or install its version."
+                f"{__version__}. Depend on the jar of version {__version__}, or run "
+                f'"{sys.executable} -m pip install PATH" with the source folder or the wheel of '
+                f"{request['version']}."
             )
+        self._handles = itertools.count(request["first_handle"])
         return {}
 
     def _on_load(self, request: Header, _: list[Array]) -> Header:
@@ -223,3 +232,24 @@ class Endpoint:
 
     def _off_java(self, task: Callable[[], Result]) -> Result:
         return self._host.submit(task).result()
+
+
+def error_reply(error: BaseException) -> tuple[str, str, list[Array]]:
+    ours = isinstance(error, TrainBridgeError)
+    failure = {
+        "kind": type(error).__name__,
+        "message": str(error) if ours else f"{type(error).__name__}: {error}",
+        "traceback": "".join(traceback.format_exception(error)),
+    }
+    return "error", _with_warnings(failure), []
+
+
+def _keep_warning(message: object, category: type, *_: object, **__: object) -> None:
+    _warnings.append(f"{category.__name__}: {message}")
+
+
+def _with_warnings(reply: Header) -> str:
+    with suppress(IndexError):  # Another thread's reply has taken the last.
+        while _warnings:
+            reply.setdefault("warnings", []).append(_warnings.popleft())
+    return json.dumps(reply)

@@ -1,5 +1,6 @@
 """A trainer whose model, loss and metrics are graphs that Java has traced."""
 
+import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -36,7 +37,7 @@ class UntracedError(Exception):
 class Session(Trainer):
     """A graph takes the data and the labels, and gives each score's sum and weight, loss first.
 
-    Java calls one session from one thread at a time.
+    Callers hold ``turn``.
     """
 
     def __init__(self, request: dict[str, Any], weights: Sequence[Array]) -> None:
@@ -45,6 +46,7 @@ class Session(Trainer):
         self._shapes = {
             weight_name(i, statistics[i]): weight.shape for i, weight in enumerate(weights)
         }
+        self.turn = threading.Lock()
         self._names: list[str] = request["names"]
         self.export_traces: list[Traced] = []
         self._graphs: OrderedDict[str, Graph] = OrderedDict()
@@ -86,7 +88,7 @@ class Session(Trainer):
 
     def step_at(self, rate: float, timed: bool) -> dict[str, Any]:
         self._rate = rate
-        reply = {"totals": self._listed(self._step()[0]), "steps": self._steps}
+        reply = {"totals": self._listed(self._step()[0]), **self._counts()}
         spent, self._timings = self._timings, Timings([0.0] * len(self._devices))
         return reply | {"seconds": [spent.reduce, spent.update, *spent.compute]} if timed else reply
 
@@ -123,7 +125,7 @@ class Session(Trainer):
         contents = file.read(path)
         position = position_in(contents, path, "Java") if resuming else {}
         self._restore(contents, path, weights_only)
-        return {"position": position, "steps": self._steps, "skipped_steps": self._skipped_steps}
+        return {"position": position, **self._counts()}
 
     def export_traced(self, path: Path, example: Sequence[Array], names: Sequence[str]) -> None:
         traces, self.export_traces = self.export_traces, []
@@ -141,6 +143,9 @@ class Session(Trainer):
             # The model refers back to this session, and that cycle must not hold its memory.
             del self._model
             self._graphs.clear()
+
+    def _counts(self) -> dict[str, int]:
+        return {"steps": self._steps, "skipped_steps": self._skipped_steps}
 
     def _specs(self) -> dict[str, WeightSpec]:
         """Java's names and shapes are stored, since they are the same on both engines."""

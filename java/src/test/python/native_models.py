@@ -1,5 +1,10 @@
 """Factories for the tests of Block.fromPython. Each makes the same model on either engine."""
 
+import ctypes
+import time
+import warnings
+from pathlib import Path
+
 import numpy as np
 
 import trainbridge as tb
@@ -44,3 +49,24 @@ def recurrent(cell):
     from torch import nn
 
     return getattr(nn, cell)(4, 3, num_layers=2, bidirectional=True, batch_first=True)
+
+
+def misbehaving(folder):
+    """Its forward pass does what a file called "orders" in the folder says, if there is one."""
+    from torch import nn
+
+    class Misbehaving(nn.Linear):
+        def forward(self, x):
+            orders = Path(folder, "orders")
+            order = orders.read_text() if orders.exists() else ""
+            if order == "crash":
+                ctypes.string_at(0)
+            if order == "warn":
+                warnings.warn("a planted warning", stacklevel=1)
+            if order == "wait":
+                Path(folder, "waiting").touch()
+                while orders.exists():
+                    time.sleep(0.01)
+            return super().forward(x)
+
+    return Misbehaving(4, 3)

@@ -70,7 +70,7 @@ final class ResumableRun {
                 guard.undisturbed(this::endEpoch);
             }
         } finally {
-            Bridge.call("release", Map.of("handle", folder));
+            Bridge.release(folder);
         }
     }
 

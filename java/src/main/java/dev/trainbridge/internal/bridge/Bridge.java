@@ -18,17 +18,26 @@ import java.util.HashMap;
 import java.util.List;
 import java.util.Locale;
 import java.util.Map;
+import java.util.concurrent.CopyOnWriteArrayList;
 
 /** Java's end of the one interface to Python. Thread-safe. */
 public final class Bridge {
-    private static volatile Transport transport;
+    private static final System.Logger LOG = System.getLogger("dev.trainbridge");
+    // A handle's upper half says which Python it belongs to, since one may die and be replaced.
+    private static final int HANDLE_BITS = 32;
+    private static final List<Transport> PYTHONS = new CopyOnWriteArrayList<>();
 
     private Bridge() {}
 
     /** Connects, after Python has confirmed that it is of this jar's version. */
-    public static void connect(Transport candidate) {
-        call(candidate, "hello", Map.of("version", version()), List.of());
-        transport = candidate;
+    public static synchronized void connect(Transport candidate) {
+        long firstHandle = ((long) PYTHONS.size() << HANDLE_BITS) + 1;
+        call(
+                candidate,
+                "hello",
+                Map.of("version", version(), "first_handle", firstHandle),
+                List.of());
+        PYTHONS.add(candidate);
     }
 
     /** Sends a request without arrays. */
@@ -38,12 +47,58 @@ public final class Bridge {
 
     /** Sends a request, and throws Python's error, if any, as the exception of its kind. */
     public static Reply call(String operation, Map<String, ?> header, List<Payload> arrays) {
-        if (transport == null) {
-            throw new EngineException(
-                    "No engine is connected to this JVM. Start the program with \"trainbridge"
-                            + " java\" in place of \"java\".");
+        if (Thread.currentThread().isInterrupted()) {
+            throw interrupted(null);
         }
-        return call(transport, operation, header, arrays);
+        Transport through =
+                header.get("handle") instanceof Long handle ? ownerOf(handle) : living();
+        return call(through, operation, header, arrays);
+    }
+
+    /** Frees what a handle holds, even on an interrupted thread. A dead Python holds nothing. */
+    public static void finish(long handle, Runnable calls) {
+        boolean interrupted = Thread.interrupted();
+        try {
+            if (ownerOf(handle).isAlive()) {
+                calls.run();
+            }
+        } finally {
+            if (interrupted) {
+                Thread.currentThread().interrupt();
+            }
+        }
+    }
+
+    /** Closes a run's folder or a file of events. */
+    public static void release(long handle) {
+        finish(handle, () -> call("release", Map.of("handle", handle)));
+    }
+
+    static EngineException interrupted(Throwable cause) {
+        return new EngineException(
+                "The thread was interrupted. What Python had begun may still take effect.", cause);
+    }
+
+    private static Transport ownerOf(long handle) {
+        return PYTHONS.get((int) (handle >> HANDLE_BITS));
+    }
+
+    /** Starts Python, unless it hosts this JVM or an earlier child still lives. */
+    private static synchronized Transport living() {
+        if (PYTHONS.isEmpty() || !PYTHONS.get(PYTHONS.size() - 1).isAlive()) {
+            ToChild child =
+                    new ToChild(
+                            PythonProcess.command(
+                                    System.getProperty("trainbridge.python"),
+                                    System.getenv("TRAINBRIDGE_PYTHON")));
+            try {
+                connect(child);
+            } catch (RuntimeException e) {
+                child.close();
+                throw e;
+            }
+        }
+        return PYTHONS.get(PYTHONS.size() - 1);
     }
 
     private static Reply call(
@@ -54,11 +109,15 @@ public final class Bridge {
         for (int i = 0; i < buffers.length; i++) {
             Payload array = arrays.get(i);
             layouts.add(List.of(typeName(array.type()), array.shape().getShape()));
-            buffers[i] = array.buffer();
+            int bytes = (int) (array.shape().size() * array.type().getNumOfBytes());
+            buffers[i] = Buffers.view(array.buffer(), bytes);
         }
         request.put("arrays", layouts);
         Message reply = through.call(new Message(operation, Json.write(request), buffers));
         Map<?, ?> answer = (Map<?, ?>) Json.read(reply.header());
+        if (answer.get("warnings") instanceof List<?> warnings) {
+            warnings.forEach(warning -> LOG.log(System.Logger.Level.WARNING, warning));
+        }
         if (reply.operation().equals("error")) {
             throw exceptionFor(answer);
         }
@@ -104,7 +163,7 @@ public final class Bridge {
         };
     }
 
-    private static String version() {
+    static String version() {
         try (InputStream stamp = Bridge.class.getResourceAsStream("version.txt")) {
             return stamp == null
                     ? "unknown"

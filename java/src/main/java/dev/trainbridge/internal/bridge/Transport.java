@@ -7,4 +7,9 @@ package dev.trainbridge.internal.bridge;
 public interface Transport {
     /** Returns the reply, whose buffers come from {@link Buffers} and now belong to the caller. */
     Message call(Message request);
+
+    /** Tells whether Python is still there. */
+    default boolean isAlive() {
+        return true;
+    }
 }

@@ -127,12 +127,10 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
         try {
             hostIsStale = true;
             Reply reply = Bridge.call("step", request);
-            if (reply.number("steps") > steps) {
-                steps++;
+            if (reply.number("skipped_steps") == skippedSteps) {
                 scoreboard.creditTraining(reply);
-            } else {
-                skippedSteps++;
             }
+            countSteps(reply);
             return reply.list("seconds");
         } finally {
             scoreboard.endStep();
@@ -190,8 +188,7 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
                                 resuming));
         hostIsStale = true;
         scoreboard.endStep();
-        steps = (int) reply.number("steps");
-        skippedSteps = (int) reply.number("skipped_steps");
+        countSteps(reply);
         return (Map<?, ?>) reply.header().get("position");
     }
 
@@ -265,18 +262,23 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
         endedBecause = reason;
         if (weights != null) {
             try {
-                catchUp();
-                Reply last = Bridge.call("close", Map.of("handle", handle, "weights", hostIsStale));
-                if (hostIsStale) {
-                    weights.receive(last.arrays());
-                }
+                Bridge.finish(handle, this::bringHome);
             } finally {
-                hostIsStale = false;
-                if (trains()) {
+                // If Python took newer weights with it, reading the old ones must go on failing.
+                if (trains() && !hostIsStale) {
                     weights.setKeeper(null);
                 }
                 scoreboard.endStep();
             }
+        }
+    }
+
+    private void bringHome() {
+        catchUp();
+        Reply last = Bridge.call("close", Map.of("handle", handle, "weights", hostIsStale));
+        if (hostIsStale) {
+            weights.receive(last.arrays());
+            hostIsStale = false;
         }
     }
 
@@ -361,6 +363,11 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
         if (weights.changedOnHost()) {
             Bridge.call("assign", Map.of("handle", handle), weights.payloads());
         }
+    }
+
+    private void countSteps(Reply reply) {
+        steps = (int) reply.number("steps");
+        skippedSteps = (int) reply.number("skipped_steps");
     }
 
     private boolean trains() {

@@ -52,7 +52,7 @@ public final class TensorBoardListener extends TrainingListenerAdapter {
     @Override
     public void onTrainingEnd(Trainer trainer) {
         if (handle != 0) {
-            Bridge.call("release", Map.of("handle", handle));
+            Bridge.release(handle);
             handle = 0;
         }
     }

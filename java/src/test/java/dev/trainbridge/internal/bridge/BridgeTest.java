@@ -52,8 +52,7 @@ class BridgeTest {
     }
 
     @Test
-    void withoutPythonTheRemedyIsNamed() {
-        Rig.assertRefused(EngineException.class, "trainbridge java", () -> Model.newInstance("m"));
+    void anUnknownEngineIsNamed() {
         Rig.assertRefused(
                 EngineException.class,
                 "no engine called \"TensorFlow\"",

@@ -1,0 +1,103 @@
+"""Serving a JVM that started this process.
+
+Each line of standard input names a socket to connect to. Its end means that the JVM has gone.
+"""
+
+import faulthandler
+import json
+import mmap
+import os
+import signal
+import socket
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from trainbridge.allocator import keep_freed_memory
+from trainbridge.errors import TrainBridgeError
+from trainbridge.jvm import wire
+from trainbridge.jvm.endpoint import Endpoint, error_reply
+
+
+def serve_parent() -> NoReturn:
+    keep_freed_memory()
+    faulthandler.enable(all_threads=False)  # So that Java can say where a crash happened.
+    endpoint = Endpoint()
+    with suppress(OSError):
+        os.setsid()  # Ctrl-C is for the JVM, which may still need us to save its run.
+    signal.signal(
+        signal.SIGTERM, lambda *_: endpoint.has_open_runs() or os._exit(128 + signal.SIGTERM)
+    )
+    requests = os.fdopen(os.dup(0), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    for line in requests:
+        _connect(Path(os.fsdecode(line.rstrip(b"\n"))), endpoint)
+    with suppress(OSError):
+        sys.stdout.flush()
+    os._exit(0)  # At once, since an engine may be busy and nobody waits for its answer.
+
+
+def _connect(path: Path, endpoint: Endpoint) -> None:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.connect(str(path))
+    except ConnectionError:  # The JVM has died, or has stopped waiting.
+        connection.close()
+    except FileNotFoundError:
+        connection.close()
+        return
+    else:
+        threading.Thread(target=converse, args=(connection, endpoint), daemon=True).start()
+    with suppress(OSError):  # Java does this too, but may be killed first.
+        if path.is_socket():
+            path.unlink()
+            path.parent.rmdir()
+
+
+def converse(connection: socket.socket, endpoint: Endpoint) -> None:
+    area = _Area()
+    with connection, connection.makefile("rb") as stream, suppress(EOFError, OSError):
+        try:
+            while True:
+                operation, header, buffers = wire.receive(stream, area.memory)
+                if operation == "area":
+                    wire.send(connection, "ok", json.dumps(area.grow(header)), [])
+                else:
+                    wire.send(connection, *endpoint.serve(operation, header, buffers))
+        except (wire.MalformedError, MemoryError) as error:
+            remedy = "Send less at a time, with the jar of this version."
+            refusal = f"A message from Java was refused: {error}. {remedy}"
+            wire.send(connection, *error_reply(TrainBridgeError(refusal)))
+        finally:
+            area.close()
+
+
+class _Area:
+    """Shared memory that has no name, so it needs no /dev/shm and cannot be left behind."""
+
+    def __init__(self) -> None:
+        self.memory = memoryview(b"")
+        self._descriptor: int | None = None
+
+    def grow(self, size: str) -> str | None:
+        """Return the path by which Java can map a new area, or None if there can be none."""
+        if not size.isdecimal() or not 0 < int(size) <= wire.MOST_ARRAY_BYTES:
+            raise wire.MalformedError(f"it asks for an area of {size[:20]!r} bytes")
+        self.close()
+        try:
+            self._descriptor = os.memfd_create("trainbridge")
+            os.fchmod(self._descriptor, 0o600)
+            # Reserved now, since running out at the first write would be a bus error.
+            os.posix_fallocate(self._descriptor, 0, int(size))
+            self.memory = memoryview(mmap.mmap(self._descriptor, int(size)))
+        except (AttributeError, OSError):
+            self.close()
+            return None
+        return f"/proc/{os.getpid()}/fd/{self._descriptor}"
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+        self.memory, self._descriptor = memoryview(b""), None

@@ -1,0 +1,106 @@
+package dev.trainbridge.internal.bridge;
+
+import dev.trainbridge.engine.EngineException;
+import java.io.IOException;
+import java.io.InputStream;
+import java.io.InputStreamReader;
+import java.io.Reader;
+import java.nio.charset.StandardCharsets;
+import java.nio.file.Path;
+import java.util.List;
+import java.util.concurrent.TimeUnit;
+import java.util.function.Consumer;
+import java.util.stream.Stream;
+
+/** Python as a child of this JVM. It ends when its standard input does, so with the JVM. */
+final class PythonProcess {
+    private static final int TAIL_BYTES = 8000;
+    private static final int PARTING_SECONDS = 2;
+
+    private final Process process;
+    private final Thread errorPump;
+    private final StringBuffer errorTail = new StringBuffer();
+
+    PythonProcess(List<String> command) {
+        ProcessBuilder builder = new ProcessBuilder(command);
+        builder.environment().put("PYTHONUNBUFFERED", "1");
+        try {
+            process = builder.start();
+        } catch (IOException e) {
+            throw new EngineException(
+                    "Python cannot be started as " + command.get(0) + ". " + remedy(), e);
+        }
+        pump(process.getInputStream(), text -> System.out.print(text));
+        errorPump = pump(process.getErrorStream(), this::passOnError);
+    }
+
+    /** Returns the command that the property, else the variable, else the PATH leads to. */
+    static List<String> command(String property, String variable) {
+        return Stream.of(property, variable)
+                .filter(python -> python != null && !python.isBlank())
+                .findFirst()
+                .map(python -> List.of(python, "-m", "trainbridge", "serve"))
+                .orElse(List.of("trainbridge", "serve"));
+    }
+
+    static String remedy() {
+        return "Run \"python3 -m pip install PATH\" with the source folder or the wheel of"
+                + " trainbridge "
+                + Bridge.version()
+                + ". Then put its trainbridge command on the PATH, or name that Python in"
+                + " -Dtrainbridge.python or in TRAINBRIDGE_PYTHON.";
+    }
+
+    Process process() {
+        return process;
+    }
+
+    synchronized void askToConnect(Path socket) throws IOException {
+        process.getOutputStream().write((socket + "\n").getBytes(StandardCharsets.UTF_8));
+        process.getOutputStream().flush();
+    }
+
+    /** Ends it if it has not ended, and returns its last words. */
+    String obituary() {
+        try {
+            if (!process.waitFor(PARTING_SECONDS, TimeUnit.SECONDS)) {
+                process.destroyForcibly().waitFor(PARTING_SECONDS, TimeUnit.SECONDS);
+            }
+            errorPump.join(TimeUnit.SECONDS.toMillis(PARTING_SECONDS));
+        } catch (InterruptedException e) {
+            Thread.currentThread().interrupt();
+        }
+        String status = process.isAlive() ? "" : " with status " + process.exitValue();
+        String said = errorTail.toString().strip();
+        return "Python has ended"
+                + status
+                + (said.isEmpty() ? "." : ". Its last error output:\n" + said + "\n");
+    }
+
+    private void passOnError(String text) {
+        errorTail.append(text).delete(0, Math.max(0, errorTail.length() - TAIL_BYTES));
+        System.err.print(text);
+    }
+
+    private static Thread pump(InputStream source, Consumer<String> sink) {
+        Thread thread =
+                new Thread(
+                        () -> {
+                            char[] chunk = new char[TAIL_BYTES];
+                            try (Reader reader =
+                                    new InputStreamReader(source, StandardCharsets.UTF_8)) {
+                                for (int count = reader.read(chunk);
+                                        count >= 0;
+                                        count = reader.read(chunk)) {
+                                    sink.accept(new String(chunk, 0, count));
+                                }
+                            } catch (IOException closedWithTheProcess) {
+                                return;
+                            }
+                        },
+                        "trainbridge-python-output");
+        thread.setDaemon(true);
+        thread.start();
+        return thread;
+    }
+}

@@ -1,0 +1,193 @@
+package dev.trainbridge.internal.bridge;
+
+import static dev.trainbridge.Rig.assertRefused;
+import static org.junit.jupiter.api.Assertions.assertArrayEquals;
+import static org.junit.jupiter.api.Assertions.assertEquals;
+import static org.junit.jupiter.api.Assertions.assertTrue;
+
+import dev.trainbridge.OnBothEngines;
+import dev.trainbridge.Rig;
+import dev.trainbridge.engine.EngineException;
+import dev.trainbridge.internal.array.HostArray;
+import dev.trainbridge.ndarray.NDArray;
+import dev.trainbridge.ndarray.NDManager;
+import dev.trainbridge.ndarray.types.Shape;
+import dev.trainbridge.nn.Block;
+import dev.trainbridge.training.loss.Loss;
+import java.io.IOException;
+import java.nio.ByteBuffer;
+import java.nio.file.Files;
+import java.nio.file.Path;
+import java.util.Collections;
+import java.util.List;
+import java.util.Map;
+import java.util.concurrent.Callable;
+import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.CopyOnWriteArrayList;
+import java.util.concurrent.ExecutorService;
+import java.util.concurrent.Executors;
+import java.util.concurrent.Future;
+import java.util.stream.IntStream;
+import org.junit.jupiter.api.Tag;
+import org.junit.jupiter.api.Test;
+import org.junit.jupiter.api.Timeout;
+import org.junit.jupiter.api.io.TempDir;
+
+/** Python as a child of a plain JVM, and what both transports promise to threads. */
+@Timeout(120)
+class ChildTest {
+    @TempDir Path folder;
+
+    private Rig misbehaving() {
+        Block block =
+                Block.fromPython("native_models:misbehaving", Map.of("folder", folder.toString()));
+        Rig rig = new Rig("PyTorch", block, Rig.config(Loss.softmaxCrossEntropyLoss(), 1));
+        rig.train(4);
+        return rig;
+    }
+
+    private void order(String what) throws IOException {
+        Files.writeString(folder.resolve("orders"), what);
+    }
+
+    /** Starts a batch on another thread, and returns once Python is stuck inside it. */
+    private Thread stuckIn(Rig rig, CompletableFuture<String> outcome) throws Exception {
+        order("wait");
+        Thread thread =
+                new Thread(
+                        () -> {
+                            try {
+                                rig.train(4);
+                                outcome.complete("it returned");
+                            } catch (EngineException e) {
+                                outcome.complete(e.getMessage());
+                            }
+                        });
+        thread.start();
+        while (!Files.exists(folder.resolve("waiting"))) {
+            Thread.sleep(10);
+        }
+        return thread;
+    }
+
+    private static float[] trainedAlone(String engine) {
+        try (Rig rig = new Rig(engine, 2)) {
+            IntStream.range(0, 30).forEach(step -> rig.train(5 + step % 3));
+            return rig.weights();
+        }
+    }
+
+    @Test
+    void aKillEndsTheWaitingCallAndANewModelGetsANewChild() throws Exception {
+        float[] expected = trainedAlone("PyTorch");
+        try (Rig rig = misbehaving()) {
+            CompletableFuture<String> outcome = new CompletableFuture<>();
+            stuckIn(rig, outcome);
+            ProcessHandle.current().children().forEach(ProcessHandle::destroyForcibly);
+            assertTrue(outcome.get().startsWith("Python has ended with status 137"), outcome.get());
+            assertArrayEquals(expected, trainedAlone("PyTorch"));
+            assertRefused(EngineException.class, "load a checkpoint", rig.trainer::step);
+            rig.trainer.close();
+            assertRefused(EngineException.class, "Python has ended", rig::weights);
+        }
+    }
+
+    @Test
+    void aCrashInNativeCodeComesWithTheEndOfTheErrorOutput() throws Exception {
+        try (Rig rig = misbehaving()) {
+            order("crash");
+            assertRefused(EngineException.class, "Segmentation fault", () -> rig.train(4));
+        }
+    }
+
+    @Test
+    void anInterruptEndsItsCallAndSpoilsNoTrainer() throws Exception {
+        float[] expected = trainedAlone("PyTorch");
+        try (Rig rig = misbehaving()) {
+            CompletableFuture<String> outcome = new CompletableFuture<>();
+            stuckIn(rig, outcome).interrupt();
+            assertTrue(outcome.get().contains("interrupted"), outcome.get());
+            assertArrayEquals(expected, trainedAlone("PyTorch"));
+            Files.delete(folder.resolve("orders"));
+            rig.train(4);
+        }
+    }
+
+    @OnBothEngines
+    void anInterruptedThreadStillBringsItsWeightsHome(String engine) {
+        try (Rig rig = new Rig(engine, 2);
+                Rig calm = new Rig(engine, 2)) {
+            rig.train(4);
+            calm.train(4);
+            Thread.currentThread().interrupt();
+            assertRefused(EngineException.class, "interrupted", () -> rig.train(4));
+            rig.trainer.close();
+            assertTrue(Thread.interrupted());
+            assertArrayEquals(calm.weights(), rig.weights());
+        }
+    }
+
+    @OnBothEngines
+    void trainersOnSeveralThreadsDoNotDisturbEachOther(String engine) throws Exception {
+        float[] expected = trainedAlone(engine);
+        ExecutorService threads = Executors.newFixedThreadPool(4);
+        try {
+            for (Future<float[]> run :
+                    threads.invokeAll(
+                            Collections.<Callable<float[]>>nCopies(
+                                    4, () -> trainedAlone(engine)))) {
+                assertArrayEquals(expected, run.get());
+            }
+        } finally {
+            threads.shutdown();
+        }
+    }
+
+    @Test
+    @Tag("engine")
+    void pythonsWarningsReachTheLog() throws Exception {
+        java.util.logging.Logger logger = java.util.logging.Logger.getLogger("dev.trainbridge");
+        List<String> logged = new CopyOnWriteArrayList<>();
+        logger.setFilter(entry -> !logged.add(entry.getLevel() + " " + entry.getMessage()));
+        try (Rig rig = misbehaving()) {
+            order("warn");
+            rig.train(4);
+            assertTrue(logged.contains("WARNING UserWarning: a planted warning"), logged::toString);
+        } finally {
+            logger.setFilter(null);
+        }
+    }
+
+    @Test
+    void anArrayLargerThanTheSharedAreaGoesThroughTheSocket() {
+        try (NDManager manager = NDManager.newBaseManager()) {
+            NDArray large = manager.zeros(new Shape(257, 1 << 18));
+            ByteBuffer bytes = HostArray.of(large).bytes();
+            bytes.putFloat(0, 2).putFloat(bytes.limit() - 4, 3);
+            assertEquals(5, large.sum().getFloat());
+        }
+    }
+
+    @Test
+    void pythonIsFoundByThePropertyThenTheVariableThenThePath() {
+        assertEquals("a", PythonProcess.command("a", "b").get(0));
+        assertEquals("b", PythonProcess.command("", "b").get(0));
+        assertEquals(List.of("trainbridge", "serve"), PythonProcess.command(null, null));
+    }
+
+    @Test
+    void aPythonThatIsAbsentOrLacksThePackageComesWithTheCommandThatMendsIt() {
+        assertRefused(
+                EngineException.class,
+                "pip install",
+                () -> new ToChild(List.of(folder.resolve("python").toString())));
+        List<String> bare = List.of("python3", "-I", "-S", "-m", "trainbridge", "serve");
+        String message =
+                assertRefused(
+                                EngineException.class,
+                                "pip install",
+                                () -> Bridge.connect(new ToChild(bare)))
+                        .getMessage();
+        assertTrue(message.contains("No module named trainbridge"), message);
+    }
+}
