@@ -50,17 +50,17 @@ def line_up(workload: str, folder: Path, devices: list[str]) -> dict[str, Conten
         rate, shape = WORKLOADS[workload].rate, ",".join(map(str, WORKLOADS[workload].row_shape))
         return ["OnJava", engine, workload, str(folder), places, str(rate), shape]
 
-    def ddp(name: str, **more: str) -> Contender:
+    def ranks(role: str, name: str, **more: str) -> Contender:
         meeting = {"STORE": (folder / name).as_uri(), "GLOO_SOCKET_IFNAME": "lo"}
-        return Contender(python("on_torch.py", "peer", every, share), meeting | more, len(devices))
+        return Contender(python("on_torch.py", role, every, share), meeting | more, len(devices))
 
     classes = folder.parent
     hosted = [sys.executable, "-m", "trainbridge", "java", "-cp", str(classes / "ours")]
     width = {"OMP_NUM_THREADS": str(share)}
     contenders = {
         "ours": Contender(python("on_torch.py", "ours", every, share)),
-        "ddp": ddp("ddp"),
-        "ddp-stock-layout": ddp("stock", STOCK_LAYOUT="1"),
+        "ddp": ranks("peer", "ddp"),
+        "ddp-stock-layout": ranks("peer", "stock", STOCK_LAYOUT="1"),
         "ours-one-share": Contender(python("on_torch.py", "ours", first, share)),
         "ours-one-device": Contender(python("on_torch.py", "ours", first, cores)),
         "loop": Contender(python("on_torch.py", "peer", first, cores)),

@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -32,3 +34,12 @@ def final_accuracy(demo):
     label, _, accuracy = demo.stdout.splitlines()[-1].partition(": ")
     assert label == "Validation accuracy"
     return float(accuracy)
+
+
+def await_end(process):
+    """Take a process's folder in /proc. An orphan may stay there as a zombie."""
+    deadline = time.monotonic() + 30
+    with suppress(FileNotFoundError, ProcessLookupError):
+        while "zombie" not in (process / "status").read_text():
+            assert time.monotonic() < deadline, f"{process} is still running"
+            time.sleep(0.01)

@@ -21,6 +21,8 @@ from trainbridge.optimizers import SGD, Adam, AdamW
 from trainbridge.timings import Timings
 from trainbridge.totals import StepResult
 from trainbridge.trainer import Trainer
+from trainbridge.tuning.trial import ReportToTrial, SearchResult, Trial, TrialResult
+from trainbridge.tuning.tune import tune
 from trainbridge.version import __version__
 
 __all__ = [
@@ -36,14 +38,19 @@ __all__ = [
     "GradientError",
     "Listener",
     "Progress",
+    "ReportToTrial",
+    "SearchResult",
     "StepResult",
     "TensorBoard",
     "Timings",
     "TrainBridgeError",
     "Trainer",
+    "Trial",
+    "TrialResult",
     "WorkerError",
     "__version__",
     "import_mxnet",
     "list_gpus",
     "schedules",
+    "tune",
 ]

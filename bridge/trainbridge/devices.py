@@ -72,10 +72,19 @@ def resolve(names: object, find_gpus: Callable[[], VisibleGpus]) -> list[Device]
     return devices
 
 
+def available_cores() -> list[int]:
+    known = hasattr(os, "sched_getaffinity")
+    return sorted(os.sched_getaffinity(0)) if known else list(range(os.cpu_count() or 1))
+
+
+def share_of_cores(index: int, shares: int) -> list[int]:
+    cores = available_cores()
+    return cores[len(cores) * index // shares : len(cores) * (index + 1) // shares]
+
+
 def threads_per_device(devices: list[Device]) -> int:
     """Share the cores out among the CPU devices. ``OMP_NUM_THREADS`` caps their total."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    budget = cores or 1
+    budget = len(available_cores())
     cap = os.environ.get("OMP_NUM_THREADS", "")
     if cap.isdecimal():
         budget = min(budget, int(cap))
@@ -88,12 +97,9 @@ def keep_to_share_of_cores(index: int, shares: int, threads: int) -> None:
     Threads that are woken together otherwise often start on one core, and wait there for a
     millisecond before the kernel parts them.
     """
-    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-    if len(cores) >= shares * threads:
-        with suppress(OSError):  # A sandbox may forbid it.
-            os.sched_setaffinity(
-                0, cores[len(cores) * index // shares : len(cores) * (index + 1) // shares]
-            )
+    if len(available_cores()) >= shares * threads:
+        with suppress(AttributeError, OSError):  # Not every system allows it.
+            os.sched_setaffinity(0, share_of_cores(index, shares))
 
 
 def _require(gpu: Device, visible: VisibleGpus) -> None:

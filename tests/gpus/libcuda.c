@@ -6,9 +6,9 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { CARDS = 4, MIG = CARDS, NO_DEVICE = 100, INVALID_DEVICE = 101, MISMATCH = 803 };
+enum { CARDS = 4, MIG = CARDS, NOT_INITIALIZED = 3, NO_DEVICE = 100, INVALID_DEVICE = 101, MISMATCH = 803 };
 
-static int visible[CARDS + 1], count;
+static int visible[CARDS + 1], count, owner;
 
 static int plays(const char *fault) {
     const char *chosen = getenv("STAND_IN");
@@ -39,6 +39,8 @@ static int named_by(const char *entry) {
 }
 
 int cuInit(unsigned flags) {
+    if (owner) return owner == getpid() ? 0 : NOT_INITIALIZED; /* CUDA does not survive a fork. */
+    owner = getpid();
     FILE *log = getenv("STAND_IN_LOG") ? fopen(getenv("STAND_IN_LOG"), "a") : NULL;
     if (log) fprintf(log, "%d\n", getpid()), fclose(log);
     if (plays("hang")) pause();

@@ -9,14 +9,13 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
-from commands import run
+from commands import await_end, run
 from trainbridge.jvm import child, wire
 from trainbridge.jvm.endpoint import Endpoint
 from trainbridge.jvm.installation import jar_path
@@ -89,13 +88,6 @@ def paused_run(classes, folder):
         assert not list(Path(scratch).iterdir())
 
 
-def is_running(process):
-    try:
-        return "zombie" not in (process / "status").read_text()
-    except (FileNotFoundError, ProcessLookupError):
-        return False
-
-
 def test_all_is_private_and_a_killed_jvm_takes_its_child_along_and_leaves_no_file(
     classes, tmp_path
 ):
@@ -109,10 +101,7 @@ def test_all_is_private_and_a_killed_jvm_takes_its_child_along_and_leaves_no_fil
         assert sockets
         assert set(sockets) <= set((python / "net/unix").read_text().split())
         jvm.kill()
-        deadline = time.monotonic() + 30
-        while is_running(python) and time.monotonic() < deadline:
-            time.sleep(0.01)
-        assert not is_running(python)
+        await_end(python)
 
 
 def test_sigterm_to_both_processes_still_saves_the_run(classes, tmp_path):

@@ -64,11 +64,7 @@ class EarlyStopping(Listener):
         self._sign = -1 if maximize else 1
 
     def on_epoch(self, progress: Progress) -> None:
-        if self._monitor not in progress.history[-1]:
-            raise TrainBridgeError(
-                f'There is no result "{self._monitor}" to watch. Pass validation data, or name one '
-                f"of {', '.join(progress.history[-1])}."
-            )
+        require_result(progress, self._monitor)
         best, stalled = math.inf, 0
         for results in progress.history:
             value = self._sign * results.get(self._monitor, math.nan)
@@ -76,3 +72,12 @@ class EarlyStopping(Listener):
             best, stalled = (value, 0) if improved else (best, stalled + 1)
         if stalled >= self._patience:
             progress.stop()
+
+
+def require_result(progress: Progress, name: str) -> float:
+    if name not in progress.history[-1]:
+        raise TrainBridgeError(
+            f'There is no result "{name}" to watch. Pass validation data, or name one of '
+            f"{', '.join(progress.history[-1])}."
+        )
+    return progress.history[-1][name]

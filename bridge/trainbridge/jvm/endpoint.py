@@ -21,6 +21,7 @@ from trainbridge.fitting.tensorboard import EventFile
 from trainbridge.jvm.export import TRACED_ROWS, Traced
 from trainbridge.jvm.graph import Graph
 from trainbridge.jvm.python_block import PythonBlock
+from trainbridge.jvm.search import search
 from trainbridge.jvm.session import Session, UntracedError
 from trainbridge.storage import file
 from trainbridge.storage.folder import RunFolder
@@ -226,6 +227,9 @@ class Endpoint:
     def _on_release(self, request: Header, _: list[Array]) -> Header:
         self._files.pop(request["handle"]).close()
         return {}
+
+    def _on_search(self, request: Header, arrays: list[Array]) -> Header:
+        return search(request, arrays[0].tobytes())
 
     def _on_close(self, request: Header, _: list[Array]) -> Header:
         return {"arrays": self._sessions.pop(request["handle"]).finish(request["weights"])}

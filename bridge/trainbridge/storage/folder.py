@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from trainbridge.errors import CheckpointError
 from trainbridge.storage.atomic import DRAFTS
@@ -11,24 +12,27 @@ _KEPT = 3
 _NUMBERED = re.compile(r"batch-(\d+)\.safetensors")
 
 
+def lock_folder(path: Path) -> Any:
+    """Make a folder, and hold it until ``release``, or until this process dies in any way."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(path / ".lock", thread_local=False)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout as error:
+        raise CheckpointError(
+            f"{path} is in use by another live run. Stop that one, or name another folder."
+        ) from error
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be written: {error}. Name another folder.") from error
+    return lock
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        from filelock import FileLock, Timeout
-
         self._path = path
-        # The system drops this lock when its process dies, however that happens.
-        self._lock = FileLock(path / ".lock", thread_local=False)
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire(blocking=False)
-        except Timeout as error:
-            raise CheckpointError(
-                f"{path} is in use by another live run. Stop that one, or name another folder."
-            ) from error
-        except OSError as error:
-            raise CheckpointError(
-                f"{path} cannot hold checkpoints: {error}. Name another folder."
-            ) from error
+        self._lock = lock_folder(path)
         for draft in path.glob(DRAFTS):  # Left by a kill during a save.
             draft.unlink()
 

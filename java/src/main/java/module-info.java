@@ -1,6 +1,7 @@
 /** Multi-device training in DJL's vocabulary. */
 module dev.trainbridge {
     requires java.desktop;
+    requires java.management;
 
     exports dev.trainbridge;
     exports dev.trainbridge.basicdataset.cv.classification;
@@ -25,6 +26,8 @@ module dev.trainbridge {
     exports dev.trainbridge.training;
     exports dev.trainbridge.training.dataset;
     exports dev.trainbridge.training.evaluator;
+    exports dev.trainbridge.training.hyperparameter;
+    exports dev.trainbridge.training.hyperparameter.param;
     exports dev.trainbridge.training.initializer;
     exports dev.trainbridge.training.listener;
     exports dev.trainbridge.training.loss;

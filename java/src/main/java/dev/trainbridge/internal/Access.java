@@ -1,12 +1,14 @@
 package dev.trainbridge.internal;
 
 import dev.trainbridge.internal.array.Index;
+import dev.trainbridge.internal.search.Dimension;
 import dev.trainbridge.internal.training.Ledger;
 import dev.trainbridge.internal.training.Session;
 import dev.trainbridge.internal.training.UpdateRule;
 import dev.trainbridge.ndarray.index.NDIndex;
 import dev.trainbridge.training.Trainer;
 import dev.trainbridge.training.evaluator.Evaluator;
+import dev.trainbridge.training.hyperparameter.param.Hyperparameter;
 import dev.trainbridge.training.optimizer.Optimizer;
 import java.util.function.Function;
 
@@ -18,6 +20,8 @@ public final class Access {
     private static volatile Function<NDIndex, Index> indices;
 
     private static volatile Function<Trainer, Session> sessions;
+
+    private static volatile Function<Hyperparameter<?>, Dimension> dimensions;
 
     private Access() {}
 
@@ -55,5 +59,14 @@ public final class Access {
 
     public static Session sessionOf(Trainer trainer) {
         return sessions.apply(trainer);
+    }
+
+    /** Called as {@link Hyperparameter} loads. */
+    public static void toDimensions(Function<Hyperparameter<?>, Dimension> reader) {
+        dimensions = reader;
+    }
+
+    public static Dimension dimensionOf(Hyperparameter<?> hyperparameter) {
+        return dimensions.apply(hyperparameter);
     }
 }

@@ -1,0 +1,39 @@
+"""Java's ``EasyHpo`` on ``tune``. Each trial starts a JVM, which inherits the trial's lease."""
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from trainbridge.errors import TrainBridgeError
+from trainbridge.tuning.trial import Trial
+from trainbridge.tuning.tune import tune
+
+
+@dataclass(frozen=True)
+class _JavaTrial:
+    arguments: list[str]
+    subject: bytes
+
+    def __call__(self, trial: Trial) -> Any:
+        (trial.dir / "search.ser").write_bytes(self.subject)
+        (trial.dir / "trial.json").write_text(
+            json.dumps({"params": trial.params, "seed": trial.seed})
+        )
+        outcome = trial.dir / "outcome.json"
+        outcome.unlink(missing_ok=True)
+        java = [sys.executable, "-m", "trainbridge", "java", *self.arguments, str(trial.dir)]
+        status = subprocess.run(java, check=False).returncode
+        if not outcome.exists():
+            raise TrainBridgeError(f"its JVM ended with status {status}")
+        result = json.loads(outcome.read_text())
+        if "failure" in result:
+            raise TrainBridgeError(result["failure"])
+        return result["evaluations"]["validate_loss"]
+
+
+def search(request: dict[str, Any], subject: bytes) -> dict[str, Any]:
+    """Return the best trial's folder."""
+    objective = _JavaTrial(request["java"], subject)
+    return {"folder": str(tune(objective, request["space"], **request["options"]).best.dir)}

@@ -1,0 +1,1 @@
+"""Hyper-parameter search on Optuna, with each trial in a fresh interpreter."""

@@ -1,0 +1,82 @@
+"""What an objective is given, and what a search returns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from trainbridge.batch import on_host
+from trainbridge.errors import TrainBridgeError
+from trainbridge.fitting.listeners import Listener, Progress, require_result
+from trainbridge.settings import whole_number
+
+
+class Pruned(BaseException):
+    """Not an Exception, so that an objective's own handlers let it pass."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int
+    params: dict[str, Any]
+    devices: list[str]
+    dir: Path
+    seed: int
+    _should_prune: Callable[[float, int], bool] = field(repr=False)
+
+    def report(self, value: object, step: int) -> None:
+        """Tell the search how the trial is doing. If it is to be pruned, this does not return."""
+        if self._should_prune(plain_number(value), whole_number("step", step, least=0)):
+            raise Pruned
+
+
+class ReportToTrial(Listener):
+    """Reports one of each epoch's results, so that a poor trial can be pruned."""
+
+    def __init__(self, trial: Trial, monitor: str = "validate_loss") -> None:
+        self._trial = trial
+        self._monitor = monitor
+
+    def on_epoch(self, progress: Progress) -> None:
+        self._trial.report(require_result(progress, self._monitor), progress.epoch)
+
+
+@dataclass(frozen=True)
+class TrialResult:
+    """A pruned trial's value is the last that it reported, and a failed one's is NaN."""
+
+    number: int
+    params: dict[str, Any]
+    value: float
+    state: Literal["complete", "pruned", "failed"]
+    dir: Path  # Its output is in trial.log there.
+    cause: str | None  # Why it failed.
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    trials: list[TrialResult]
+    study: Any  # Optuna's.
+
+    @property
+    def best(self) -> TrialResult:
+        complete = [trial for trial in self.trials if trial.state == "complete"]
+        if not complete:
+            last = self.trials[-1]
+            raise TrainBridgeError(
+                f"No trial is complete. The last was {last.state}: {last.cause}. "
+                f"See trial.log in {last.dir}."
+            )
+        choose = max if self.study.direction.name == "MAXIMIZE" else min
+        return choose(complete, key=lambda trial: trial.value)
+
+
+def plain_number(value: Any) -> float:
+    if hasattr(value, "requires_grad"):
+        value = on_host(value.detach())
+    array = np.asarray(value.asnumpy() if hasattr(value, "asnumpy") else value)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise TrainBridgeError(f"A trial gave {value!r:.80} as its value. Give one number.")
+    return float(array.item())

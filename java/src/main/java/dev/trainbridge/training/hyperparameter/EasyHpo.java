@@ -1,0 +1,155 @@
+package dev.trainbridge.training.hyperparameter;
+
+import dev.trainbridge.MalformedModelException;
+import dev.trainbridge.Model;
+import dev.trainbridge.internal.Access;
+import dev.trainbridge.internal.array.Randomness;
+import dev.trainbridge.internal.bridge.Bridge;
+import dev.trainbridge.internal.search.TrialJvm;
+import dev.trainbridge.metric.Metrics;
+import dev.trainbridge.ndarray.types.Shape;
+import dev.trainbridge.training.EasyTrain;
+import dev.trainbridge.training.Trainer;
+import dev.trainbridge.training.TrainingConfig;
+import dev.trainbridge.training.TrainingResult;
+import dev.trainbridge.training.dataset.Dataset;
+import dev.trainbridge.training.dataset.RandomAccessDataset;
+import dev.trainbridge.training.hyperparameter.param.HpSet;
+import dev.trainbridge.training.listener.EarlyStoppingListener;
+import dev.trainbridge.translate.TranslateException;
+import dev.trainbridge.util.Pair;
+import java.io.IOException;
+import java.io.Serializable;
+import java.nio.file.Path;
+import java.util.HashMap;
+import java.util.List;
+import java.util.Map;
+import java.util.TreeMap;
+
+/**
+ * Searches for the hyperparameters with the least validation loss.
+ *
+ * <p>Each trial runs in a JVM of its own, which sees only that trial's GPUs. It gets a serialized
+ * copy of this object, so fields that are not transient must be serializable, and what a trial
+ * changes in them is not seen here.
+ */
+public abstract class EasyHpo implements Serializable {
+    private static final long serialVersionUID = 1L;
+    private static final String SAVED_NAME = "model";
+
+    public EasyHpo() {}
+
+    /** Runs the search, and returns the best trial's own model and results. */
+    public Pair<Model, TrainingResult> fit() throws IOException, TranslateException {
+        Map<String, Object> options = new HashMap<>();
+        options.put("trials", numHyperParameterTests());
+        options.put("parallel", numParallelTests());
+        options.put("gpus_per_trial", gpusPerTest());
+        options.put("storage", storage() == null ? null : storage().toAbsolutePath().toString());
+        options.put("seed", Randomness.stream().nextInt(Integer.MAX_VALUE));
+        Map<String, ?> request =
+                Map.of(
+                        "space",
+                        Access.dimensionOf(setupHyperParams()).entries(),
+                        "options",
+                        options,
+                        "java",
+                        TrialJvm.arguments(getClass(), TrialMain.class));
+        Path best =
+                Path.of(
+                        (String)
+                                Bridge.call("search", request, List.of(TrialJvm.pack(this)))
+                                        .header()
+                                        .get("folder"));
+        Model model = buildModel(valuesIn(best));
+        try {
+            model.load(best, SAVED_NAME);
+        } catch (MalformedModelException e) {
+            model.close();
+            throw new IOException("buildModel must give the same block for the same values.", e);
+        }
+        TrainingResult result = resultIn(best);
+        saveModel(model, result);
+        return new Pair<>(model, result);
+    }
+
+    protected abstract HpSet setupHyperParams();
+
+    /** Returns the data to train on for TRAIN, and to validate on for TEST. */
+    protected abstract RandomAccessDataset getDataset(Dataset.Usage usage) throws IOException;
+
+    /** Returns a config with {@code TrainingListener.Defaults}, which record the loss. */
+    protected abstract TrainingConfig setupTrainingConfig(HpSet hpVals);
+
+    protected abstract Model buildModel(HpSet hpVals);
+
+    protected abstract Shape inputShape(HpSet hpVals);
+
+    protected abstract int numEpochs(HpSet hpVals);
+
+    protected abstract int numHyperParameterTests();
+
+    /** Called with the best model. By default it does nothing. */
+    protected void saveModel(Model model, TrainingResult result) throws IOException {}
+
+    /** Returns how many trials run at once, or null for as many as there are GPUs for, else one. */
+    protected Integer numParallelTests() {
+        return null;
+    }
+
+    /** Returns each trial's whole GPUs or part of one, or null for one where there are any. */
+    protected Double gpusPerTest() {
+        return null;
+    }
+
+    /** Returns a folder with which a killed search resumes, or null for a temporary one. */
+    protected Path storage() {
+        return null;
+    }
+
+    TrainingResult runTrial(Path folder) throws IOException, TranslateException {
+        HpSet values = valuesIn(folder);
+        try (Model model = buildModel(values);
+                Trainer trainer = model.newTrainer(setupTrainingConfig(values))) {
+            trainer.setMetrics(new Metrics());
+            trainer.initialize(inputShape(values));
+            try {
+                EasyTrain.fit(
+                        trainer,
+                        numEpochs(values),
+                        getDataset(Dataset.Usage.TRAIN),
+                        getDataset(Dataset.Usage.TEST));
+            } catch (EarlyStoppingListener.EarlyStoppedException stopped) {
+                System.out.println(stopped.getMessage());
+            }
+            if (trainer.getTrainingResult().getValidateLoss() == null) {
+                throw new IllegalStateException(
+                        "No loss was recorded. Add TrainingListener.Defaults.basic() to the"
+                            + " config.");
+            }
+            model.save(folder, SAVED_NAME);
+            return trainer.getTrainingResult();
+        }
+    }
+
+    private HpSet valuesIn(Path folder) throws IOException {
+        Map<?, ?> sampled = (Map<?, ?>) TrialMain.read(folder, "trial.json").get("params");
+        return (HpSet)
+                Access.dimensionOf(setupHyperParams())
+                        .value()
+                        .apply(name -> (Number) sampled.get(name));
+    }
+
+    private static TrainingResult resultIn(Path folder) throws IOException {
+        Map<?, ?> outcome = TrialMain.read(folder, "outcome.json");
+        Map<String, Float> evaluations = new TreeMap<>();
+        ((Map<?, ?>) outcome.get("evaluations"))
+                .forEach(
+                        (name, value) ->
+                                evaluations.put((String) name, ((Number) value).floatValue()));
+        TrainingResult result = new TrainingResult();
+        result.setEpoch(((Long) outcome.get("epoch")).intValue());
+        result.setEvaluations(evaluations);
+        return result;
+    }
+}

@@ -1,0 +1,36 @@
+package dev.trainbridge.training.hyperparameter;
+
+import dev.trainbridge.internal.array.Randomness;
+import dev.trainbridge.internal.bridge.Json;
+import dev.trainbridge.training.TrainingResult;
+import dev.trainbridge.translate.TranslateException;
+import java.io.IOException;
+import java.io.ObjectInputStream;
+import java.nio.file.Files;
+import java.nio.file.Path;
+import java.util.Map;
+
+/** The program of one trial's JVM. Its argument is the trial's folder. */
+final class TrialMain {
+    private TrialMain() {}
+
+    public static void main(String[] args) throws IOException {
+        Path folder = Path.of(args[0]);
+        Map<String, ?> outcome;
+        try (ObjectInputStream in =
+                new ObjectInputStream(Files.newInputStream(folder.resolve("search.ser")))) {
+            Randomness.seed((Long) read(folder, "trial.json").get("seed"));
+            TrainingResult result = ((EasyHpo) in.readObject()).runTrial(folder);
+            outcome = Map.of("epoch", result.getEpoch(), "evaluations", result.getEvaluations());
+        } catch (IOException | ClassNotFoundException | TranslateException | RuntimeException e) {
+            e.printStackTrace();
+            outcome = Map.of("failure", e.toString());
+        }
+        Files.writeString(folder.resolve("outcome.json"), Json.write(outcome));
+        System.exit(0); // The program's own threads have nothing left to do.
+    }
+
+    static Map<?, ?> read(Path folder, String file) throws IOException {
+        return (Map<?, ?>) Json.read(Files.readString(folder.resolve(file)));
+    }
+}

@@ -1,0 +1,26 @@
+package dev.trainbridge.training.hyperparameter.param;
+
+import dev.trainbridge.internal.Access;
+import dev.trainbridge.internal.search.Dimension;
+
+/** A named setting to search over. Only the kinds in this package can be searched. */
+public abstract class Hyperparameter<T> {
+    protected String name;
+
+    static {
+        Access.toDimensions(Hyperparameter::dimension);
+    }
+
+    Hyperparameter(String name) {
+        this.name = name;
+    }
+
+    public String getName() {
+        return name;
+    }
+
+    /** Draws a value. In the set that a trial is given, it returns that trial's value. */
+    public abstract T random();
+
+    abstract Dimension dimension();
+}
