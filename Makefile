@@ -27,7 +27,7 @@ lint: $(JAR)
 	$(BIN)/lint-imports --no-cache
 
 test-python: $(JAR) build/djl
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-java: $(JAR) $(filter .tools/%,$(GRADLE))
 	$(GRADLE) --no-daemon --console=plain $(SCRATCH_REPOSITORY) check copyDjl publishToMavenLocal

@@ -1,7 +1,6 @@
 """Time trainbridge beside DDP, DJL, Gluon and a hand-written loop, in interleaved rounds."""
 
 import argparse
-import random
 import subprocess
 import sys
 import tempfile
@@ -29,9 +28,8 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> dict[str, M
             if not options.only or who in options.only
         }
         results = {who: Measurement() for who in running}
-        order = random.Random(0)
         for number in range(-WARM_UP_ROUNDS, options.rounds):
-            for who in order.sample(list(running), len(running)):
+            for who in reversed(running) if number % 2 else running:
                 time.sleep(0.05)  # For the last one's threads to stop spinning.
                 milliseconds, loss = running[who].train(steps)
                 results[who].losses.append(loss)
@@ -48,7 +46,7 @@ def main() -> None:
     parser.add_argument("--devices", default="cpu:0,cpu:1", help="such as gpu:0,gpu:1")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--only", nargs="+", metavar="CONTENDER", help="such as: ours ddp loop")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=25)
     parser.add_argument("--steps", type=int, help="in each round")
     parser.add_argument("--batch-factor", type=int, default=1, help="multiplies each batch's rows")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="needs matplotlib")

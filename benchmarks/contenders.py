@@ -57,13 +57,15 @@ def line_up(workload: str, folder: Path, devices: list[str]) -> dict[str, Conten
     classes = folder.parent
     hosted = [sys.executable, "-m", "trainbridge", "java", "-cp", str(classes / "ours")]
     width = {"OMP_NUM_THREADS": str(share)}
+    # Those that are compared stand close, since the speed of a shared machine drifts.
     contenders = {
-        "ours": Contender(python("on_torch.py", "ours", every, share)),
-        "ddp": ranks("peer", "ddp"),
-        "ddp-stock-layout": ranks("peer", "stock", STOCK_LAYOUT="1"),
-        "ours-one-share": Contender(python("on_torch.py", "ours", first, share)),
         "ours-one-device": Contender(python("on_torch.py", "ours", first, cores)),
         "loop": Contender(python("on_torch.py", "peer", first, cores)),
+        "ddp-stock-layout": ranks("peer", "stock", STOCK_LAYOUT="1"),
+        "ours-ranks": ranks("ours", "ranks"),
+        "ddp": ranks("peer", "ddp"),
+        "ours-one-share": Contender(python("on_torch.py", "ours", first, share)),
+        "ours": Contender(python("on_torch.py", "ours", every, share)),
         "ours-java": Contender([*hosted, *java("PyTorch", every)]),
         "ours-java-child": Contender(
             ["java", "-cp", f"{jar_path()}:{classes}/ours", *java("PyTorch", every)],

@@ -50,6 +50,11 @@ def wait_for(devices: str) -> None:
             torch.cuda.synchronize(name)
 
 
+def join_ranks(count: int, backend: str) -> None:
+    rank = int(os.environ["RANK"])
+    distributed.init_process_group(backend, os.environ["STORE"], rank=rank, world_size=count)
+
+
 def by_hand(model: nn.Module, workload: Workload, folder: Path, devices: str, threads: int) -> None:
     """One device's loop. With several devices, this is one of DDP's processes."""
     torch.set_num_threads(threads)
@@ -63,10 +68,7 @@ def by_hand(model: nn.Module, workload: Workload, folder: Path, devices: str, th
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     trained = model
     if len(names) > 1:
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        distributed.init_process_group(
-            backend, os.environ["STORE"], rank=rank, world_size=len(names)
-        )
+        join_ranks(len(names), "nccl" if device.type == "cuda" else "gloo")
         trained = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     kind = torch.optim.Adam if workload.adam else torch.optim.SGD
     optimizer = kind(model.parameters(), workload.rate, fused=True)
@@ -105,6 +107,9 @@ def main(role: str, name: str, folder: str, devices: str = "", threads: str = "1
             f"{folder}/weights"
         )
     else:
+        if role == "ours" and "RANK" in os.environ:
+            join_ranks(len(devices.split(",")), "gloo")
+            devices = devices.split(",")[int(os.environ["RANK"])]
         contend = partial(ours, wait=partial(wait_for, devices)) if role == "ours" else by_hand
         contend(model, WORKLOADS[name], Path(folder), devices, int(threads))
 

@@ -10,6 +10,7 @@ import numpy as np
 RATIOS = [
     ("ddp", "ours"),
     ("ddp-stock-layout", "ours"),
+    ("ours-ranks", "ddp"),
     ("ours-one-share", "ours"),
     ("ours-one-device", "loop"),
     ("ours-java", "ours"),

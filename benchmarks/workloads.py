@@ -21,17 +21,17 @@ class Workload:
     row_shape: tuple[int, ...]
     outputs: int
     rate: float
-    steps: int  # In one round, which should take about half a second.
+    steps: int  # In one round, which should take a few tenths of a second.
     adam: bool = True
     regression: bool = False
     vocabulary: int | None = None
 
 
 WORKLOADS = {
-    "wide": Workload(1024, (2048,), 2048, 1e-4, steps=2, regression=True),
-    "mlp": Workload(64, (784,), 10, 1e-3, steps=200, adam=False),
-    "cnn": Workload(128, (1, 28, 28), 10, 1e-4, steps=12),
-    "transformer": Workload(32, (32,), 10, 2e-5, steps=8, vocabulary=1000),
+    "wide": Workload(1024, (2048,), 2048, 1e-4, steps=1, regression=True),
+    "mlp": Workload(64, (784,), 10, 1e-3, steps=100, adam=False),
+    "cnn": Workload(128, (1, 28, 28), 10, 1e-4, steps=5),
+    "transformer": Workload(32, (32,), 10, 2e-5, steps=3, vocabulary=1000),
 }
 
 
@@ -90,9 +90,10 @@ def ours(
     optimizer = tb.Adam(workload.rate) if workload.adam else tb.SGD(workload.rate)
     loss = "l2" if workload.regression else "cross_entropy"
     with tb.Trainer(model, loss, optimizer, devices, threads=threads) as trainer:
+        own = [[np.array_split(a, trainer.world_size)[trainer.rank] for a in b] for b in batches]
 
         def step(index: int) -> None:
-            trainer.train_batch(*batches[index])
+            trainer.train_batch(*own[index])
             trainer.step()
 
-        play(step, lambda: trainer.evaluate(batches[:1])["loss"], wait)
+        play(step, lambda: trainer.evaluate(own[:1])["loss"], wait)

@@ -1,15 +1,20 @@
 """Running the command line as a user would. No JVM starts in pytest, whose handlers crash it."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 TRAINBRIDGE = [sys.executable, "-m", "trainbridge"]
 ENGINES = ["PyTorch", "MXNet"]
+FASHION = Path("/usr/share/datasets/fashion-mnist")
+needs_fashion = pytest.mark.skipif(not FASHION.is_dir(), reason="apt install dataset-fashion-mnist")
 # Otherwise DJL would report home, and download engines of its own.
 DJL_OFFLINE = {"DJL_OFFLINE": "true", "OPT_OUT_TRACKING": "true"}
 
@@ -22,6 +27,24 @@ def run(*words, status=0, **options):
 
 def trainbridge(*words, **options):
     return run(*TRAINBRIDGE, *words, **options)
+
+
+def run_with_ray(home, *words):
+    """Run with loopback alone, and so that Ray asks no cloud's metadata address."""
+    isolated = [
+        "unshare",
+        "--net",
+        "--map-root-user",
+        "sh",
+        "-c",
+        'ip link set lo up && exec "$@"',
+        "-",
+    ]
+    if not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode:
+        pytest.skip("Ray is started only in a network namespace of its own, and none can be made")
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    return run(*isolated, *words, env=os.environ | settings | {"HOME": str(home)})
 
 
 def compile_java(sources, classes, *class_path):

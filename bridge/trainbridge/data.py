@@ -1,6 +1,6 @@
 """Data sets."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -36,11 +36,17 @@ class ArrayDataset:
         return -(-self._rows.rows // self._batch_size)
 
     def __iter__(self) -> Iterator[tuple[Tree, Tree]]:
-        return self._batches(self._random)
+        batches = self._batches(self._random, lambda rows: slice(rows))
+        return ((batch.inputs, batch.labels) for batch in batches if batch)
 
-    def _batches(self, random: np.random.Generator) -> Iterator[tuple[Tree, Tree]]:
-        order = random.permutation(self._rows.rows) if self._shuffle else None
-        for start in range(0, self._rows.rows, self._batch_size):
-            rows = slice(start, start + self._batch_size)
-            batch = self._rows.take(rows if order is None else order[rows])
-            yield batch.inputs, batch.labels
+    def _batches(
+        self, random: np.random.Generator | None, own: Callable[[int], slice]
+    ) -> Iterator[Batch | None]:
+        """Give a rank its own part of each batch, which is None if it has no rows."""
+        count = self._rows.rows
+        order = random.permutation(count) if self._shuffle and random else None
+        for start in range(0, count, self._batch_size):
+            whole = range(count)[start : start + self._batch_size]
+            part = whole[own(len(whole))]
+            rows = slice(part.start, part.stop)
+            yield self._rows.take(rows if order is None else order[rows]) if part else None

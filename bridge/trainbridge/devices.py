@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from trainbridge.errors import DeviceError
+from trainbridge.placement import own_ordinals
 
 _NAME = re.compile(r"(cpu|gpu|cuda)(?::([0-9]+)|\(([0-9]*)\))?")
 
@@ -53,12 +54,12 @@ def parse(name: object) -> Device:
 
 
 def resolve(names: object, find_gpus: Callable[[], VisibleGpus]) -> list[Device]:
-    """Return exactly the devices named, or raise. None means every GPU, else one CPU device."""
+    """Return exactly the devices named, or raise. None means this rank's GPUs, else the CPU."""
     if names is None:
         visible = find_gpus()
         if visible.complaint:
             warnings.warn(visible.complaint, RuntimeWarning, stacklevel=3)
-        names = [f"gpu:{index}" for index in range(visible.count)] or ["cpu:0"]
+        names = [f"gpu:{index}" for index in own_ordinals(visible.count)] or ["cpu:0"]
     if isinstance(names, str):
         names = names.split(",")
     devices = [parse(name) for name in (names if isinstance(names, Iterable) else [names])]

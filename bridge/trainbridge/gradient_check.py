@@ -46,5 +46,5 @@ class GradientCheck:
             warnings.warn(
                 f"A step's gradients are all zero. If that is a surprise: {_ZERO_CAUSES}",
                 RuntimeWarning,
-                stacklevel=4,
+                stacklevel=5,
             )

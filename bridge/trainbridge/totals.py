@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,14 @@ def add_up(parts: Iterable[Totals]) -> Totals:
         for name, total in part.items():
             combined[name] = combined[name] + total if name in combined else total
     return combined
+
+
+def to_plain(totals: Totals) -> dict[str, Any]:
+    return {name: [total.sum, total.weight] for name, total in totals.items()}
+
+
+def from_plain(plain: dict[str, Any]) -> Totals:
+    return {name: Total(*pair) for name, pair in plain.items()}
 
 
 def values(totals: Totals) -> dict[str, float]:

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from trainbridge.devices import Device
 from trainbridge.errors import DeviceError, TrainBridgeError, WorkerError
+from trainbridge.world import is_known_to_all
 
 Result = TypeVar("Result")
 _OUT_OF_MEMORY = re.compile(
@@ -75,11 +76,10 @@ class Workers:
         for index, future in enumerate(futures):
             if (cause := future.error) is not None:
                 place = f"{self._devices[index]}" + (f" ({context(index)})" if context else "")
+                if is_known_to_all(cause):
+                    raise cause
                 raise _failure_on(place, cause) from cause
         return [future.result for future in futures]
-
-    def run_on_first(self, task: Callable[[], Result]) -> Result:
-        return self.run([task])[0]
 
     def includes_this_thread(self) -> bool:
         return threading.current_thread() in self._threads

@@ -1,13 +1,9 @@
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 
-from commands import final_accuracy, trainbridge
-
-FASHION = Path("/usr/share/datasets/fashion-mnist")
-needs_fashion = pytest.mark.skipif(not FASHION.is_dir(), reason="apt install dataset-fashion-mnist")
+from commands import FASHION, final_accuracy, needs_fashion, trainbridge
 
 
 @pytest.mark.parametrize("engine", ["pytorch", "mxnet"])

@@ -1,9 +1,6 @@
 """Every trial gets its GPUs, and nothing that is tied to one crosses between processes."""
 
 import json
-import os
-import shutil
-import subprocess
 import sys
 import time
 
@@ -12,7 +9,7 @@ import pytest
 import torch
 
 import trainbridge as tb
-from commands import run
+from commands import run, run_with_ray
 from trainbridge.tuning.leases import local_leases
 
 ONE = {"x": {"_type": "choice", "_value": [1]}}
@@ -130,7 +127,8 @@ def test_all_three_on_a_real_gpu(tmp_path):
 
 
 ON_RAY = """
-import json, sys, ray, trainbridge as tb
+import json, os, sys, ray, trainbridge as tb
+from trainbridge import devices
 ray.init(num_cpus=2, num_gpus=2, include_dashboard=False, object_store_memory=80 << 20)
 
 def objective(trial):
@@ -144,6 +142,14 @@ def search(gpus, *values):
     trials = tb.tune(objective, space, sampler="grid", **options).trials
     return sorted(trial.cause or str(trial.value) for trial in trials)
 
+@ray.remote(num_gpus=1)
+def default_devices(widened):
+    if widened:  # As Ray Train does, for the workers of one node.
+        os.environ["CUDA_VISIBLE_DEVICES"] = "3, 1"
+    (device,) = devices.resolve(None, lambda: devices.VisibleGpus(len(tb.list_gpus())))
+    return tb.list_gpus()[device.index].identity[5] == str(ray.get_gpu_ids()[0])
+
+assert ray.get([default_devices.remote(widened) for widened in (0, 1, 1)]) == [True] * 3
 found = [search(1, 1, 2), search(2, 1), search(0, 0, 1)]
 try:
     search(3, 1)
@@ -152,27 +158,9 @@ except tb.DeviceError as error:
 """
 
 
-def test_ray_places_trials_on_the_gpus_that_it_assigns(stand_in_driver, tmp_path):
-    isolated = [
-        "unshare",
-        "--net",
-        "--map-root-user",
-        "sh",
-        "-c",
-        'ip link set lo up && exec "$@"',
-        "-",
-    ]
-    if not shutil.which("unshare") or subprocess.run([*isolated, "true"], check=False).returncode:
-        pytest.skip("Ray is started only in a network namespace of its own, and none can be made")
-    # Without that file and these settings, Ray would ask a cloud's metadata addresses.
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    environment = os.environ | {
-        "HOME": str(tmp_path),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "CUDA_VISIBLE_DEVICES": "3,1",
-    }
-    output = run(*isolated, sys.executable, "-c", ON_RAY, tmp_path, env=environment).stdout
+def test_ray_places_trials_on_the_gpus_that_it_assigns(stand_in_driver, monkeypatch, tmp_path):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1")
+    output = run_with_ray(tmp_path, sys.executable, "-c", ON_RAY, tmp_path).stdout
     (line,) = (line for line in output.splitlines() if line.startswith("[["))
     one_each, both, none, refusal = json.loads(line)
     assert set(one_each) <= {"1.0", "3.0"}

@@ -7,7 +7,8 @@ from importlib.util import find_spec
 from typing import Any, cast
 
 from trainbridge.engines.contract import Engine
-from trainbridge.errors import TrainBridgeError
+from trainbridge.errors import TrainBridgeError, WorkerError
+from trainbridge.world import World, is_in_a_job
 
 NAMES = ("PyTorch", "MXNet")
 _CUDA_LIBRARIES = (
@@ -35,6 +36,22 @@ def by_name(name: str) -> Engine:
 
 def is_installed(name: str) -> bool:
     return find_spec(_PACKAGES[name.lower()]) is not None
+
+
+def join_world(timeout: float | None) -> World:
+    """Join the other ranks of a job, if there are any. Without a timeout, stay alone."""
+    if timeout is None or not is_in_a_job():
+        return World()
+    by_name("PyTorch")
+    try:
+        return World(
+            importlib.import_module(f"{__name__}.torch.distributed").TorchLink(timeout), timeout
+        )
+    except (RuntimeError, ValueError) as error:
+        raise WorkerError(
+            f"The ranks did not all meet in {timeout:g} s: {error} Check MASTER_ADDR and "
+            "MASTER_PORT, and that every rank makes this trainer."
+        ) from error
 
 
 def import_mxnet() -> Any:

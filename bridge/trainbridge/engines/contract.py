@@ -38,6 +38,8 @@ class Setup:
     threads: int
     precision: str
     reducer: str
+    clip_norm: float
+    ranks: int
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class OptimizerState(NamedTuple):
 
 
 class Replica(Protocol):
-    """The model on one device. Every method runs on that device's thread, and only there."""
+    """The model on one device. It runs on that device's thread, unless all the workers are idle."""
 
     def start(self) -> None:
         """Set all thread-local state, since nothing is inherited from the caller."""
@@ -99,6 +101,13 @@ class Replica(Protocol):
         """Forget the pending step, and what it did to the batch statistics."""
 
     def pending_totals(self) -> Totals: ...
+
+    def has_statistics(self) -> bool: ...
+
+    def flat_statistics(self) -> Array:
+        """Return the real-valued batch statistics, one after another, as doubles."""
+
+    def set_flat_statistics(self, flat: Array) -> None: ...
 
     def evaluate(self, shard: Batch) -> Totals: ...
 
@@ -131,17 +140,23 @@ class Group(Protocol):
     @property
     def optimizer_kind(self) -> str: ...
 
+    def reached(self) -> list[int]:
+        """Number the parameters that have a gradient in the pending step."""
+
     def statistics_differ(self) -> bool: ...
 
     # Device work, on the first device's thread.
 
     def open(self) -> None: ...
 
-    def prepare(self, batch: Batch) -> None:
+    def prepare(self, batch: Batch | None) -> None:
         """Make ``is_ready`` true. The batch settles any shapes that the model has left open."""
 
     def all_reduce(self) -> None:
         """Give every replica the sum of all the gradients."""
+
+    def sum_over_ranks(self, reached: list[int], add_up: Callable[[Any], None]) -> None:
+        """Leave these parameters' sums with the first replica. ``add_up`` takes flat buffers."""
 
     def average_statistics(self) -> None: ...
 

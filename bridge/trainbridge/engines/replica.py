@@ -64,6 +64,22 @@ class ReplicaBase(ABC):
     def pending_totals(self) -> Totals:
         return read_back(self._ops, self._scores)[0]
 
+    def has_statistics(self) -> bool:
+        return bool(self._statistics())
+
+    def flat_statistics(self) -> Array:
+        arrays = [self._ops.to_numpy(x).ravel() for x in self._statistics()]
+        return np.concatenate([np.zeros(0), *(a for a in arrays if a.dtype.kind == "f")])
+
+    def set_flat_statistics(self, flat: Array) -> None:
+        replaced = []
+        for x in self._statistics():
+            if "float" in str(x.dtype):
+                size = math.prod(x.shape)
+                x, flat = self._ops.as_real(flat[:size].reshape(x.shape).copy(), x), flat[size:]
+            replaced.append(x)
+        self._restore_statistics(replaced)
+
     def private_state(self) -> dict[str, Array]:
         state = {"random": self._random_state()}
         if self.rows_since_average and (statistics := self._statistics()):

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence, Sized
 from contextlib import ExitStack, suppress
-from dataclasses import astuple
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -12,30 +11,35 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from trainbridge import checkpoints
 from trainbridge.batch import Batch
-from trainbridge.data import ArrayDataset
 from trainbridge.errors import CheckpointError
 from trainbridge.fitting import data_random
 from trainbridge.fitting.interrupts import Interrupts
 from trainbridge.fitting.listeners import Listener, Progress
-from trainbridge.fitting.passes import Dataset, batches_of, check_dataset, run_pass
-from trainbridge.storage import file
+from trainbridge.fitting.passes import Dataset, batches_of, check_dataset, require_batches, run_pass
+from trainbridge.stepper import Stepped
+from trainbridge.storage.file import Contents
 from trainbridge.storage.folder import RunFolder
-from trainbridge.totals import Total, Totals, add_up, step_result, values
+from trainbridge.totals import Totals, add_up, from_plain, step_result, to_plain, values
+from trainbridge.world import World
 
 
 class Steps(Protocol):
     """What the loop needs of a trainer."""
 
     _shuffling: np.random.Generator
+    _world: World
 
-    def _train_and_step(self, batch: Batch, waited: float) -> tuple[Totals, bool]: ...
+    def _own_rows(self, rows: int) -> slice: ...
 
-    def _evaluate_batch(self, batch: Batch) -> Totals: ...
+    def _train_and_step(self, batch: Batch | None, waited: float) -> Stepped | None: ...
+
+    def _evaluate_batch(self, batch: Batch | None) -> Totals: ...
 
     def _save(self, path: Path, position: dict[str, Any] | None = None) -> None: ...
 
-    def _restore(self, contents: file.Contents, path: Path, weights_only: bool = False) -> None: ...
+    def _load(self, contents: Contents, weights_only: bool = False) -> None: ...
 
 
 class Run:
@@ -52,6 +56,7 @@ class Run:
         if validation is not None:
             check_dataset(validation, "validation", epochs)
         self._trainer = trainer
+        self._world = trainer._world
         self._train, self._validation = train, validation
         self._listeners = listeners
         self._progress = Progress(trainer, epochs, _length(train))
@@ -64,12 +69,12 @@ class Run:
 
     def go(self, folder: Path | None, every: int | None) -> list[dict[str, float]]:
         progress = self._progress
-        with ExitStack() as ending:
+        with self._world.announcing(), ExitStack() as ending:
             if folder is not None:
                 ending.callback(self._interrupts.release)
-                self._folder = RunFolder(folder)
+                self._folder = RunFolder(folder, self._world)
                 ending.callback(self._folder.close)
-                if latest := self._folder.latest():
+                if latest := self._folder.latest:
                     self._resume(latest)
                 self._interrupts.hold()
             for listener in self._listeners:
@@ -78,40 +83,39 @@ class Run:
             while progress.epoch < progress.epochs and (progress.batch or not progress.stopped):
                 self._train_epoch(every)
                 self._end_epoch()
+            self._world.exchange("the end of a fit")  # So that all hear of a last save that failed.
         return progress.history
 
     def _train_epoch(self, every: int | None) -> None:
         progress = self._progress
         batches = self._remaining_batches()
-        while True:
-            asked = perf_counter()
-            if (batch := self._next(batches)) is None:
-                return
-            totals, updated = self._trainer._train_and_step(batch, perf_counter() - asked)
-            self._totals = add_up([self._totals, totals]) if updated else self._totals
+        while stepped := self._step_on_next(batches):
+            self._totals = add_up([self._totals, stepped.totals if stepped.updated else {}])
             self._batches_ever += 1
             progress.batch += 1
-            progress.step = step_result(totals, batch.rows, updated)
+            progress.step = step_result(*stepped)
             progress.results = values(self._totals)
             for listener in self._listeners:
                 listener.on_training_batch(progress)
             if self._interrupts.pending or (every and self._batches_ever % every == 0):
                 self._save(self._data_random())
+        require_batches(progress.batch > 0, "training")
 
-    def _next(self, batches: Iterator[Batch]) -> Batch | None:
+    def _step_on_next(self, batches: Iterator[Batch | None]) -> Stepped | None:
+        """A rank that has run out goes on stepping, with no rows, until all have."""
         try:
-            return next(batches, None)
+            asked = perf_counter()
+            return self._trainer._train_and_step(next(batches, None), perf_counter() - asked)
         except Exception:
-            if self._interrupts.pending:  # The same signal has ended a DataLoader's workers.
+            # The same signal may have ended a DataLoader's workers, or another rank.
+            if self._interrupts.pending:
                 self._save(self._data_random())
             raise
 
-    def _remaining_batches(self) -> Iterator[Batch]:
+    def _remaining_batches(self) -> Iterator[Batch | None]:
         self._note_epoch_start()
-        train, done = self._train, self._progress.batch
-        if isinstance(train, ArrayDataset):
-            train = train._batches(self._trainer._shuffling)
-        batches = batches_of(train, "training")
+        trainer, done = self._trainer, self._progress.batch
+        batches = batches_of(self._train, "training", trainer._own_rows, trainer._shuffling)
         for _ in islice(batches, done):
             pass
         if done:
@@ -123,7 +127,7 @@ class Run:
         results = {f"train_{name}": value for name, value in values(self._totals).items()}
         if self._validation is not None:
             evaluate = partial(self._evaluate, self._data_random())
-            validated = run_pass(self._validation, "validation", evaluate)
+            validated = run_pass(self._validation, "validation", self._world, evaluate)
             results |= {f"validate_{name}": value for name, value in validated.items()}
         best = all(_loss(results) < _loss(earlier) for earlier in progress.history)
         progress.history.append(results)
@@ -133,7 +137,7 @@ class Run:
         self._note_epoch_start()
         self._save(None, best=best)
 
-    def _evaluate(self, random_before: dict[str, Any] | None, batch: Batch) -> Totals:
+    def _evaluate(self, random_before: dict[str, Any] | None, batch: Batch | None) -> Totals:
         if self._interrupts.pending:
             self._save(random_before)
         return self._trainer._evaluate_batch(batch)
@@ -156,7 +160,7 @@ class Run:
             "batches": progress.batches,
             "batches_ever": self._batches_ever,
             "stopped": progress.stopped,
-            "totals": {name: astuple(total) for name, total in self._totals.items()},
+            "totals": to_plain(self._totals),
             "epoch_start": self._epoch_start,
             "data_random": random_now,
         }
@@ -167,30 +171,22 @@ class Run:
             self._interrupts.hold()  # The user's own handler has chosen to go on.
 
     def _resume(self, path: Path) -> None:
-        contents, progress = file.read(path), self._progress
-        position = position_in(contents, path, "Python")
-        if position["batch"] and position["batches"] != progress.batches:
+        contents, progress = checkpoints.read(path, self._world), self._progress
+        position = checkpoints.position_in(contents, "Python")
+        first = self._world.rank == 0  # It alone has saved its data set's state.
+        if first and position["batch"] and position["batches"] != progress.batches:
             raise CheckpointError(
                 f"{path} stopped inside an epoch of {position['batches']} batches, but this data "
                 f"has {progress.batches}. Pass the same data and batch size, or name a new folder."
             )
-        self._trainer._restore(contents, path)
+        self._trainer._load(contents)
         progress.history, progress.batch = position["history"], position["batch"]
         progress.epoch, progress.stopped = len(progress.history), position["stopped"]
         self._batches_ever = position["batches_ever"]
-        self._totals = {name: Total(*pair) for name, pair in position["totals"].items()}
-        self._resumed_random = position["data_random"]
+        self._totals = from_plain(position["totals"])
+        self._resumed_random = position["data_random"] if first else None
         self._trainer._shuffling.bit_generator.state = position["epoch_start"]["shuffling"]
-        data_random.restore(self._train, position["epoch_start"]["data"])
-
-
-def position_in(contents: file.Contents, path: Path, loop: str) -> dict[str, Any]:
-    position: dict[str, Any] = (contents.record or {}).get("position") or {}
-    if position.get("loop") != loop:
-        raise CheckpointError(
-            f"{path} was not written by a fit in {loop}. Load it yourself, and name a new folder."
-        )
-    return position
+        data_random.restore(self._train, position["epoch_start"]["data"] if first else None)
 
 
 def _loss(results: dict[str, float]) -> float:

@@ -1,17 +1,30 @@
 """One pass over a user's data set."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
+
 from trainbridge.batch import Batch
+from trainbridge.data import ArrayDataset
 from trainbridge.errors import DataError
 from trainbridge.totals import Totals, add_up, values
+from trainbridge.world import World
 
 Dataset = Iterable[Any]
 
 
-def batches_of(dataset: Dataset, role: str) -> Iterator[Batch]:
-    empty = True
+def batches_of(
+    dataset: Dataset,
+    role: str,
+    own: Callable[[int], slice],
+    random: np.random.Generator | None = None,
+) -> Iterator[Batch | None]:
+    """Our data sets are shared out among the ranks. Any other is taken for this rank's own."""
+    if isinstance(dataset, ArrayDataset):
+        yield from dataset._batches(random, own)
+        return
     for item in dataset:
         if not isinstance(item, Sequence) or len(item) != 2:
             found = f"{len(item)} items" if isinstance(item, Sequence) else type(item).__name__
@@ -19,16 +32,26 @@ def batches_of(dataset: Dataset, role: str) -> Iterator[Batch]:
                 f"The {role} data gave {found} where an (x, y) pair was expected. Pass an "
                 "ArrayDataset, a DataLoader or a list of pairs; several inputs go in x as a tuple."
             )
-        empty = False
         yield Batch.of(*item)
-    if empty:
+
+
+def run_pass(
+    dataset: Dataset, role: str, world: World, evaluate: Callable[[Batch | None], Totals]
+) -> dict[str, float]:
+    """Return the loss and the metrics over all the batches of all the ranks."""
+    totals: Totals = {}
+    with world.announcing():
+        check_dataset(dataset, role, passes=1)
+        batches = batches_of(dataset, role, partial(world.own_rows, least_rows=1))
+        while more := evaluate(next(batches, None)):
+            totals = add_up([totals, more])
+    require_batches(bool(totals), role)
+    return values(totals)
+
+
+def require_batches(any_came: bool, role: str) -> None:
+    if not any_came:
         raise DataError(f"The {role} data gave no batch. Pass data with at least one row.")
-
-
-def run_pass(dataset: Dataset, role: str, action: Callable[[Batch], Totals]) -> dict[str, float]:
-    """Apply ``action`` to each batch, and return the loss and the metrics over all of them."""
-    check_dataset(dataset, role, passes=1)
-    return values(add_up(map(action, batches_of(dataset, role))))
 
 
 def check_dataset(dataset: object, role: str, passes: int) -> None:

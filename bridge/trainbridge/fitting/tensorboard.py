@@ -53,7 +53,8 @@ class TensorBoard(Listener):
         self._every = whole_number("every", every, least=1)
 
     def on_training_begin(self, progress: Progress) -> None:
-        self._file = EventFile(self._folder, progress.trainer.steps)
+        first = progress.trainer.rank == 0
+        self._file = EventFile(self._folder, progress.trainer.steps) if first else None
 
     def on_training_batch(self, progress: Progress) -> None:
         step = progress.step
@@ -62,12 +63,15 @@ class TensorBoard(Listener):
 
     def on_epoch(self, progress: Progress) -> None:
         self._add(progress, "epoch", progress.history[-1])
-        self._file.flush()
+        if self._file:
+            self._file.flush()
 
     def on_training_end(self, progress: Progress) -> None:
-        self._file.close()
+        if self._file:
+            self._file.close()
 
     def _add(self, progress: Progress, group: str, results: Mapping[str, float]) -> None:
-        self._file.add(
-            progress.trainer.steps, {f"{group}/{name}": v for name, v in results.items()}
-        )
+        if self._file:
+            self._file.add(
+                progress.trainer.steps, {f"{group}/{name}": v for name, v in results.items()}
+            )

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from trainbridge import devices, engines
+from trainbridge import checkpoints, devices, engines
 from trainbridge.errors import TrainBridgeError
 from trainbridge.fitting.tensorboard import EventFile
 from trainbridge.jvm.export import TRACED_ROWS, Traced
@@ -23,10 +23,12 @@ from trainbridge.jvm.graph import Graph
 from trainbridge.jvm.python_block import PythonBlock
 from trainbridge.jvm.search import search
 from trainbridge.jvm.session import Session, UntracedError
-from trainbridge.storage import file
+from trainbridge.placement import own_ordinals
+from trainbridge.settings import positive
 from trainbridge.storage.folder import RunFolder
 from trainbridge.trees import Array
 from trainbridge.version import __version__
+from trainbridge.world import is_known_to_all
 
 Header = dict[str, Any]
 Result = TypeVar("Result")
@@ -43,7 +45,7 @@ class Endpoint:
     def __init__(self) -> None:
         self._sessions: dict[int, Session] = {}
         self._blocks: dict[int, PythonBlock] = {}
-        self._files: dict[int, Any] = {}  # Folders of runs, and files of events.
+        self._opened: dict[int, Any] = {}  # Worlds, folders of runs, and files of events.
         self._handles = itertools.count(1)
         warnings.showwarning = _keep_warning
         # A Java thread loses its Python thread state between calls, so engines never run on one.
@@ -75,7 +77,7 @@ class Endpoint:
         return "ok", _with_warnings(reply), results
 
     def has_open_runs(self) -> bool:
-        return any(isinstance(opened, RunFolder) for opened in list(self._files.values()))
+        return any(isinstance(opened, RunFolder) for opened in list(self._opened.values()))
 
     def close(self) -> None:
         for session in list(self._sessions.values()):
@@ -98,7 +100,11 @@ class Endpoint:
 
     def _on_gpus(self, request: Header, _: list[Array]) -> Header:
         visible = self._off_java(lambda: engines.by_name(request["engine"]).visible_gpus())
-        return {"count": visible.count, "complaint": visible.complaint}
+        return {
+            "count": visible.count,
+            "own": own_ordinals(visible.count),
+            "complaint": visible.complaint,
+        }
 
     def _on_devices(self, request: Header, _: list[Array]) -> Header:
         engine = engines.by_name(request["engine"])
@@ -117,9 +123,24 @@ class Endpoint:
 
         return {"arrays": self._off_java(compute)}
 
+    def _on_join(self, request: Header, _: list[Array]) -> Header:
+        handle, seconds = next(self._handles), request["timeout"]
+        timeout = None if seconds is None else positive("The rank timeout", seconds)
+        world = self._opened[handle] = self._off_java(lambda: engines.join_world(timeout))
+        return {"handle": handle, "rank": world.rank, "size": world.size}
+
+    def _on_from_first(self, request: Header, _: list[Array]) -> Header:
+        return {"value": self._opened[request["handle"]].exchange("a pass", request["value"])[0]}
+
+    def _on_announce(self, request: Header, _: list[Array]) -> Header:
+        self._sessions[request["handle"]].announce(request["message"])
+        return {}
+
     def _on_open(self, request: Header, weights: list[Array]) -> Header:
         handle = next(self._handles)
-        self._sessions[handle] = self._off_java(lambda: Session(request, weights))
+        self._sessions[handle] = self._off_java(
+            lambda: Session(request, weights, self._opened[request["world"]])
+        )
         return {"handle": handle}
 
     def _on_graph(self, request: Header, constants: list[Array]) -> Header:
@@ -133,7 +154,9 @@ class Endpoint:
         return {}
 
     def _on_step(self, request: Header, _: list[Array]) -> Header:
-        return self._sessions[request["handle"]].step_at(request["rate"], request["timed"])
+        return self._sessions[request["handle"]].step_at(
+            request["rate"], request["timed"], request["if_any"]
+        )
 
     def _on_pending(self, request: Header, _: list[Array]) -> Header:
         return {"totals": self._sessions[request["handle"]].pending()}
@@ -180,13 +203,15 @@ class Endpoint:
         place = request["place"]
         save = partial(self._sessions[request["handle"]].save_with, position=request["position"])
         if "folder" in place:
-            self._files[place["folder"]].add(place["batches"], save, best=place["best"])
+            self._opened[place["folder"]].add(place["batches"], save, best=place["best"])
         else:
             save(Path(place["path"]))
         return {}
 
     def _on_saved_inputs(self, request: Header, _: list[Array]) -> Header:
-        record = file.read(Path(request["path"])).record or {}
+        record = (
+            checkpoints.read(Path(request["path"]), self._opened[request["handle"]]).record or {}
+        )
         return {"inputs": (record.get("position") or {}).get("inputs")}
 
     def _on_restore(self, request: Header, _: list[Array]) -> Header:
@@ -211,21 +236,21 @@ class Endpoint:
 
     def _on_open_folder(self, request: Header, _: list[Array]) -> Header:
         handle = next(self._handles)
-        self._files[handle] = RunFolder(Path(request["path"]))
-        latest = self._files[handle].latest()
+        self._opened[handle] = RunFolder(Path(request["path"]), self._opened[request["handle"]])
+        latest = self._opened[handle].latest
         return {"handle": handle, "latest": latest and str(latest)}
 
     def _on_open_events(self, request: Header, _: list[Array]) -> Header:
         handle = next(self._handles)
-        self._files[handle] = EventFile(request["path"], request["steps"])
+        self._opened[handle] = EventFile(request["path"], request["steps"])
         return {"handle": handle}
 
     def _on_add_event(self, request: Header, _: list[Array]) -> Header:
-        self._files[request["handle"]].add(request["step"], request["scalars"])
+        self._opened[request["handle"]].add(request["step"], request["scalars"])
         return {}
 
     def _on_release(self, request: Header, _: list[Array]) -> Header:
-        self._files.pop(request["handle"]).close()
+        self._opened.pop(request["handle"]).close()
         return {}
 
     def _on_search(self, request: Header, arrays: list[Array]) -> Header:
@@ -243,6 +268,7 @@ def error_reply(error: BaseException) -> tuple[str, str, list[Array]]:
     failure = {
         "kind": type(error).__name__,
         "message": str(error) if ours else f"{type(error).__name__}: {error}",
+        "known_to_all": is_known_to_all(error),
         "traceback": "".join(traceback.format_exception(error)),
     }
     return "error", _with_warnings(failure), []

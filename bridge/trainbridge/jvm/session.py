@@ -3,26 +3,26 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trainbridge import engines, optimizers
+from trainbridge import checkpoints, engines, optimizers
 from trainbridge.batch import Batch, shard_sizes
 from trainbridge.engines.contract import WeightSpec, weight_name
 from trainbridge.engines.operations import Tensor
-from trainbridge.fitting.loop import position_in
+from trainbridge.errors import WorkerError
 from trainbridge.jvm.export import TRACED_ROWS, Traced, export
 from trainbridge.jvm.graph import Graph
 from trainbridge.jvm.python_block import PythonBlock
-from trainbridge.storage import file
 from trainbridge.storage.atomic import replacing
-from trainbridge.timings import Timings
 from trainbridge.totals import Totals
 from trainbridge.trainer import Trainer
 from trainbridge.trees import Array
+from trainbridge.world import World
 
 _MOST_GRAPHS = 128
 
@@ -40,7 +40,8 @@ class Session(Trainer):
     Callers hold ``turn``.
     """
 
-    def __init__(self, request: dict[str, Any], weights: Sequence[Array]) -> None:
+    def __init__(self, request: dict[str, Any], weights: Sequence[Array], world: World) -> None:
+        self._world = world
         self._engine = engines.by_name(request["engine"])
         statistics = request["statistics"]
         self._shapes = {
@@ -82,21 +83,28 @@ class Session(Trainer):
     def train_arrays(self, request: dict[str, Any], arrays: Sequence[Array]) -> None:
         batch = self._ready_batch("train", request, arrays, self._group.least_training_rows)
         if request["trainable"] != self._trainable:
-            self._workers.run_on_first(partial(self._model.set_trainable, request["trainable"]))
+            self._stepper.on_first(partial(self._model.set_trainable, request["trainable"]))
             self._trainable = request["trainable"]
-        self._train_batch(batch)
+        self._stepper.train_batch(batch)
 
-    def step_at(self, rate: float, timed: bool) -> dict[str, Any]:
+    def step_at(self, rate: float, timed: bool, if_any: bool) -> dict[str, Any]:
         self._rate = rate
-        reply = {"totals": self._listed(self._step()[0]), **self._counts()}
-        spent, self._timings = self._timings, Timings([0.0] * len(self._devices))
+        stepped = self._stepper.step_if_any() if if_any else self._stepper.step()
+        reply = {"totals": self._listed(stepped.totals if stepped else {}), **self._counts()}
+        spent = self.timings(reset=True)
         return reply | {"seconds": [spent.reduce, spent.update, *spent.compute]} if timed else reply
 
     def pending(self) -> list[Any]:
-        return self._listed(self._pending_totals())
+        return self._listed(self._stepper.pending_totals())
 
     def validate_arrays(self, request: dict[str, Any], arrays: Sequence[Array]) -> list[Any]:
-        return self._listed(self._evaluate_batch(self._ready_batch("validate", request, arrays, 1)))
+        batch = self._ready_batch("validate", request, arrays, 1) if arrays else None
+        return self._listed(self._stepper.evaluate(batch))
+
+    def announce(self, message: str) -> None:
+        """Pass on to the other ranks a failure that happened in Java."""
+        with suppress(WorkerError), self._stepper.failing_together():
+            raise WorkerError(message)
 
     def predict_arrays(self, request: dict[str, Any], arrays: Sequence[Array]) -> list[Array]:
         batch = self._ready_batch("predict", request, arrays, 1)
@@ -104,7 +112,7 @@ class Session(Trainer):
         by_rows = all(node.shape[:1] == [rows] for rows in graphs for node in graphs[rows].outputs)
         if not by_rows:  # Outputs that cannot be joined come whole from one device.
             batch = self._ready_batch("predict", request, arrays, batch.rows)
-        outputs = self._predict(batch, least_rows=1 if by_rows else batch.rows)
+        outputs = self._stepper.predict(batch, least_rows=1 if by_rows else batch.rows)
         nodes = next(iter(self._graphs_by_rows.values())).outputs
         return [
             np.asarray(output, node.dtype).reshape(output.shape if by_rows else node.shape)
@@ -116,27 +124,28 @@ class Session(Trainer):
         return [state[name].reshape(shape) for name, shape in self._shapes.items()]
 
     def assign(self, weights: Sequence[Array]) -> None:
-        self._workers.run_on_first(partial(self._model.assign, weights))
+        self._stepper.on_first(partial(self._model.assign, weights))
 
     def save_with(self, path: Path, position: dict[str, Any]) -> None:
         self._save(path, position)
 
     def restore_from(self, path: Path, weights_only: bool, resuming: bool) -> dict[str, Any]:
-        contents = file.read(path)
-        position = position_in(contents, path, "Java") if resuming else {}
-        self._restore(contents, path, weights_only)
+        contents = checkpoints.read(path, self._world)
+        position = checkpoints.position_in(contents, "Java") if resuming else {}
+        self._load(contents, weights_only)
         return {"position": position, **self._counts()}
 
     def export_traced(self, path: Path, example: Sequence[Array], names: Sequence[str]) -> None:
         traces, self.export_traces = self.export_traces, []
         rows = Batch.of(tuple(example)).take(np.zeros(TRACED_ROWS[0], np.int64)).inputs
-        with replacing(path) as draft:
-            export(traces, self.weights(), rows, names, draft)
+        if self.rank == 0:
+            with replacing(path) as draft:
+                export(traces, self.weights(), rows, names, draft)
 
     def finish(self, with_weights: bool) -> list[Array]:
         """Close, and return the last weights if Java lacks them."""
         try:
-            self._drop_pending_step()
+            self._stepper.drop_pending_step()
             return self.weights() if with_weights else []
         finally:
             self.close()
@@ -145,7 +154,10 @@ class Session(Trainer):
             self._graphs.clear()
 
     def _counts(self) -> dict[str, int]:
-        return {"steps": self._steps, "skipped_steps": self._skipped_steps}
+        return {"steps": self.steps, "skipped_steps": self.skipped_steps}
+
+    def _join(self, timeout: float | None) -> World:
+        return self._world  # Java has joined already: it needs its rank before it has weights.
 
     def _specs(self) -> dict[str, WeightSpec]:
         """Java's names and shapes are stored, since they are the same on both engines."""

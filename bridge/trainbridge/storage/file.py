@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from trainbridge.errors import CheckpointError
-from trainbridge.storage.atomic import replacing
 from trainbridge.trees import Array
 
 FORMAT = 1
@@ -26,58 +25,63 @@ _TYPES = {
 class Contents:
     arrays: dict[str, Array]
     record: dict[str, Any] | None  # None for a plain file of weights.
+    origin: str  # For messages.
 
 
-def write(path: Path, arrays: dict[str, Array], record: dict[str, Any]) -> None:
+def encode(arrays: dict[str, Array], record: dict[str, Any]) -> bytes:
     from safetensors.numpy import save
 
     dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     text = json.dumps(record)
     notes = {"format": str(FORMAT), "record": text, "sha256": _checksum(dense, text)}
-    with replacing(path) as draft:
-        draft.write_bytes(save(dense, {OURS + key: note for key, note in notes.items()}))
+    return save(dense, {OURS + key: note for key, note in notes.items()})
 
 
-def read(path: Path) -> Contents:
-    from safetensors import SafetensorError, deserialize
-
+def bytes_of(path: Path) -> bytes:
     try:
-        data = path.read_bytes()
-        arrays = {name: _as_array(path, name, tensor) for name, tensor in deserialize(data)}  # type: ignore[no-untyped-call]
+        return path.read_bytes()
     except OSError as error:
         raise CheckpointError(
             f"{path} cannot be read: {error.strerror}. Check the path."
         ) from error
+
+
+def decode(data: bytes, origin: str) -> Contents:
+    from safetensors import SafetensorError, deserialize
+
+    try:
+        tensors = deserialize(data)  # type: ignore[no-untyped-call]
     except SafetensorError as error:
         raise CheckpointError(
-            f"{path} is cut off, damaged or not a safetensors file ({error}). Restore it, or use "
+            f"{origin} is cut off, damaged or not a safetensors file ({error}). Restore it, or use "
             "an earlier one. Pickles, such as those of torch.save, are never read."
         ) from error
+    arrays = {name: _as_array(origin, name, tensor) for name, tensor in tensors}
     header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
     notes = header.get("__metadata__") or {}
     if not any(name.startswith(OURS) for name in (*notes, *arrays)):
-        return Contents(arrays, None)
+        return Contents(arrays, None, origin)
     version, text = notes.get(OURS + "format", ""), notes.get(OURS + "record", "")
     if version.isdecimal() and int(version) > FORMAT:
         raise CheckpointError(
-            f"{path} is of format {version}, which is newer than this trainbridge's {FORMAT}. "
+            f"{origin} is of format {version}, which is newer than this trainbridge's {FORMAT}. "
             "Upgrade trainbridge."
         )
     if version != str(FORMAT) or notes.get(OURS + "sha256") != _checksum(arrays, text):
         raise CheckpointError(
-            f"{path} has been altered: its checksum is wrong. Restore it, or use an earlier one."
+            f"{origin} has been altered: its checksum is wrong. Restore it, or use an earlier one."
         )
-    return Contents(arrays, json.loads(text))
+    return Contents(arrays, json.loads(text), origin)
 
 
-def _as_array(path: Path, name: str, tensor: dict[str, Any]) -> Array:
+def _as_array(origin: str, name: str, tensor: dict[str, Any]) -> Array:
     values: Array
     if tensor["dtype"] == "BF16":  # The upper half of a float32. NumPy has no such type.
         values = (np.frombuffer(tensor["data"], "<u2").astype("<u4") << 16).view("<f4")
     elif tensor["dtype"] in _TYPES:
         values = np.frombuffer(tensor["data"], _TYPES[tensor["dtype"]])
     else:
-        raise CheckpointError(f"{path} holds {name} as {tensor['dtype']}. Convert it to F32.")
+        raise CheckpointError(f"{origin} holds {name} as {tensor['dtype']}. Convert it to F32.")
     return values.reshape(tensor["shape"])
 
 

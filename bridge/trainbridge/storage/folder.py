@@ -7,6 +7,7 @@ from typing import Any
 
 from trainbridge.errors import CheckpointError
 from trainbridge.storage.atomic import DRAFTS
+from trainbridge.world import World
 
 _KEPT = 3
 _NUMBERED = re.compile(r"batch-(\d+)\.safetensors")
@@ -30,16 +31,17 @@ def lock_folder(path: Path) -> Any:
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._lock = lock_folder(path)
-        for draft in path.glob(DRAFTS):  # Left by a kill during a save.
-            draft.unlink()
+    """Only rank 0 touches it, so the other machines need not see it."""
 
-    def latest(self) -> Path | None:
-        return next(reversed(self._numbered()), None)
+    def __init__(self, path: Path, world: World) -> None:
+        self._path = path
+        self._lock: Any = None
+        latest = world.from_first("a run's folder", self._open)
+        self.latest = None if latest is None else path / latest
 
     def add(self, batches: int, save: Callable[[Path], None], *, best: bool) -> None:
+        if self._lock is None:
+            return
         # The best goes first: after a kill between the two, the run comes to this point again.
         if best:
             save(self._path / "best.safetensors")
@@ -48,7 +50,14 @@ class RunFolder:
             old.unlink()
 
     def close(self) -> None:
-        self._lock.release()
+        if self._lock is not None:
+            self._lock.release()
+
+    def _open(self) -> str | None:
+        self._lock = lock_folder(self._path)
+        for draft in self._path.glob(DRAFTS):  # Left by a kill during a save.
+            draft.unlink()
+        return next((file.name for file in reversed(self._numbered())), None)
 
     def _numbered(self) -> list[Path]:
         matches = (_NUMBERED.fullmatch(file.name) for file in self._path.iterdir())

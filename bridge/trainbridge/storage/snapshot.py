@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -39,7 +38,7 @@ def capture(group: Group, specs: Specs) -> tuple[dict[str, Array], dict[str, Any
     return arrays, {"optimizer": optimizer.kind, "optimizer_settings": optimizer.settings}
 
 
-def matched_weights(contents: Contents, specs: Specs, path: Path) -> dict[str, Array]:
+def matched_weights(contents: Contents, specs: Specs) -> dict[str, Array]:
     """Return the weights by the group's keys, or say every way in which they do not fit."""
     stored = _without_wrapper(
         {n: a for n, a in contents.arrays.items() if not n.startswith(OURS)}, specs
@@ -55,7 +54,9 @@ def matched_weights(contents: Contents, specs: Specs, path: Path) -> dict[str, A
             untied.append(name)
         weights[spec.key] = array
     # A checkpoint from before the first batch lacks the weights that had no shape yet.
-    required = [n for n, spec in specs.items() if not (contents.record and spec.is_deferred)]
+    required = [
+        n for n, spec in specs.items() if not (contents.record is not None and spec.is_deferred)
+    ]
     faults = {
         "it lacks": [name for name in required if specs[name].key not in weights],
         "the model has no": [name for name in stored if name not in specs],
@@ -65,23 +66,24 @@ def matched_weights(contents: Contents, specs: Specs, path: Path) -> dict[str, A
     if any(faults.values()):
         listed = "; ".join(f"{fault} {_some(names)}" for fault, names in faults.items() if names)
         raise CheckpointError(
-            f"{path} does not fit this model: {listed}. Build the model that it was saved from."
+            f"{contents.origin} does not fit this model: {listed}. "
+            "Build the model that it was saved from."
         )
     return weights
 
 
 def restorer(
-    group: Group, contents: Contents, specs: Specs, path: Path, weights_only: bool
+    group: Group, contents: Contents, specs: Specs, weights_only: bool, with_streams: bool
 ) -> Callable[[], None]:
     """Check that all of it fits, and only then return what loads it."""
-    weights = matched_weights(contents, specs, path)
+    weights = matched_weights(contents, specs)
     if weights_only or contents.record is None:
         return partial(group.assign, weights)
     kind = contents.record["optimizer"]
     if kind != group.optimizer_kind:
         raise CheckpointError(
-            f"{path} holds the state of {kind}, but this trainer has {group.optimizer_kind}. Use "
-            "that optimizer, or load the weights only."
+            f"{contents.origin} holds the state of {kind}, but this trainer has "
+            f"{group.optimizer_kind}. Use that optimizer, or load the weights only."
         )
     state = OptimizerState(kind, {}, contents.record["optimizer_settings"])
     for arrays in _numbered(contents, "optimizer"):
@@ -92,7 +94,7 @@ def restorer(
     def load() -> None:
         group.load_optimizer_state(state)
         group.assign(weights)
-        group.restore_replicas(_numbered(contents, "replica"), salt=steps)
+        group.restore_replicas(_numbered(contents, "replica") if with_streams else [], salt=steps)
 
     return load
 

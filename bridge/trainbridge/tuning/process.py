@@ -47,6 +47,7 @@ class TrialProcess:
             "CUDA_VISIBLE_DEVICES": ",".join(lease.gpus),
             "OMP_NUM_THREADS": str(lease.threads),
             "PYTHONUNBUFFERED": "1",
+            "WORLD_SIZE": "1",  # A trial is no rank of a job that its parent may be in.
         }
         self._connection, theirs = socket.socketpair()
         with theirs, self._log.open("ab") as log:

@@ -1,5 +1,7 @@
 """All the MXNet replicas of one block."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import mxnet as mx
@@ -56,11 +58,11 @@ class MxnetGroup:
             p.grad_req != "add" and _contexts_of(p) == self._contexts for p in self._parameters
         )
 
-    def prepare(self, batch: Batch) -> None:
+    def prepare(self, batch: Batch | None) -> None:
         self._spread()
         if self._shares:
             return
-        if any(parameter._deferred_init for parameter in self._parameters):
+        if batch and any(parameter._deferred_init for parameter in self._parameters):
             # One pass on one thread, so that the weights come from that thread's seed.
             with enqueueing:
                 prediction = self.replicas[0].forward(batch.take(slice(2)))
@@ -88,6 +90,26 @@ class MxnetGroup:
 
     def all_reduce(self) -> None:
         """Never asked for: each share does its own summing."""
+
+    def reached(self) -> list[int]:
+        return sorted({index for replica in self.replicas for index in replica.gradients})
+
+    def sum_over_ranks(self, reached: list[int], add_up: Callable[[Any], None]) -> None:
+        weights = [self._parameters[index] for index in reached]
+        ends = np.cumsum([math.prod(weight.shape) for weight in weights], dtype=int)
+        flat = np.zeros(ends.max(initial=0), np.result_type("f4", *{w.dtype for w in weights}))
+        parts = dict(zip(reached, np.split(flat, ends), strict=False))
+        for replica in self.replicas:
+            for index, gradient in replica.gradients.items():
+                parts[index] += gradient.asnumpy().ravel()
+            replica.gradients = {}
+        add_up(flat)
+        first = self.replicas[0]
+        with enqueueing:
+            for (index, part), weight in zip(parts.items(), weights, strict=True):
+                first.gradients[index] = on_context(
+                    part.reshape(weight.shape), first.context, weight.dtype
+                )
 
     def statistics_differ(self) -> bool:
         return bool(self.replicas[0].rows_since_average and statistics_of(self._parameters))

@@ -178,7 +178,8 @@ class MxnetReplica(ReplicaBase):
     def _restore_statistics(self, statistics: list[Tensor]) -> None:
         with enqueueing:
             for array, saved in zip(self._statistics(), statistics, strict=False):
-                saved.copyto(array)
+                if saved is not array:
+                    saved.copyto(array)
 
 
 def statistics_of(parameters: Sequence[Any]) -> list[Any]:

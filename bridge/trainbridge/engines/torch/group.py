@@ -1,6 +1,8 @@
 """All the PyTorch replicas of one model."""
 
+from collections.abc import Callable
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +21,7 @@ from trainbridge.engines.torch.copies import (
     statistics_of,
     weight_for,
 )
+from trainbridge.engines.torch.flat import FlatGradients
 from trainbridge.engines.torch.inputs import input_placer
 from trainbridge.engines.torch.replica import TorchReplica
 from trainbridge.engines.torch.share import Duty, TorchShare
@@ -60,9 +63,9 @@ class TorchGroup:
     def is_ready(self) -> bool:
         return self._watch is not None and self._watch.unchanged()
 
-    def prepare(self, batch: Batch) -> None:
+    def prepare(self, batch: Batch | None) -> None:
         if self._watch is None:
-            if has_lazy_layers(self._model):
+            if batch and has_lazy_layers(self._model):
                 self._materialize(batch)
             self._build()
             return
@@ -77,7 +80,18 @@ class TorchGroup:
             parameter.grad = None
 
     def all_reduce(self) -> None:
-        self._flat.sum_everywhere()
+        self._flat.sum(self.reached(), [], nccl.all_reduce)
+
+    def reached(self) -> list[int]:
+        return [
+            index
+            for index, original in enumerate(self._originals)
+            if original.grad is not None
+            or any(r.gradients[index] is not None for r in self.replicas)
+        ]
+
+    def sum_over_ranks(self, reached: list[int], add_up: Callable[[Any], None]) -> None:
+        self._flat.sum(reached, self.replicas[1:], lambda buffers: add_up(buffers[0]))
 
     def statistics_differ(self) -> bool:
         return bool(self.replicas[0].statistics and self.replicas[0].rows_since_average)
@@ -193,7 +207,9 @@ class TorchGroup:
         ]
         for replica, share in zip(self.replicas, self._shares, strict=True):
             replica.share = share
-        self._flat = nccl.FlatGradients(self.replicas, self._originals)
+        self._flat = FlatGradients(
+            self.replicas if self.reduces_together else self.replicas[:1], self._originals
+        )
         self._hand_out_moments()
         self._watch = watch
 
@@ -213,7 +229,8 @@ class TorchGroup:
         plan = plan_shares(
             [parameter.shape for parameter in self._originals],
             owners,
-            can_cut=lambda index: self._originals[index].is_contiguous(),
+            # Ranks may have unequal devices, and the end of a piece rounds in its own way.
+            can_cut=lambda index: self._setup.ranks == 1 and self._originals[index].is_contiguous(),
         )
         if self.reduces_together and ours:  # Each has every sum, and makes the whole update itself.
             return [Duty(plan[0], [r], [], measured=r is self.replicas[0]) for r in self.replicas]
@@ -232,7 +249,7 @@ class TorchGroup:
         return replica is first or (both_on_host and self._setup.reducer == "auto")
 
     def _chooses_nccl(self) -> bool:
-        if self._setup.reducer == "copy":
+        if self._setup.reducer == "copy" or self._setup.ranks > 1:
             return False
         obstacle = nccl.obstacle([replica.device for replica in self.replicas])
         if obstacle and self._setup.reducer == "nccl":

@@ -62,7 +62,8 @@ public interface Model extends AutoCloseable {
 
     /**
      * Writes the weights and the properties to NAME-EPOCH.params in a folder, for DJL or for {@link
-     * #load}. The epoch is the property "Epoch", else one more than the folder's highest.
+     * #load}. The epoch is the property "Epoch", else one more than the folder's highest. In a job,
+     * only rank 0 writes.
      *
      * @param newModelName the name, or null for the model's own
      */

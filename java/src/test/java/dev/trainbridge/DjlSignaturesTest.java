@@ -3,21 +3,10 @@ package dev.trainbridge;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
-import java.lang.reflect.Field;
-import java.lang.reflect.Member;
-import java.lang.reflect.Method;
-import java.lang.reflect.Modifier;
-import java.nio.file.FileSystem;
-import java.nio.file.FileSystems;
-import java.nio.file.Files;
-import java.nio.file.Path;
-import java.util.ArrayList;
 import java.util.List;
-import java.util.Objects;
 import java.util.Set;
 import java.util.TreeSet;
 import java.util.stream.Collectors;
-import java.util.stream.Stream;
 import org.junit.jupiter.api.Test;
 
 /** Every public member of ours has DJL's signature, or is one of a few additions. */
@@ -39,6 +28,9 @@ class DjlSignaturesTest {
                     "EasyHpo.gpusPerTest(): Double",
                     "EasyHpo.numParallelTests(): Integer",
                     "EasyHpo.storage(): Path",
+                    "DefaultTrainingConfig.optRankTimeout(Duration): DefaultTrainingConfig",
+                    "Trainer.getRank(): int",
+                    "Trainer.getWorldSize(): int",
                     "Trainer.getSkippedSteps(): int",
                     "TensorBoardListener",
                     "CheckpointException",
@@ -63,7 +55,7 @@ class DjlSignaturesTest {
     @Test
     void whatIsPublicIsDjlsOrAListedAddition() throws Exception {
         Set<String> found = new TreeSet<>();
-        List<Class<?>> classes = publicClasses();
+        List<Class<?>> classes = PublicApiTest.publicClasses();
         assertTrue(classes.size() > 100);
         for (Class<?> ours : classes) {
             String name = ours.getName().substring(ours.getPackageName().length() + 1);
@@ -73,8 +65,10 @@ class DjlSignaturesTest {
                 continue;
             }
             Set<String> signatures =
-                    members(theirs).map(DjlSignaturesTest::signature).collect(Collectors.toSet());
-            members(ours)
+                    PublicApiTest.members(theirs)
+                            .map(PublicApiTest::signature)
+                            .collect(Collectors.toSet());
+            PublicApiTest.members(ours)
                     .filter(
                             member ->
                                     member.getDeclaringClass() == ours
@@ -82,8 +76,8 @@ class DjlSignaturesTest {
                                                     && member.getDeclaringClass()
                                                             .getName()
                                                             .startsWith("dev."))
-                    .filter(member -> !signatures.contains(signature(member)))
-                    .forEach(member -> found.add(name + "." + signature(member)));
+                    .filter(member -> !signatures.contains(PublicApiTest.signature(member)))
+                    .forEach(member -> found.add(name + "." + PublicApiTest.signature(member)));
         }
         assertEquals(String.join("\n", new TreeSet<>(ADDITIONS)), String.join("\n", found));
     }
@@ -97,62 +91,5 @@ class DjlSignaturesTest {
         } catch (ClassNotFoundException e) {
             return null;
         }
-    }
-
-    private static Stream<Member> members(Class<?> type) {
-        Stream<Member> inherited =
-                Stream.<Class<?>>iterate(type, Objects::nonNull, Class::getSuperclass)
-                        .flatMap(
-                                c ->
-                                        Stream.concat(
-                                                Stream.of(c.getDeclaredMethods()),
-                                                Stream.of(c.getDeclaredFields())));
-        return Stream.of(
-                        inherited,
-                        Stream.of(type.getMethods()),
-                        Stream.of(type.getDeclaredConstructors()))
-                .<Member>flatMap(members -> members)
-                .filter(member -> !member.isSynthetic())
-                .filter(
-                        member ->
-                                (member.getModifiers() & (Modifier.PUBLIC | Modifier.PROTECTED))
-                                        != 0);
-    }
-
-    private static String signature(Member member) {
-        if (member instanceof Field field) {
-            return field.getName() + ": " + field.getType().getSimpleName();
-        }
-        String parameters =
-                Stream.of(((java.lang.reflect.Executable) member).getParameterTypes())
-                        .map(Class::getSimpleName)
-                        .collect(Collectors.joining(", ", "(", ")"));
-        if (!(member instanceof Method method)) {
-            return "new" + parameters;
-        }
-        // A builder that returns itself does so through whichever base class declares the setter.
-        return method.getName()
-                + parameters
-                + ": "
-                + method.getReturnType().getSimpleName().replaceAll("\\w+Builder", "Builder");
-    }
-
-    private static List<Class<?>> publicClasses() throws Exception {
-        Path source =
-                Path.of(Model.class.getProtectionDomain().getCodeSource().getLocation().toURI());
-        List<Class<?>> classes = new ArrayList<>();
-        try (FileSystem jar =
-                Files.isDirectory(source) ? null : FileSystems.newFileSystem(source)) {
-            Path root = jar == null ? source : jar.getPath("/");
-            try (Stream<Path> files = Files.walk(root)) {
-                for (Path file : files.toList()) {
-                    String name = root.relativize(file).toString().replace('/', '.');
-                    if (name.matches("dev\\.trainbridge\\.(?!internal|demo).*\\.class")) {
-                        classes.add(Class.forName(name.replaceAll("\\.class$", "")));
-                    }
-                }
-            }
-        }
-        return classes.stream().filter(type -> Modifier.isPublic(type.getModifiers())).toList();
     }
 }

@@ -9,7 +9,6 @@ import dev.trainbridge.ndarray.NDManager;
 import java.util.List;
 import java.util.Map;
 import java.util.concurrent.atomic.AtomicBoolean;
-import java.util.stream.IntStream;
 
 /** PyTorch or MXNet. Thread-safe. */
 public final class Engine {
@@ -44,24 +43,22 @@ public final class Engine {
 
     /** Returns how many GPUs it can use, and logs why if there are some that it cannot. */
     public int getGpuCount() {
-        Reply reply = Bridge.call("gpus", Map.of("engine", name));
-        if (reply.header().get("complaint") instanceof String text && !complained.getAndSet(true)) {
-            System.getLogger("dev.trainbridge").log(System.Logger.Level.WARNING, text);
-        }
-        return (int) reply.number("count");
+        return (int) askForGpus().number("count");
     }
 
-    /** Returns every visible GPU, else the CPU. */
+    /** Returns every visible GPU, or in a job this rank's own, else the CPU. */
     public Device[] getDevices() {
         return getDevices(Integer.MAX_VALUE);
     }
 
     /** Returns at most this many GPUs, or the CPU where that leaves none. */
     public Device[] getDevices(int maxGpus) {
-        int count = Math.min(maxGpus, getGpuCount());
-        return count <= 0
-                ? new Device[] {Device.cpu()}
-                : IntStream.range(0, count).mapToObj(Device::gpu).toArray(Device[]::new);
+        Device[] gpus =
+                askForGpus().list("own").stream()
+                        .limit(Math.max(maxGpus, 0))
+                        .map(ordinal -> Device.gpu(((Long) ordinal).intValue()))
+                        .toArray(Device[]::new);
+        return gpus.length == 0 ? new Device[] {Device.cpu()} : gpus;
     }
 
     public Device defaultDevice() {
@@ -82,5 +79,13 @@ public final class Engine {
     @Override
     public String toString() {
         return name;
+    }
+
+    private Reply askForGpus() {
+        Reply reply = Bridge.call("gpus", Map.of("engine", name));
+        if (reply.header().get("complaint") instanceof String text && !complained.getAndSet(true)) {
+            System.getLogger("dev.trainbridge").log(System.Logger.Level.WARNING, text);
+        }
+        return reply;
     }
 }

@@ -1,12 +1,14 @@
 package dev.trainbridge.internal;
 
 import dev.trainbridge.internal.array.Index;
+import dev.trainbridge.internal.data.Shareable;
 import dev.trainbridge.internal.search.Dimension;
 import dev.trainbridge.internal.training.Ledger;
 import dev.trainbridge.internal.training.Session;
 import dev.trainbridge.internal.training.UpdateRule;
 import dev.trainbridge.ndarray.index.NDIndex;
 import dev.trainbridge.training.Trainer;
+import dev.trainbridge.training.dataset.RandomAccessDataset;
 import dev.trainbridge.training.evaluator.Evaluator;
 import dev.trainbridge.training.hyperparameter.param.Hyperparameter;
 import dev.trainbridge.training.optimizer.Optimizer;
@@ -22,6 +24,8 @@ public final class Access {
     private static volatile Function<Trainer, Session> sessions;
 
     private static volatile Function<Hyperparameter<?>, Dimension> dimensions;
+
+    private static volatile Shareable sharing;
 
     private Access() {}
 
@@ -68,5 +72,14 @@ public final class Access {
 
     public static Dimension dimensionOf(Hyperparameter<?> hyperparameter) {
         return dimensions.apply(hyperparameter);
+    }
+
+    /** Called as {@link RandomAccessDataset} loads. */
+    public static void toSharing(Shareable way) {
+        sharing = way;
+    }
+
+    public static Shareable sharing() {
+        return sharing;
     }
 }

@@ -9,6 +9,7 @@ import dev.trainbridge.training.listener.TrainingListener;
 import dev.trainbridge.training.loss.Loss;
 import dev.trainbridge.training.optimizer.Optimizer;
 import dev.trainbridge.util.PairList;
+import java.time.Duration;
 import java.util.ArrayList;
 import java.util.Collection;
 import java.util.Collections;
@@ -90,6 +91,12 @@ public class DefaultTrainingConfig implements TrainingConfig {
     /** Computes in "fp32", or on PyTorch in "bf16" where that is safe. Weights keep their type. */
     public DefaultTrainingConfig optPrecision(String precision) {
         options.put("precision", precision);
+        return this;
+    }
+
+    /** Sets how long another rank of a job may be silent. The default is ten minutes. */
+    public DefaultTrainingConfig optRankTimeout(Duration timeout) {
+        options.put("rank_timeout", timeout.toMillis() / 1000.0);
         return this;
     }
 

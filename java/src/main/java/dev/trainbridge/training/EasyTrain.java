@@ -10,6 +10,7 @@ import dev.trainbridge.training.listener.TrainingListener;
 import dev.trainbridge.translate.TranslateException;
 import java.io.IOException;
 import java.nio.file.Path;
+import java.util.function.BooleanSupplier;
 import java.util.function.Consumer;
 
 /** The training loop, whole or a batch at a time. */
@@ -31,7 +32,8 @@ public final class EasyTrain {
                     batch -> {
                         trainBatch(trainer, batch);
                         trainer.step();
-                    });
+                    },
+                    trainer.session()::stepForOtherRanks);
             evaluateDataset(trainer, validateDataset);
             endEpoch(trainer);
         }
@@ -64,7 +66,7 @@ public final class EasyTrain {
      */
     public static void trainBatch(Trainer trainer, Batch batch) {
         long begin = System.nanoTime();
-        trainer.session().train(batch.getData(), batch.getLabels());
+        trainer.session().train(batch);
         trainer.addMetric("train", begin);
         trainer.notifyListeners(
                 listener ->
@@ -74,7 +76,7 @@ public final class EasyTrain {
     /** Adds a batch to the evaluators' validation accumulators. */
     public static void validateBatch(Trainer trainer, Batch batch) {
         long begin = System.nanoTime();
-        trainer.session().validate(batch.getData(), batch.getLabels());
+        trainer.session().validate(batch);
         trainer.addMetric("validate", begin);
         trainer.notifyListeners(
                 listener ->
@@ -85,7 +87,11 @@ public final class EasyTrain {
     public static void evaluateDataset(Trainer trainer, Dataset testDataset)
             throws IOException, TranslateException {
         if (testDataset != null) {
-            forEachBatch(trainer, testDataset, batch -> validateBatch(trainer, batch));
+            forEachBatch(
+                    trainer,
+                    testDataset,
+                    batch -> validateBatch(trainer, batch),
+                    trainer.session()::validateForOtherRanks);
         }
     }
 
@@ -94,14 +100,24 @@ public final class EasyTrain {
         trainer.notifyListeners(listener -> listener.onEpoch(trainer));
     }
 
-    static void forEachBatch(Trainer trainer, Dataset dataset, Consumer<Batch> action)
+    /** A rank that has run out of batches goes on serving the others, until all have. */
+    static void forEachBatch(
+            Trainer trainer, Dataset dataset, Consumer<Batch> action, BooleanSupplier serveOthers)
             throws IOException, TranslateException {
         boolean empty = true;
-        for (Batch batch : trainer.iterateDataset(dataset)) {
-            empty = false;
-            try (batch) {
-                action.accept(batch);
+        try {
+            for (Batch batch : trainer.iterateDataset(dataset)) {
+                empty = false;
+                try (batch) {
+                    action.accept(batch);
+                }
             }
+            while (serveOthers.getAsBoolean()) {
+                empty = false;
+            }
+        } catch (RuntimeException e) {
+            trainer.session().announce(e);
+            throw e;
         }
         if (empty) {
             throw new DataException(

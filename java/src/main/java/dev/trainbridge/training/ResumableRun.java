@@ -56,7 +56,14 @@ final class ResumableRun {
 
     void fit(Path path, int epochs, Dataset train, Dataset validation)
             throws IOException, TranslateException {
-        Reply opened = Bridge.call("open_folder", Map.of("path", path.toAbsolutePath().toString()));
+        Reply opened =
+                Bridge.call(
+                        "open_folder",
+                        Map.of(
+                                "handle",
+                                trainer.session().ranks().handle(),
+                                "path",
+                                path.toAbsolutePath().toString()));
         folder = opened.number("handle");
         try (ShutdownSave guard = new ShutdownSave(() -> save(false))) {
             epochSeed = Randomness.nextEpochSeed();
@@ -78,7 +85,7 @@ final class ResumableRun {
             throws IOException, TranslateException {
         Randomness.seed(epochSeed);
         long done = batch;
-        long[] seen = {0, 0};
+        long[] seen = {0};
         EasyTrain.forEachBatch(
                 trainer,
                 train,
@@ -86,11 +93,11 @@ final class ResumableRun {
                     if (seen[0]++ >= done) {
                         guard.undisturbed(() -> step(next));
                     } else {
-                        seen[1] += next.getData().head().size(0);
-                        requireSameData(seen[0] < done || seen[1] == rows, path);
+                        requireSameData(seen[0] < done || next.getProgress() == rows, path);
                     }
-                });
-        requireSameData(seen[0] >= done, path);
+                },
+                trainer.session()::stepForOtherRanks);
+        requireSameData(seen[0] >= done || trainer.getRank() > 0, path);
     }
 
     private void step(Batch next) {
@@ -98,7 +105,7 @@ final class ResumableRun {
         trainer.step();
         unsaved = true;
         batch++;
-        rows += next.getData().head().size(0);
+        rows = next.getProgress(); // Of all the ranks, however many there are.
         batchesEver++;
         if (every > 0 && batchesEver % every == 0) {
             save(false);

@@ -14,6 +14,7 @@ import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.ndarray.types.Shape;
 import dev.trainbridge.training.dataset.Batch;
 import dev.trainbridge.training.dataset.Dataset;
+import dev.trainbridge.training.dataset.RandomAccessDataset;
 import dev.trainbridge.training.evaluator.Evaluator;
 import dev.trainbridge.training.listener.EpochTrainingListener;
 import dev.trainbridge.training.listener.EvaluatorTrainingListener;
@@ -101,8 +102,14 @@ public class Trainer implements AutoCloseable {
         session.initialize(shapes);
     }
 
-    /** Returns one pass over a data set. Close each batch after use. */
+    /**
+     * Returns one pass over a data set, or in a job this rank's part. Close each batch after use.
+     */
     public Iterable<Batch> iterateDataset(Dataset dataset) throws IOException, TranslateException {
+        if (getWorldSize() > 1 && dataset instanceof RandomAccessDataset records) {
+            records.prepare();
+            return () -> timed(Access.sharing().pass(records, manager, session.ranks()));
+        }
         Iterable<Batch> batches = dataset.getData(manager, executorService);
         return () -> timed(batches.iterator());
     }
@@ -176,6 +183,16 @@ public class Trainer implements AutoCloseable {
 
     public final void notifyListeners(Consumer<TrainingListener> listenerConsumer) {
         listeners.forEach(listenerConsumer);
+    }
+
+    /** Returns this process's number in a job, such as torchrun starts, or 0. */
+    public int getRank() {
+        return session.ranks().rank();
+    }
+
+    /** Returns how many processes train this model together. */
+    public int getWorldSize() {
+        return session.ranks().size();
     }
 
     public Model getModel() {

@@ -1,10 +1,11 @@
 package dev.trainbridge.internal.array;
 
+import java.util.Objects;
 import java.util.SplittableRandom;
 
 /** The one source of this JVM's random streams. Thread-safe. */
 public final class Randomness {
-    private static long lastSeed = new SplittableRandom().nextLong();
+    private static long lastSeed = firstSeed();
     private static SplittableRandom source = new SplittableRandom(lastSeed);
 
     private Randomness() {}
@@ -26,8 +27,8 @@ public final class Randomness {
     }
 
     /** Returns 0 to {@code size - 1} in an order where every order is equally likely. */
-    public static int[] permutation(int size) {
-        SplittableRandom random = stream();
+    public static int[] permutation(int size, long seed) {
+        SplittableRandom random = new SplittableRandom(seed);
         int[] order = new int[size];
         for (int i = 0; i < size; i++) {
             int other = random.nextInt(i + 1);
@@ -35,5 +36,13 @@ public final class Randomness {
             order[other] = i;
         }
         return order;
+    }
+
+    /** The ranks of a job start alike, so that they all split a data set in the same way. */
+    private static long firstSeed() {
+        String job = System.getenv("MASTER_ADDR");
+        return job == null
+                ? new SplittableRandom().nextLong()
+                : Objects.hash(job, System.getenv("TORCHELASTIC_RUN_ID"));
     }
 }

@@ -74,6 +74,11 @@ public final class Bridge {
         finish(handle, () -> call("release", Map.of("handle", handle)));
     }
 
+    /** Tells whether the other ranks of a job have heard of a failure already. */
+    public static boolean isKnownToAll(RuntimeException failure) {
+        return failure.getCause() instanceof PythonError error && error.knownToAll;
+    }
+
     static EngineException interrupted(Throwable cause) {
         return new EngineException(
                 "The thread was interrupted. What Python had begun may still take effect.", cause);
@@ -152,7 +157,9 @@ public final class Bridge {
 
     private static RuntimeException exceptionFor(Map<?, ?> error) {
         String message = (String) error.get("message");
-        Throwable cause = new PythonError((String) error.get("traceback"));
+        Throwable cause =
+                new PythonError(
+                        (String) error.get("traceback"), (Boolean) error.get("known_to_all"));
         return switch ((String) error.get("kind")) {
             case "CheckpointError" -> new CheckpointException(message, cause);
             case "DataError" -> new DataException(message, cause);
@@ -177,8 +184,11 @@ public final class Bridge {
     private static final class PythonError extends Exception {
         private static final long serialVersionUID = 1L;
 
-        PythonError(String traceback) {
+        private final boolean knownToAll;
+
+        PythonError(String traceback, boolean knownToAll) {
             super(traceback, null, false, false);
+            this.knownToAll = knownToAll;
         }
     }
 }

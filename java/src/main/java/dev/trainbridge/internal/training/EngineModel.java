@@ -99,6 +99,9 @@ public final class EngineModel implements Model {
         if (block == null || !block.isInitialized()) {
             throw new IllegalStateException("The model has no weights to save. Train or load it.");
         }
+        if (Ranks.isFollower()) {
+            return;
+        }
         String prefix = newModelName == null || newModelName.isEmpty() ? name : newModelName;
         String given = getProperty("Epoch");
         int epoch =

@@ -14,9 +14,11 @@ import dev.trainbridge.internal.array.Randomness;
 import dev.trainbridge.internal.bridge.Bridge;
 import dev.trainbridge.internal.bridge.Payload;
 import dev.trainbridge.internal.bridge.Reply;
+import dev.trainbridge.internal.data.Shareable;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.ndarray.types.Shape;
+import dev.trainbridge.training.dataset.Batch;
 import dev.trainbridge.training.evaluator.Evaluator;
 import dev.trainbridge.training.optimizer.Optimizer;
 import dev.trainbridge.training.tracker.Tracker;
@@ -31,11 +33,15 @@ import java.util.stream.Stream;
 
 /** One Python trainer, driven from Java. Calls from several threads take turns. */
 public final class Session implements HostArray.Keeper, Manager.Resource {
+    private static final double DEFAULT_RANK_SECONDS = 600;
+
     private final Model model;
     private final Map<String, Object> settings;
     private final List<Evaluator> evaluators;
     private final Scoreboard scoreboard;
     private final Tracker rate;
+    private final Ranks ranks;
+    private RuntimeException announced;
     private Weights weights;
     private Tracer tracer;
     private long handle;
@@ -64,6 +70,9 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
         settings.put("engine", model.getNDManager().getEngine().getEngineName());
         settings.put("devices", Stream.of(devices).map(Device::toString).toList());
         Bridge.call("devices", settings);
+        Object timeout = options.get("rank_timeout");
+        ranks = Ranks.join(!trains() ? null : timeout == null ? DEFAULT_RANK_SECONDS : timeout);
+        settings.put("world", ranks.handle());
         settings.putAll(
                 Map.of(
                         "optimizer",
@@ -97,11 +106,21 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
     }
 
     /** Runs forward and backward on every device, and returns when all have ended. */
-    public synchronized void train(NDList data, NDList labels) {
+    public synchronized void train(Batch batch) {
         try {
-            run(Tracer.Mode.TRAIN, data, labels);
-        } catch (WorkerException | DeviceException | DataException e) {
-            if (weights != null
+            if (batch instanceof Shareable.Spare) {
+                initialize(batch.getData().getShapes());
+            } else {
+                run(Tracer.Mode.TRAIN, batch.getData(), batch.getLabels());
+            }
+        } catch (RuntimeException e) {
+            announce(e);
+            boolean fromPython =
+                    e instanceof WorkerException
+                            || e instanceof DeviceException
+                            || e instanceof DataException;
+            if (fromPython
+                    && weights != null
                     && Bridge.call("pending", Map.of("handle", handle)).list("totals").isEmpty()) {
                 scoreboard.endStep();
             }
@@ -111,11 +130,48 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
         hostIsStale = true; // Batch statistics move before any step.
     }
 
+    /** Has a failure on this rank thrown on the others too. */
+    public synchronized void announce(RuntimeException failure) {
+        if (ranks.size() > 1
+                && weights != null
+                && endedBecause == null
+                && failure != announced
+                && !Bridge.isKnownToAll(failure)) {
+            announced = failure;
+            Bridge.finish(
+                    handle,
+                    () ->
+                            Bridge.call(
+                                    "announce",
+                                    Map.of("handle", handle, "message", failure.toString())));
+        }
+    }
+
+    /** Takes a step with no rows of this rank's. Returns false once no rank has any. */
+    public synchronized boolean stepForOtherRanks() {
+        return ranks.size() > 1 && weights != null && !step(false, true).list("totals").isEmpty();
+    }
+
+    /** Validates no rows of this rank's. Returns false once no rank has any. */
+    public synchronized boolean validateForOtherRanks() {
+        return ranks.size() > 1
+                && weights != null
+                && credit(Bridge.call("validate", Map.of("handle", handle)));
+    }
+
+    public Ranks ranks() {
+        return ranks;
+    }
+
     /**
      * Checks the gradients, and updates the weights. If timed, returns the seconds of the
      * reduction, of the update and of each device's computing.
      */
     public synchronized List<?> step(boolean timed) {
+        return step(timed, false).list("seconds");
+    }
+
+    private Reply step(boolean timed, boolean ifAny) {
         requireOpen();
         if (weights == null) {
             throw new GradientException(
@@ -123,23 +179,47 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
         }
         sendChangedWeights();
         Map<String, ?> request =
-                Map.of("handle", handle, "rate", rate.getNewValue(steps + 1), "timed", timed);
+                Map.of(
+                        "handle",
+                        handle,
+                        "rate",
+                        rate.getNewValue(steps + 1),
+                        "timed",
+                        timed,
+                        "if_any",
+                        ifAny);
         try {
             hostIsStale = true;
             Reply reply = Bridge.call("step", request);
-            if (reply.number("skipped_steps") == skippedSteps) {
+            if (reply.number("skipped_steps") == skippedSteps && !reply.list("totals").isEmpty()) {
+                if (ranks.size() > 1) {
+                    scoreboard.batchTrained(); // Another rank's, at least.
+                }
                 scoreboard.creditTraining(reply);
             }
             countSteps(reply);
-            return reply.list("seconds");
+            return reply;
         } finally {
             scoreboard.endStep();
         }
     }
 
     /** Credits the evaluators with a batch, and trains nothing. */
-    public synchronized void validate(NDList data, NDList labels) {
-        scoreboard.creditValidation(run(Tracer.Mode.VALIDATE, data, labels));
+    public synchronized void validate(Batch batch) {
+        if (batch instanceof Shareable.Spare) {
+            initialize(batch.getData().getShapes());
+            validateForOtherRanks();
+        } else {
+            credit(run(Tracer.Mode.VALIDATE, batch.getData(), batch.getLabels()));
+        }
+    }
+
+    private boolean credit(Reply validated) {
+        boolean any = !validated.list("totals").isEmpty();
+        if (any) {
+            scoreboard.creditValidation(validated);
+        }
+        return any;
     }
 
     /** Returns the block's outputs, which will belong to this manager. */
@@ -166,7 +246,9 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
         requireOpen();
         String path = file.toAbsolutePath().toString();
         if (weights == null && !model.getBlock().isInitialized()) {
-            List<?> inputs = Bridge.call("saved_inputs", Map.of("path", path)).list("inputs");
+            List<?> inputs =
+                    Bridge.call("saved_inputs", Map.of("handle", ranks.handle(), "path", path))
+                            .list("inputs");
             if (!inputs.isEmpty()) {
                 initialize(inputs.stream().map(Bridge::shapeOf).toArray(Shape[]::new));
             }
@@ -271,6 +353,7 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
                 scoreboard.endStep();
             }
         }
+        Bridge.release(ranks.handle());
     }
 
     private void bringHome() {
@@ -295,6 +378,7 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
                         Randomness.stream().nextInt(Integer.MAX_VALUE)));
         handle = Bridge.call("open", request, taken.payloads()).number("handle");
         weights = taken;
+        hostIsStale = ranks.size() > 1; // They now have rank 0's.
         if (trains()) {
             weights.setKeeper(this);
         }
@@ -375,7 +459,8 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
     }
 
     private synchronized void catchUp() {
-        if (scoreboard.hasUnread()) {
+        // Other ranks' totals come only with the step.
+        if (scoreboard.hasUnread() && ranks.size() == 1) {
             scoreboard.creditTraining(Bridge.call("pending", Map.of("handle", handle)));
         }
     }

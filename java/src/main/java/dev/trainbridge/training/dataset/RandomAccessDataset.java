@@ -1,10 +1,12 @@
 package dev.trainbridge.training.dataset;
 
 import dev.trainbridge.engine.DataException;
+import dev.trainbridge.internal.Access;
 import dev.trainbridge.internal.Settings;
 import dev.trainbridge.internal.array.Copies;
 import dev.trainbridge.internal.array.HostArray;
 import dev.trainbridge.internal.array.Randomness;
+import dev.trainbridge.internal.data.Shareable;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
@@ -18,6 +20,7 @@ import java.util.Iterator;
 import java.util.List;
 import java.util.Objects;
 import java.util.function.IntFunction;
+import java.util.function.UnaryOperator;
 import java.util.stream.IntStream;
 import java.util.stream.LongStream;
 
@@ -37,6 +40,12 @@ public abstract class RandomAccessDataset implements Dataset {
     private final Sampling sampling;
 
     private record Sampling(int batchSize, boolean random, boolean dropLast) {}
+
+    static {
+        Access.toSharing(
+                (dataset, manager, ranks) ->
+                        dataset.pass(manager, ranks.commonSeed(), ranks::ownPart));
+    }
 
     public RandomAccessDataset(BaseBuilder<?> builder) {
         sampling = Settings.required("setSampling", builder.sampling);
@@ -65,7 +74,7 @@ public abstract class RandomAccessDataset implements Dataset {
     @Override
     public Iterable<Batch> getData(NDManager manager) throws IOException, TranslateException {
         prepare();
-        return () -> pass(manager);
+        return () -> pass(manager, Randomness.stream().nextLong(), indices -> indices);
     }
 
     /** Deals the records out at random, in these proportions. The last part takes the remainder. */
@@ -76,7 +85,7 @@ public abstract class RandomAccessDataset implements Dataset {
                             + " cannot split a data set. Give two or more positive numbers.");
         }
         prepare();
-        long[] order = order(true);
+        long[] order = order(true, Randomness.stream().nextLong());
         long whole = IntStream.of(ratio).asLongStream().sum();
         RandomAccessDataset[] parts = new RandomAccessDataset[ratio.length];
         int from = 0;
@@ -127,18 +136,18 @@ public abstract class RandomAccessDataset implements Dataset {
         return true;
     }
 
-    private Iterator<Batch> pass(NDManager manager) {
-        long[] order = order(sampling.random);
+    private Iterator<Batch> pass(NDManager manager, long seed, UnaryOperator<long[]> ownPart) {
+        long[] order = order(sampling.random, seed);
         int size = sampling.batchSize;
         int batches = (int) ((order.length + (sampling.dropLast ? 0L : size - 1L)) / size);
         IntFunction<Batch> batchAt =
                 number -> {
                     int end = (int) Math.min((number + 1L) * size, order.length);
-                    return batch(
-                            manager,
-                            Arrays.copyOfRange(order, number * size, end),
-                            end,
-                            order.length);
+                    long[] own = ownPart.apply(Arrays.copyOfRange(order, number * size, end));
+                    return own.length > 0
+                            ? batch(manager, own, end, order.length)
+                            : new Shareable.Spare(
+                                    batch(manager, new long[] {order[0]}, end, order.length));
                 };
         return worthPrefetching()
                 ? new Prefetcher<>(batches, batchAt)
@@ -170,9 +179,11 @@ public abstract class RandomAccessDataset implements Dataset {
         }
     }
 
-    private long[] order(boolean random) {
+    private long[] order(boolean random, long seed) {
         int size = Math.toIntExact(size());
-        return (random ? IntStream.of(Randomness.permutation(size)) : IntStream.range(0, size))
+        return (random
+                        ? IntStream.of(Randomness.permutation(size, seed))
+                        : IntStream.range(0, size))
                 .asLongStream()
                 .toArray();
     }

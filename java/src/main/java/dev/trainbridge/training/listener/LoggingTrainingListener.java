@@ -49,7 +49,7 @@ public class LoggingTrainingListener extends TrainingListenerAdapter {
         }
         latest = System.nanoTime();
         rows += batch.getData().head().size(0);
-        if (epoch % frequency != 0 || latest - drawn < REDRAW_NANOS) {
+        if (!shows(trainer) || latest - drawn < REDRAW_NANOS) {
             return;
         }
         drawn = latest;
@@ -79,7 +79,7 @@ public class LoggingTrainingListener extends TrainingListenerAdapter {
         if (rows < 0) {
             beginEpoch(trainer);
         }
-        if (epoch % frequency == 0) {
+        if (shows(trainer)) {
             bar.update(SCALE, summary(trainer, true));
         }
         rows = -1;
@@ -91,6 +91,10 @@ public class LoggingTrainingListener extends TrainingListenerAdapter {
         began = System.nanoTime();
         drawn = began;
         rows = 0;
+    }
+
+    private boolean shows(Trainer trainer) {
+        return epoch % frequency == 0 && trainer.getRank() == 0;
     }
 
     private double rate() {

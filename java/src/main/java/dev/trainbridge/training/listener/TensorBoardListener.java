@@ -59,7 +59,7 @@ public final class TensorBoardListener extends TrainingListenerAdapter {
 
     /** Not when training begins, since a run that is resumed learns its step only later. */
     private void open(Trainer trainer) {
-        if (handle == 0) {
+        if (handle == 0 && trainer.getRank() == 0) {
             handle =
                     Bridge.call(
                                     "open_events",
@@ -73,6 +73,8 @@ public final class TensorBoardListener extends TrainingListenerAdapter {
     }
 
     private void add(int step, Map<String, Float> scalars) {
-        Bridge.call("add_event", Map.of("handle", handle, "step", step, "scalars", scalars));
+        if (handle != 0) {
+            Bridge.call("add_event", Map.of("handle", handle, "step", step, "scalars", scalars));
+        }
     }
 }

@@ -1,0 +1,73 @@
+"""A trainer's own process groups in torch.distributed. Both engines use them."""
+
+import atexit
+import os
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+from torch import distributed
+from torch._C._distributed_c10d import PrefixStore
+from torch.distributed.rendezvous import rendezvous
+
+_USUAL_BYTES = 1024  # Nearly every message fits, and so takes one round.
+_LENGTH_BYTES = 8
+
+
+class TorchLink:
+    def __init__(self, seconds: float) -> None:
+        self._timeout = timedelta(seconds=seconds)
+        if not distributed.is_initialized():
+            store, rank, size = next(rendezvous("env://", timeout=self._timeout))
+            # torchrun's store outlives a restart, and still has the dead ranks' addresses.
+            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+            own = PrefixStore(f"trainbridge/{attempt}", store)
+            distributed.init_process_group(
+                "gloo", store=own, rank=rank, world_size=size, timeout=self._timeout
+            )
+            atexit.register(
+                lambda: distributed.is_initialized() and distributed.destroy_process_group()
+            )
+        self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+        # Groups of our own have our timeout, and never meet the program's collectives.
+        self._gloo = distributed.new_group(backend="gloo", timeout=self._timeout)
+        self._nccl: Any = None
+
+    def use_nccl(self) -> None:
+        if distributed.is_nccl_available():
+            self._nccl = distributed.new_group(backend="nccl", timeout=self._timeout)
+
+    def gather(self, message: bytes) -> list[bytes]:
+        framed = len(message).to_bytes(_LENGTH_BYTES, "little") + message
+        parts = self._gather(framed, _USUAL_BYTES)
+        ends = [_LENGTH_BYTES + int.from_bytes(part[:_LENGTH_BYTES], "little") for part in parts]
+        if max(ends) > _USUAL_BYTES:
+            parts = self._gather(framed, max(ends))
+        return [part[_LENGTH_BYTES:end] for part, end in zip(parts, ends, strict=True)]
+
+    def broadcast(self, data: bytes, length: int) -> bytes:
+        buffer = _as_tensor(data, length)
+        distributed.broadcast(buffer, 0, self._gloo)
+        return buffer.numpy().tobytes()
+
+    def sum(self, values: Any) -> None:
+        tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+        distributed.all_reduce(
+            tensor, group=self._nccl if tensor.is_cuda and self._nccl else self._gloo
+        )
+
+    def close(self) -> None:
+        for group in (self._nccl, self._gloo):
+            if group is not None and distributed.is_initialized():
+                distributed.destroy_process_group(group)
+        self._nccl = self._gloo = None
+
+    def _gather(self, data: bytes, length: int) -> list[bytes]:
+        parts = [torch.empty(length, dtype=torch.uint8) for _ in range(self.size)]
+        distributed.all_gather(parts, _as_tensor(data, length), self._gloo)
+        return [part.numpy().tobytes() for part in parts]
+
+
+def _as_tensor(data: bytes, length: int) -> torch.Tensor:
+    return torch.from_numpy(np.frombuffer(bytearray(data[:length].ljust(length)), np.uint8))

@@ -1,0 +1,44 @@
+"""Which of the visible GPUs are this rank's own."""
+
+import os
+import sys
+
+from trainbridge.errors import DeviceError
+
+
+def own_ordinals(visible: int) -> list[int]:
+    if (assigned := _assigned_by_ray()) is not None:
+        return [ordinal for ordinal in assigned if ordinal < visible]
+    rank, ranks = (int(os.environ.get(name, 0)) for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
+    # With one GPU to see, a scheduler has given each rank its own, or they are to share it.
+    if "LOCAL_RANK" not in os.environ or visible <= 1:
+        return list(range(visible))
+    each = visible // ranks if ranks else 1
+    if each == 0 or (rank + 1) * each > visible:
+        raise DeviceError(
+            f"This machine runs {ranks or rank + 1} ranks, but has only {visible} GPUs for them. "
+            "Start fewer ranks, or name each one's devices."
+        )
+    return list(range(rank * each, (rank + 1) * each))
+
+
+def _assigned_by_ray() -> list[int] | None:
+    ray = sys.modules.get("ray")
+    if not (
+        ray and ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE
+    ):
+        return None
+    # Ray's ids may be numbers or strings. Ray Train shows a worker its whole node's GPUs.
+    ids = [str(gpu).strip() for gpu in ray.get_gpu_ids()]
+    variable = os.environ.get("CUDA_VISIBLE_DEVICES")
+    entries = (
+        [entry.strip() for entry in variable.split(",")]
+        if variable
+        else [str(n) for n in range(256)]
+    )
+    if missing := [gpu for gpu in ids if gpu not in entries]:
+        raise DeviceError(
+            f'Ray assigned the GPUs {missing}, which CUDA_VISIBLE_DEVICES="{variable}" leaves out. '
+            "Leave that variable to Ray, or name the devices."
+        )
+    return [entries.index(gpu) for gpu in ids]

@@ -1,0 +1,63 @@
+import dev.trainbridge.Model;
+import dev.trainbridge.engine.DataException;
+import dev.trainbridge.engine.Engine;
+import dev.trainbridge.engine.WorkerException;
+import dev.trainbridge.ndarray.NDArray;
+import dev.trainbridge.ndarray.NDList;
+import dev.trainbridge.ndarray.NDManager;
+import dev.trainbridge.nn.core.Linear;
+import dev.trainbridge.training.DefaultTrainingConfig;
+import dev.trainbridge.training.EasyTrain;
+import dev.trainbridge.training.Trainer;
+import dev.trainbridge.training.TrainingResult;
+import dev.trainbridge.training.dataset.ArrayDataset;
+import dev.trainbridge.training.dataset.Batch;
+import dev.trainbridge.training.dataset.Dataset;
+import dev.trainbridge.training.listener.TrainingListener;
+import dev.trainbridge.training.loss.Loss;
+import java.nio.file.Path;
+import java.time.Duration;
+
+/** One program for a lone process and for each rank of a job. Its argument is a folder. */
+public final class Job {
+    public static void main(String[] args) throws Exception {
+        String[] passed = {"PyTorch", "2"};
+        Class.forName("Optimizers").getMethod("main", String[].class).invoke(null, (Object) passed);
+        Engine.getEngine("MXNet").setRandomSeed(0);
+        DefaultTrainingConfig config =
+                new DefaultTrainingConfig(Loss.softmaxCrossEntropyLoss())
+                        .optRankTimeout(Duration.ofMinutes(2))
+                        .addTrainingListeners(TrainingListener.Defaults.logging());
+        try (Model model = Model.newInstance("job", "MXNet")) {
+            model.setBlock(Linear.builder().setUnits(3).build());
+            NDManager manager = model.getNDManager();
+            NDArray x = manager.arange(21 * 4f).sin().reshape(21, 4);
+            NDArray y = manager.arange(21).mod(3);
+            // The last batch has one row, so one rank has none of it.
+            Dataset data =
+                    new ArrayDataset.Builder().setData(x).optLabels(y).setSampling(5, true).build();
+            try (Trainer trainer = model.newTrainer(config)) {
+                System.out.println("rank " + trainer.getRank() + " " + trainer.getWorldSize());
+                EasyTrain.fit(trainer, 2, data, data, Path.of(args[0]), 3);
+                TrainingResult result = trainer.getTrainingResult();
+                float output = trainer.evaluate(new NDList(x)).head().getFloat(0, 0);
+                System.out.println(
+                        "fitted "
+                                + result.getTrainLoss()
+                                + " "
+                                + result.getValidateLoss()
+                                + " "
+                                + output);
+                try {
+                    NDList labels = new NDList(y.add(trainer.getRank()));
+                    EasyTrain.trainBatch(
+                            trainer,
+                            new Batch(manager, new NDList(x), labels, 21, null, null, 0, 0));
+                    trainer.step();
+                } catch (WorkerException | DataException e) {
+                    System.out.println("failed " + e.getMessage());
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,121 @@
+"""What two ranks promise each other. Both run all of it, and any failure ends the job."""
+
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch.distributed
+
+import trainbridge as tb
+from kits import MxnetKit, TorchKit, normal
+from reference import (
+    OneDevice,
+    assert_close,
+    assert_identical,
+    classifier,
+    classifier_weights,
+    classify,
+    rows,
+    train,
+)
+
+FOLDER = Path(sys.argv[1])
+
+
+def assert_same_on_all_ranks(trainer):
+    states = [None, None]
+    torch.distributed.all_gather_object(states, trainer.state_dict())
+    assert_identical(*states)
+
+
+def unequal_rows_and_devices_give_the_one_device_update_from_rank_0s_weights(kit, rank):
+    optimizer, first = tb.Adam(0.01, eps=1e-3), classifier_weights(hidden=20_000)
+    reference = OneDevice(kit, first, optimizer)
+    model = kit.model(classify(kit), {name: array + rank for name, array in first.items()})
+    with tb.Trainer(model, "cross_entropy", optimizer, kit.devices(1 + 2 * rank)) as trainer:
+        assert (trainer.rank, trainer.world_size) == (rank, 2)
+        for step, cut in enumerate([11, 2, 0]):  # At the ends, one rank has no rows.
+            x, y = rows(11, step)
+            own = np.arange(11)[cut:] if rank else np.arange(cut)
+            for part in np.array_split(own, 1 + rank) if len(own) else ():
+                trainer.train_batch(x[part], y[part])
+            result = trainer.step()
+            assert (result.loss, result.rows) == (pytest.approx(reference.step(x, y), 1e-5), 11)
+        assert_close(trainer.state_dict(), reference.weights)
+        assert_same_on_all_ranks(trainer)
+
+
+def fit_and_evaluate_take_every_row_once(kit, rank):
+    def outcome(distributed):
+        options = {"seed": 3 + rank * distributed, "clip_norm": 0.3, "distributed": distributed}
+        with classifier(kit, 1, metrics=["accuracy"], **options) as trainer:
+            data = tb.ArrayDataset(*rows(21), batch_size=5, shuffle=True)
+            return trainer.fit(data, data, 2, progress=distributed)[-1] | trainer.state_dict()
+
+    assert_close(outcome(distributed=True), outcome(distributed=False))
+
+
+def a_rank_that_runs_out_early_hangs_nobody(kit, rank):
+    own = [rows(4, seed) for seed in range(3)] if rank else [rows(2)]
+    with classifier(kit, 1) as trainer, classifier(kit, 1, distributed=False) as alone:
+        everything = [rows(2), *(rows(4, seed) for seed in range(3))]
+        assert trainer.evaluate(own) == pytest.approx(alone.evaluate(everything))
+        trainer.fit(own, epochs=2, progress=False)
+        assert trainer.steps == 6
+        assert_same_on_all_ranks(trainer)
+
+
+def statistics_and_lazy_layers_agree_and_a_checkpoint_is_rank_0s(kit, rank):
+    x, y = normal(0, 9, 4), rows(9)[1]
+    own = slice(2, None) if rank else slice(2)
+    with tb.Trainer(kit.layers("norm", "lazy"), "cross_entropy", None, kit.devices(2)) as trainer:
+        train(trainer, x[own], y[own])
+        np.testing.assert_allclose(
+            trainer.state_dict()["0.running_mean"], x.mean(0) / 10, atol=1e-6
+        )
+        saved = trainer.state_dict()
+        trainer.save(FOLDER / f"of-rank-{rank}")
+        train(trainer, x[own], y[own])
+        assert_same_on_all_ranks(trainer)
+        trainer.load(FOLDER / f"of-rank-{rank}")
+        assert_identical(trainer.state_dict(), saved)
+    assert not (FOLDER / "of-rank-1").exists()
+
+
+def one_ranks_trouble_is_raised_on_all_and_they_go_on(kit, rank):
+    def forward(w, x):
+        assert x.shape[0] != 5, "planted"
+        return classify(kit)(w, x)
+
+    x, y = rows(4)
+    reference = OneDevice(kit)
+    reference.step(x, y)
+    with classifier(kit, 1, forward=forward) as trainer:
+        with pytest.raises(
+            tb.WorkerError, match="planted" if rank else "On rank 1: On cpu:0.*planted"
+        ):
+            train(trainer, *rows(4 + rank))
+        with pytest.raises(tb.DataError, match="disagree"):
+            train(trainer, x, y[rank:])
+        with pytest.raises(tb.GradientError, match="NaN"):
+            train(trainer, x * (np.nan if rank else 1), y)
+        with pytest.raises(tb.DataError, match="pair was expected"):
+            trainer.fit([None] if rank else [(x, y)], progress=False)
+        with pytest.raises(tb.TrainBridgeError, match="out of step"):
+            trainer.evaluate([(x, y)]) if rank else train(trainer, x, y)
+        train(trainer, x, y)
+        assert_close(trainer.state_dict(), reference.weights)
+
+
+for each_kit in (TorchKit(None), MxnetKit(None)):
+    for promise in (
+        unequal_rows_and_devices_give_the_one_device_update_from_rank_0s_weights,
+        fit_and_evaluate_take_every_row_once,
+        a_rank_that_runs_out_early_hangs_nobody,
+        statistics_and_lazy_layers_agree_and_a_checkpoint_is_rank_0s,
+        one_ranks_trouble_is_raised_on_all_and_they_go_on,
+    ):
+        promise(each_kit, int(os.environ["RANK"]))
+print("kept", flush=True)

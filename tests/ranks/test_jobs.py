@@ -1,0 +1,163 @@
+"""Real jobs: under torchrun on loopback, between network namespaces, and in Ray Train."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from commands import FASHION, ROOT, compile_java, needs_fashion, run, run_with_ray
+
+LONG_JOB = Path(__file__).with_name("long_job.py")
+
+
+@pytest.fixture(autouse=True)
+def quiet_network(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
+
+def torchrun(*words, **options):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        place = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+    return run(
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        *place,
+        *words,
+        **options,
+    )
+
+
+def numbers(output, label):
+    (line,) = (line for line in output.splitlines() if line.startswith(label))
+    return [float(word) for word in line.split()[1:]]
+
+
+def test_two_ranks_keep_their_promises_on_both_engines(tmp_path):
+    done = torchrun(Path(__file__).with_name("job.py"), tmp_path)
+    assert done.stdout.count("kept") == 2
+    assert done.stderr.count("Epoch 2/2") == 2  # Once for each engine, from rank 0 alone.
+
+
+def test_a_restarted_job_resumes_and_then_goes_on_with_another_number_of_ranks(tmp_path):
+    restarted = torchrun("--max-restarts=1", LONG_JOB, tmp_path / "job", 2, 7).stdout
+    starts = [int(line.split()[-1]) for line in restarted.splitlines() if line.startswith("from")]
+    assert starts in ([0, 6], [0, 7])  # Rank 0 may hear torchrun's SIGTERM in time to save.
+    max((tmp_path / "job").glob("batch-*")).unlink()  # Back to the middle of the second epoch.
+    resumed = run(sys.executable, LONG_JOB, tmp_path / "job", 3, 0).stdout
+    unbroken = run(sys.executable, LONG_JOB, tmp_path / "alone", 3, 0).stdout
+    assert resumed.startswith("from step 8")
+    assert numbers(resumed, "weights") == pytest.approx(numbers(unbroken, "weights"), abs=1e-5)
+
+
+def test_java_runs_unchanged_under_torchrun(tmp_path):
+    for name in ("Fixture", "Optimizers"):
+        source = (ROOT / f"tests/jvm/djl-programs/{name}.java").read_text()
+        (tmp_path / f"{name}.java").write_text(source.replace("ai.djl.", "dev.trainbridge."))
+    compile_java([*tmp_path.glob("*.java"), ROOT / "tests/jvm/programs/Job.java"], tmp_path)
+    logs = ["--redirects=1", f"--log-dir={tmp_path}/logs"]
+    torchrun(*logs, "-m", "trainbridge", "java", "-cp", tmp_path, "Job", tmp_path / "run")
+    first, second = (file.read_text() for file in sorted(tmp_path.glob("logs/**/stdout.log")))
+    expected = (ROOT / "tests/jvm/djl-programs/expected.txt").read_text().replace("result ", "")
+    alone = run(
+        sys.executable, "-m", "trainbridge", "java", "-cp", tmp_path, "Job", tmp_path / "alone"
+    ).stdout
+    for output in (first, second):
+        for name in ("default-adam", "sgd-momentum-schedule"):
+            assert numbers(output.replace("result ", ""), name) == pytest.approx(
+                numbers(expected, name), abs=1e-4
+            )
+        assert numbers(output, "fitted") == pytest.approx(numbers(alone, "fitted"), abs=1e-5)
+    assert (numbers(first, "rank"), numbers(second, "rank")) == ([0, 2], [1, 2])
+    assert ("Epoch" in first, "Epoch" in second) == (True, False)
+    assert "failed On rank 1: " in first
+    assert all("out of range" in output for output in (first, second))
+
+
+@pytest.fixture
+def hosts():
+    """Two network namespaces, joined by a cable."""
+    names = [f"trainbridge-{os.getpid()}-{index}" for index in range(2)]
+    with ExitStack() as made:
+        for name in names:
+            if subprocess.run(f"ip netns add {name}", shell=True, capture_output=True).returncode:
+                pytest.skip("Making network namespaces needs root and iproute2")
+            made.callback(run, "ip", "netns", "delete", name)
+        run(
+            "ip",
+            "-n",
+            names[0],
+            "link",
+            "add",
+            "cable",
+            "type",
+            "veth",
+            "peer",
+            "cable",
+            "netns",
+            names[1],
+        )
+        for index, name in enumerate(names):
+            run("ip", "-n", name, "address", "add", f"10.9.0.{index + 1}/24", "dev", "cable")
+            for link in ("cable", "lo"):
+                run("ip", "-n", name, "link", "set", link, "up")
+        yield names
+
+
+@pytest.mark.parametrize("mishap", ["killed", "cut off"])
+def test_a_host_that_is_lost_is_an_error_on_the_other_and_never_a_hang(hosts, tmp_path, mishap):
+    job = {
+        "WORLD_SIZE": "2",
+        "MASTER_ADDR": "10.9.0.1",
+        "MASTER_PORT": "29500",
+        "GLOO_SOCKET_IFNAME": "cable",
+        "TIMEOUT": "8",
+    }
+    with ExitStack() as started:
+        ranks = []
+        for rank, host in enumerate(hosts):
+            command = [
+                "ip",
+                "netns",
+                "exec",
+                host,
+                sys.executable,
+                LONG_JOB,
+                tmp_path,
+                "99999",
+                "0",
+            ]
+            pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
+            environment = os.environ | job | {"RANK": str(rank)}
+            ranks.append(
+                started.enter_context(
+                    subprocess.Popen(command, env=environment, text=True, **pipes)
+                )
+            )
+            started.callback(ranks[-1].kill)
+        assert ranks[0].stdout.readline() == "from step 0\n"
+        if mishap == "killed":
+            ranks.pop().kill()
+        else:
+            run("ip", "-n", hosts[1], "link", "set", "cable", "down")
+        for survivor in ranks:
+            assert "has lost another rank" in survivor.communicate(timeout=90)[1]
+            assert survivor.returncode == 1
+
+
+@needs_fashion
+def test_an_mlp_learns_fashion_mnist_in_ray_train(tmp_path):
+    start = "ray.init(num_cpus=2, include_dashboard=False, object_store_memory=80 << 20)"
+    example = str(ROOT / "examples/ray_train.py")
+    code = f"import ray, runpy; {start}; runpy.run_path({example!r}, run_name='__main__')"
+    output = run_with_ray(tmp_path, sys.executable, "-c", code, FASHION, tmp_path / "run").stdout
+    report = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
+    assert (report["ranks"], report["steps"]) == (2, 235)
+    assert report["validate_accuracy"] > 0.8

@@ -1,0 +1,31 @@
+"""By default a rank takes only its own GPUs."""
+
+import pytest
+
+import trainbridge as tb
+from trainbridge import devices
+
+
+def default_devices(monkeypatch, visible, rank, ranks):
+    monkeypatch.setenv("LOCAL_RANK", str(rank))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    return ",".join(map(str, devices.resolve(None, lambda: devices.VisibleGpus(visible))))
+
+
+@pytest.mark.parametrize(
+    ("visible", "rank", "ranks", "expected"),
+    [
+        (4, 2, 4, "gpu:2"),
+        (4, 1, 2, "gpu:2,gpu:3"),
+        (5, 1, 2, "gpu:2,gpu:3"),
+        (1, 3, 4, "gpu:0"),
+        (0, 1, 2, "cpu:0"),
+    ],
+)
+def test_a_machines_gpus_are_divided_among_its_ranks(monkeypatch, visible, rank, ranks, expected):
+    assert default_devices(monkeypatch, visible, rank, ranks) == expected
+
+
+def test_more_ranks_than_gpus_is_an_error(monkeypatch):
+    with pytest.raises(tb.DeviceError, match="3 ranks, but has only 2 GPUs"):
+        default_devices(monkeypatch, 2, 0, 3)
