@@ -13,7 +13,7 @@ else
 GRADLE ?= ./gradlew
 endif
 
-.PHONY: demo test lint test-python test-java benchmark publish clean
+.PHONY: demo test lint test-python test-java test-long benchmark publish clean
 
 demo: $(JAR)
 	$(BIN)/trainbridge demo $(ARGS)
@@ -27,7 +27,10 @@ lint: $(JAR)
 	$(BIN)/lint-imports --no-cache
 
 test-python: $(JAR) build/djl
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not long" $(ARGS)
+
+test-long: $(JAR)
+	$(BIN)/pytest -m long $(ARGS)
 
 test-java: $(JAR) $(filter .tools/%,$(GRADLE))
 	$(GRADLE) --no-daemon --console=plain $(SCRATCH_REPOSITORY) check copyDjl publishToMavenLocal

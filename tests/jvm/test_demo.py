@@ -14,6 +14,7 @@ def test_the_demo_learns_the_digits_on_two_devices(engine):
     assert final_accuracy(demo) >= 0.95
 
 
+@pytest.mark.long
 @needs_fashion
 def test_the_mlp_reaches_0_875_on_fashion_mnist():
     assert (

@@ -6,6 +6,7 @@ import pytest
 from commands import ENGINES, TRAINBRIDGE, run
 
 
+@pytest.mark.long
 @pytest.mark.timeout(900)
 def test_memory_and_threads_stay_flat_over_20000_steps_on_both_engines(classes):
     def soak(engine, core):

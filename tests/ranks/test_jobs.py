@@ -57,11 +57,15 @@ def test_a_restarted_job_resumes_and_then_goes_on_with_another_number_of_ranks(t
     assert numbers(resumed, "weights") == pytest.approx(numbers(unbroken, "weights"), abs=1e-5)
 
 
-def test_java_runs_unchanged_under_torchrun(tmp_path):
+def compile_job(folder):
     for name in ("Fixture", "Optimizers"):
         source = (ROOT / f"tests/jvm/djl-programs/{name}.java").read_text()
-        (tmp_path / f"{name}.java").write_text(source.replace("ai.djl.", "dev.trainbridge."))
-    compile_java([*tmp_path.glob("*.java"), ROOT / "tests/jvm/programs/Job.java"], tmp_path)
+        (folder / f"{name}.java").write_text(source.replace("ai.djl.", "dev.trainbridge."))
+    compile_java([*folder.glob("*.java"), ROOT / "tests/jvm/programs/Job.java"], folder)
+
+
+def test_java_runs_unchanged_under_torchrun(tmp_path):
+    compile_job(tmp_path)
     logs = ["--redirects=1", f"--log-dir={tmp_path}/logs"]
     torchrun(*logs, "-m", "trainbridge", "java", "-cp", tmp_path, "Job", tmp_path / "run")
     first, second = (file.read_text() for file in sorted(tmp_path.glob("logs/**/stdout.log")))
@@ -152,6 +156,7 @@ def test_a_host_that_is_lost_is_an_error_on_the_other_and_never_a_hang(hosts, tm
             assert survivor.returncode == 1
 
 
+@pytest.mark.long
 @needs_fashion
 def test_an_mlp_learns_fashion_mnist_in_ray_train(tmp_path):
     start = "ray.init(num_cpus=2, include_dashboard=False, object_store_memory=80 << 20)"
@@ -161,3 +166,26 @@ def test_an_mlp_learns_fashion_mnist_in_ray_train(tmp_path):
     report = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
     assert (report["ranks"], report["steps"]) == (2, 235)
     assert report["validate_accuracy"] > 0.8
+
+
+JAVA_ON_RAY = """
+import subprocess, sys, ray, ray.train, ray.train.torch
+ray.init(num_cpus=2, include_dashboard=False, object_store_memory=80 << 20)
+folder = sys.argv[1]
+
+def work():
+    with open(f"{folder}/rank-{ray.train.get_context().get_world_rank()}", "w") as output:
+        java = ["-m", "trainbridge", "java", "-cp", folder, "Job", f"{folder}/run"]
+        subprocess.run([sys.executable, *java], stdout=output, check=True)
+
+ray.train.torch.TorchTrainer(work, scaling_config=ray.train.ScalingConfig(num_workers=2)).fit()
+"""
+
+
+@pytest.mark.long
+def test_java_runs_unchanged_in_ray_train(tmp_path):
+    compile_job(tmp_path)
+    run_with_ray(tmp_path, sys.executable, "-c", JAVA_ON_RAY, tmp_path)
+    first, second = ((tmp_path / f"rank-{rank}").read_text() for rank in range(2))
+    assert (numbers(first, "rank"), numbers(second, "rank")) == ([0, 2], [1, 2])
+    assert numbers(first, "fitted") == numbers(second, "fitted")

@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,15 +12,15 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import trainbridge as tb
-from commands import run
 from reference import assert_identical, rows
+from storage import killable
 
-KILLABLE = [sys.executable, Path(__file__).with_name("killable.py")]
+KILLABLE = [sys.executable, killable.__file__]
 
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
-    return run(*KILLABLE, tmp_path_factory.mktemp("unbroken")).stdout
+    return killable.train(tmp_path_factory.mktemp("unbroken"))
 
 
 @contextmanager
@@ -34,11 +33,11 @@ def paused(folder, moment):
 
 def test_a_run_killed_at_20_moments_ends_each_time_as_an_unbroken_one(unbroken, tmp_path):
     kinds = []
-    for moment in random.Random(0).sample(range(110), 20):
+    for moment in random.Random(0).sample(range(killable.MOMENTS), 20):
         with paused(tmp_path / str(moment), moment) as process:
             process.kill()
         kinds.append(process.paused_in)
-        assert run(*KILLABLE, tmp_path / str(moment)).stdout == unbroken
+        assert killable.train(tmp_path / str(moment)) == unbroken
         assert not list(tmp_path.glob("*/.*.partial"))
     assert set(kinds) == {"batch", "save"}
 
@@ -56,7 +55,7 @@ def test_a_signal_saves_that_very_step_and_then_ends_the_process(unbroken, tmp_p
         signal.signal(signal.SIGINT, previous)
     assert process.returncode == -number
     assert [file.name for file in tmp_path.glob("*.safetensors")] == ["batch-000000002.safetensors"]
-    assert run(*KILLABLE, tmp_path).stdout == unbroken
+    assert killable.train(tmp_path) == unbroken
 
 
 def fit(folder, epochs, data=None, rate=0.1, seed=0, **options):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import distributed
-from torch._C._distributed_c10d import PrefixStore
+from torch._C._distributed_c10d import PrefixStore, TCPStore
 from torch.distributed.rendezvous import rendezvous
 
 _USUAL_BYTES = 1024  # Nearly every message fits, and so takes one round.
@@ -19,10 +19,7 @@ class TorchLink:
     def __init__(self, seconds: float) -> None:
         self._timeout = timedelta(seconds=seconds)
         if not distributed.is_initialized():
-            store, rank, size = next(rendezvous("env://", timeout=self._timeout))
-            # torchrun's store outlives a restart, and still has the dead ranks' addresses.
-            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            own = PrefixStore(f"trainbridge/{attempt}", store)
+            own, rank, size = _meet(self._timeout)
             distributed.init_process_group(
                 "gloo", store=own, rank=rank, world_size=size, timeout=self._timeout
             )
@@ -67,6 +64,20 @@ class TorchLink:
         parts = [torch.empty(length, dtype=torch.uint8) for _ in range(self.size)]
         distributed.all_gather(parts, _as_tensor(data, length), self._gloo)
         return [part.numpy().tobytes() for part in parts]
+
+
+def _meet(timeout: timedelta) -> tuple[PrefixStore, int, int]:
+    try:
+        store, rank, size = next(rendezvous("env://", timeout=timeout))
+    except RuntimeError as error:
+        if "address already in use" not in str(error).lower():
+            raise
+        # The process that started this one, a Ray Train worker say, hosts the store already.
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        store = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timeout)
+    # A store can outlive a restart or an earlier program, and still has its ranks' addresses.
+    attempt = f"trainbridge/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+    return PrefixStore(f"{attempt}/{store.add(f'{attempt}/joins/{rank}', 1)}", store), rank, size
 
 
 def _as_tensor(data: bytes, length: int) -> torch.Tensor:
