@@ -12,7 +12,6 @@ import dev.trainbridge.internal.array.HostArray;
 import dev.trainbridge.internal.array.Manager;
 import dev.trainbridge.internal.array.Randomness;
 import dev.trainbridge.internal.bridge.Bridge;
-import dev.trainbridge.internal.bridge.Payload;
 import dev.trainbridge.internal.bridge.Reply;
 import dev.trainbridge.internal.data.Shareable;
 import dev.trainbridge.ndarray.NDList;
@@ -26,9 +25,7 @@ import java.nio.file.Path;
 import java.util.Arrays;
 import java.util.HashMap;
 import java.util.List;
-import java.util.Locale;
 import java.util.Map;
-import java.util.Objects;
 import java.util.stream.Stream;
 
 /** One Python trainer, driven from Java. Calls from several threads take turns. */
@@ -43,7 +40,7 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
     private final Ranks ranks;
     private RuntimeException announced;
     private Weights weights;
-    private Tracer tracer;
+    private Graphs graphs;
     private long handle;
     private int steps;
     private int skippedSteps;
@@ -225,7 +222,7 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
     /** Returns the block's outputs, which will belong to this manager. */
     public synchronized NDList predict(NDList data, NDManager manager) {
         Reply reply = run(Tracer.Mode.PREDICT, data, new NDList());
-        return Dispatch.adopt(reply, tracer.outputNames(), manager);
+        return Dispatch.adopt(reply, graphs.tracer().outputNames(), manager);
     }
 
     /** Writes a checkpoint, with a loop's position in it, to a file or to a run's folder. */
@@ -274,32 +271,11 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
         return (Map<?, ?>) reply.header().get("position");
     }
 
-    /** Traces the block on a few numbers of rows, from which Python works out all the others. */
+    /** Writes the block as ONNX. */
     public synchronized void export(Path file, NDList example) {
         requireWeights("export");
         sendChangedWeights();
-        for (Object rows : Bridge.call("begin_export", Map.of("handle", handle)).list("rows")) {
-            tracer.trace(
-                    Tracer.Mode.PREDICT,
-                    example,
-                    new NDList(),
-                    (Long) rows,
-                    (graph, constants) ->
-                            Bridge.call(
-                                    "export_graph",
-                                    Map.of("handle", handle, "graph", graph),
-                                    constants));
-        }
-        Bridge.call(
-                "export",
-                Map.of(
-                        "handle",
-                        handle,
-                        "path",
-                        file.toAbsolutePath().toString(),
-                        "names",
-                        namesOf(example)),
-                payloadsOf(example));
+        graphs.export(file, example);
     }
 
     public synchronized int steps() {
@@ -382,13 +358,19 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
         if (trains()) {
             weights.setKeeper(this);
         }
-        tracer = new Tracer(model.getBlock(), model.getNDManager(), weights.arrays(), evaluators);
+        graphs =
+                new Graphs(
+                        handle,
+                        new Tracer(
+                                model.getBlock(),
+                                model.getNDManager(),
+                                weights.arrays(),
+                                evaluators));
     }
 
     private Reply run(Tracer.Mode mode, NDList data, NDList labels) {
         requireOpen();
         NDList arrays = new NDList(data).addAll(labels);
-        List<Payload> payloads = payloadsOf(arrays);
         if (data.isEmpty() || arrays.stream().anyMatch(array -> array.getShape().isScalar())) {
             throw new DataException(
                     "A batch needs data, and each of its arrays a first axis of rows. It has "
@@ -405,42 +387,7 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
         initialize(data.getShapes());
         sendChangedWeights();
 
-        Map<String, ?> request =
-                Map.of(
-                        "handle",
-                        handle,
-                        "inputs",
-                        data.size(),
-                        "names",
-                        namesOf(arrays),
-                        "trainable",
-                        weights.trainable());
-        String operation = mode.name().toLowerCase(Locale.ROOT);
-        // Python alone knows how it will cut the batch, so it asks for the graphs that it lacks.
-        Reply reply = Bridge.call(operation, request, payloads);
-        while (!reply.list("untraced").isEmpty()) {
-            for (Object wanted : reply.list("untraced")) {
-                Map<?, ?> shard = (Map<?, ?>) wanted;
-                tracer.trace(
-                        mode,
-                        data,
-                        labels,
-                        (Long) shard.get("rows"),
-                        (graph, constants) ->
-                                Bridge.call(
-                                        "graph",
-                                        Map.of(
-                                                "handle",
-                                                handle,
-                                                "key",
-                                                shard.get("key"),
-                                                "graph",
-                                                graph),
-                                        constants));
-            }
-            reply = Bridge.call(operation, request, payloads);
-        }
-        return reply;
+        return graphs.run(mode, data, labels, weights.trainable());
     }
 
     private void sendChangedWeights() {
@@ -480,13 +427,5 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
         if (weights == null) {
             start();
         }
-    }
-
-    private static List<Payload> payloadsOf(NDList arrays) {
-        return arrays.stream().map(array -> HostArray.of(array).payload()).toList();
-    }
-
-    private static List<String> namesOf(NDList arrays) {
-        return arrays.stream().map(array -> Objects.toString(array.getName(), "")).toList();
     }
 }
