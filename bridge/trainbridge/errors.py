@@ -23,3 +23,10 @@ class GradientError(TrainBridgeError):
 
 class CheckpointError(TrainBridgeError):
     """Stored state cannot be read or written."""
+
+
+def describe(error: BaseException) -> dict[str, str]:
+    """Return an error as plain values, for another process. Our own messages need no type."""
+    kind = type(error).__name__
+    ours = isinstance(error, TrainBridgeError)
+    return {"kind": kind, "message": str(error) if ours else f"{kind}: {error}"}

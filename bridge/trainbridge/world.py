@@ -102,12 +102,8 @@ class World:
             yield
         except Exception as error:
             if self._link is not None and not is_known_to_all(error):
-                ours = isinstance(error, TrainBridgeError)
-                message = str(error) if ours else f"{type(error).__name__}: {error}"
                 with suppress(WorkerError):
-                    self._gather(
-                        _FAILED, {"kind": type(_known_to_all(error)).__name__, "message": message}
-                    )
+                    self._gather(_FAILED, errors.describe(_known_to_all(error)))
             raise
 
     def close(self) -> None:

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from trainbridge import checkpoints, devices, engines
-from trainbridge.errors import TrainBridgeError
+from trainbridge.errors import TrainBridgeError, describe
 from trainbridge.fitting.tensorboard import EventFile
 from trainbridge.jvm.export import TRACED_ROWS, Traced
 from trainbridge.jvm.graph import Graph
@@ -264,10 +264,8 @@ class Endpoint:
 
 
 def error_reply(error: BaseException) -> tuple[str, str, list[Array]]:
-    ours = isinstance(error, TrainBridgeError)
     failure = {
-        "kind": type(error).__name__,
-        "message": str(error) if ours else f"{type(error).__name__}: {error}",
+        **describe(error),
         "known_to_all": is_known_to_all(error),
         "traceback": "".join(traceback.format_exception(error)),
     }
