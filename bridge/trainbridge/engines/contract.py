@@ -153,7 +153,7 @@ class Program(Protocol):
         """Score the shard, and in training run backward too."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # Not frozen, since that is slower to make.
 class Pass:
     """One batch's trip through the replicas."""
 

@@ -1,7 +1,7 @@
 """What the loops train and evaluate. They take a turn for each batch, so others get a word in."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 from trainbridge.engines.contract import Program, Scheduler
@@ -10,6 +10,7 @@ from trainbridge.fitting.best import Best
 from trainbridge.fitting.samplers import Samplers
 from trainbridge.step.core import Core, GradientEditor
 from trainbridge.values.batch import Batch
+from trainbridge.values.scopes import NOTHING
 from trainbridge.values.totals import Stepped, Totals
 
 
@@ -62,12 +63,15 @@ class Job:
     def _scheduler(self) -> Scheduler | None:
         return self.core.group.store.scheduler
 
+    def _scheduling(self) -> AbstractContextManager[None]:
+        return self._following_updates(scheduler) if (scheduler := self._scheduler) else NOTHING
+
     @contextmanager
-    def _scheduling(self) -> Iterator[None]:
+    def _following_updates(self, scheduler: Scheduler) -> Iterator[None]:
         """The schedule follows the updates: not a skipped step, but one that Ctrl-C came into."""
         steps = self.core.steps
         try:
             yield
         finally:
-            if self.core.steps > steps and self._scheduler:
-                self._scheduler.after_update()
+            if self.core.steps > steps:
+                scheduler.after_update()

@@ -23,7 +23,7 @@ class Graph:
     """Nodes are named by position. The leaves' values come with each run."""
 
     nodes: list[Node]
-    outputs: list[int]
+    outputs: list[int] = field(default_factory=list)
     watched: list[int] = field(default_factory=list)  # Inputs whose gradients go back to Java.
     moved: list[int] = field(default_factory=list)  # Inputs that are batch statistics.
     kept: list[int] = field(default_factory=list)  # Java may ask for these later.

@@ -76,13 +76,36 @@ class Replay:
 
     def _steps(self, positions: Sequence[int], lasting: set[int]) -> list[Step]:
         steps, needed = [], set(lasting)
+        idle = set() if self._exported else self._idle_reshapes(lasting)
         for position in reversed(positions):
             operands = self._graph.nodes[position].operands
             spent = sorted(set(operands) - needed)
             needed.update(operands)
+            function = _as_it_is if position in idle else self._function(position)
             # An operation without operands draws random numbers, and needs to know the device.
-            steps.append(Step(position, self._function(position), operands or [-1], spent))
+            steps.append(Step(position, function, operands or [-1], spent))
         return steps[::-1]
+
+    def _idle_reshapes(self, lasting: set[int]) -> set[int]:
+        """Find those that change nothing, or whose result is only reshaped again."""
+        nodes, layouts, needs = self._graph.nodes, self._split.layouts, self._split.needs
+        plain = {
+            position
+            for position, node in enumerate(nodes)
+            if node.operation == "reshape"
+            and (layouts[position] is HEAD) == (layouts[node.operands[0]] is HEAD)
+            and all(needed == layouts[node.operands[0]] for needed in needs.get(position, ()))
+        }
+        read = lasting.union(*(n.operands for i, n in enumerate(nodes) if i not in plain))
+        idle: set[int] = set()
+        for position in sorted(plain):
+            source = nodes[position].operands[0]
+            while source in idle:
+                source = nodes[source].operands[0]
+            is_same = nodes[position].shape == nodes[source].shape
+            if position not in read or (is_same and layouts[position] == layouts[source]):
+                idle.add(position)
+        return idle
 
     def _function(self, position: int) -> Function:
         node, layout = self._graph.nodes[position], self._split.layouts[position]
@@ -132,6 +155,10 @@ class Replay:
     def _checked(self, classes: int, index: Tensor) -> Tensor:
         check_classes(self._ops.to_numpy(index), classes)
         return index
+
+
+def _as_it_is(x: Tensor) -> Tensor:
+    return x
 
 
 def _fitted(function: Function, fitting: Sequence[tuple[int, Function]], *given: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +14,7 @@ import numpy as np
 from trainbridge import errors
 from trainbridge.errors import TrainBridgeError, WorkerError
 from trainbridge.values.batch import shard_sizes
+from trainbridge.values.scopes import NOTHING
 from trainbridge.values.trees import Array
 
 _FAILED, _STEP, _IN_A_PASS = "failed", "a step", "inside a pass, at "
@@ -151,13 +152,20 @@ class World:
         sizes = shard_sizes(rows, self.size, least_rows)
         return slice(sum(sizes[: self.rank]), sum(sizes[: self.rank + 1]))
 
-    @contextmanager
-    def announcing(self) -> Iterator[None]:
+    def announcing(self) -> AbstractContextManager[None]:
         """Have an error in this block raised on the other ranks too, at their next meeting."""
+        return NOTHING if self._link is None else self._announcing()
+
+    def close(self) -> None:
+        if self._link is not None:
+            self._link.close()
+
+    @contextmanager
+    def _announcing(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            if self._link is not None and not is_known_to_all(error):
+            if not is_known_to_all(error):
                 described = json.dumps(errors.describe(known_to_all(error)))
                 with suppress(WorkerError):
                     if self.sums_before_meeting:
@@ -165,10 +173,6 @@ class World:
                     self._gather(_FAILED, described.encode())
                     self.abandon_round()
             raise
-
-    def close(self) -> None:
-        if self._link is not None:
-            self._link.close()
 
     def _send_nothing(self) -> None:
         """Send NaN for the rest of the round, so that nobody can take its sums for good."""

@@ -5,7 +5,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
@@ -27,6 +27,7 @@ from trainbridge.step.peers import Circle
 from trainbridge.step.splitter import Splitter, joined_outputs
 from trainbridge.step.workers import Meeting, Workers
 from trainbridge.values.batch import Batch
+from trainbridge.values.scopes import NOTHING
 from trainbridge.values.timings import Timings
 from trainbridge.values.totals import Stepped, Total, Totals, add_up, from_plain, to_plain
 from trainbridge.values.trees import Array, Tree
@@ -46,9 +47,14 @@ class _Pending:
 
 class _Reduced(NamedTuple):
     readings: Sequence[Reading]
-    loss: Total
+    totals: Totals
     judged: Judged
+    is_final: bool  # Whether the update may follow at once.
     at: float  # The time.
+
+    @property
+    def loss(self) -> Total:
+        return self.totals["loss"]
 
 
 class Core:
@@ -170,8 +176,7 @@ class Core:
             self.drop_pending_step()
         self._pending = _Pending()
         self.notices.give()
-        totals = agreed.totals or add_up(reading.totals for reading in reduced.readings)
-        return Stepped(totals, agreed.rows, self.steps == number, rate, reduced.judged.norm)
+        return Stepped(reduced.totals, agreed.rows, self.steps == number, rate, reduced.judged.norm)
 
     def drop_pending_step(self) -> None:
         self._pending = _Pending()
@@ -278,7 +283,7 @@ class Core:
 
     def failing_together(self) -> AbstractContextManager[None]:
         """Have a failure in this block drop the step on every rank, if there are others."""
-        return nullcontext() if self.world.size == 1 else self._announcing_batch()
+        return NOTHING if self.world.size == 1 else self._announcing_batch()
 
     def close(self) -> None:
         """Wait for a call in progress, drop any pending step, and stop the threads."""
@@ -379,7 +384,13 @@ class Core:
         edits = edit is not None or self.group.has_gradient_hooks
         # Ranks may round a norm differently, which matters only if it scales the update.
         shares_norm = self.world.size > 1 and (edits or self.check.clip_norm is not None)
-        meeting: Meeting[Reading] = Meeting(len(replicas))
+
+        def judge(readings: Sequence[Reading]) -> _Reduced:
+            totals = agreed.totals or add_up([reading.totals for reading in readings])
+            loss = totals["loss"]
+            judged = self.check.judge(_magnitude(readings), unit * loss.scale, loss, patient)
+            is_final = not (edits or shares_norm) and _weights_agree(readings)
+            return _Reduced(readings, totals, judged, is_final, perf_counter())
 
         def update(judged: Judged, replica: Replica) -> None:
             if judged.verdict is Verdict.UPDATE:
@@ -389,18 +400,14 @@ class Core:
                     self.steps = number
 
         def reduce(index: int) -> _Reduced | None:
-            """All the workers see the same readings, so all reach one verdict."""
-            if (readings := meeting.exchange(index, replicas[index].reduce)) is None:
-                return None  # The worker that failed reports it.
-            loss = (agreed.totals or add_up(reading.totals for reading in readings))["loss"]
-            judged = self.check.judge(_magnitude(readings), unit * loss.scale, loss, patient)
-            reduced = _Reduced(readings, loss, judged, perf_counter())
-            if not (edits or shares_norm) and _weights_agree(readings):
-                update(judged, replicas[index])
+            reduced = meeting.attend(index, replicas[index].reduce)
+            if reduced and reduced.is_final:
+                update(reduced.judged, replicas[index])
             return reduced
 
+        meeting = Meeting(len(replicas), judge)
         reduced = self._workers.run([partial(reduce, index) for index in range(len(replicas))])[0]
-        assert reduced is not None
+        assert reduced is not None  # Else a worker has failed, and that has been raised.
         if self.steps == number:
             return reduced
 
@@ -465,7 +472,7 @@ def _timed_training(replica: Replica) -> Callable[[Batch, Pass, Peers], tuple[fl
 
 
 def _magnitude(readings: Sequence[Reading]) -> float:
-    return math.hypot(*(reading.magnitude for reading in readings))
+    return math.hypot(*[reading.magnitude for reading in readings])
 
 
 def _weights_agree(readings: Sequence[Reading]) -> bool:

@@ -21,9 +21,6 @@ class DeviceThread:
         self._thread.name = name
         self._jobs.put(self)
 
-    def is_current(self) -> bool:
-        return threading.current_thread() is self._thread and not self._ended.is_set()
-
     def join(self) -> None:
         if not self._kept:
             self._thread.join()

@@ -5,7 +5,7 @@ import threading
 import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
 from trainbridge.devices.names import Device
@@ -14,6 +14,7 @@ from trainbridge.ranks.world import is_known_to_all
 from trainbridge.step.threads import DeviceThread
 
 Result = TypeVar("Result")
+Outcome = TypeVar("Outcome")
 _OUT_OF_MEMORY = re.compile(
     "out of memory|(can't|Failed to) allocate (CPU )?[Mm]emory|ALLOC_FAILED"
 )
@@ -31,34 +32,41 @@ def insisting(interrupt: BaseException) -> BaseException:
     return interrupt
 
 
-class _Future(Generic[Result]):
-    """A task and its outcome. The standard future's conditions cost a small step too much."""
+class _Round(Generic[Result]):
+    """A task for each of some threads. The caller is woken once, by the last to end."""
 
-    result: Result
-    error: BaseException | None = None
-    _ended = False
+    def __init__(self, tasks: Sequence[Callable[[], Result]]) -> None:
+        self._tasks = tasks
+        self.results: list[Any] = [None] * len(tasks)
+        self.errors: dict[int, BaseException] = {}
+        self._running = set(range(len(tasks)))
+        self._ended: SimpleQueue[None] = SimpleQueue()
 
-    def __init__(self, task: Callable[[], Result]) -> None:
-        self._task = task
-        self._running = threading.Lock()
-        self._running.acquire()
-
-    def carry_out(self) -> None:
-        if self._ended:  # Handed out twice, around an interrupt.
+    def carry_out(self, index: int) -> None:
+        if index not in self._running:  # Handed out twice, around an interrupt.
             return
         try:
-            self.result = self._task()
+            self.results[index] = self._tasks[index]()
         except BaseException as error:
-            self.error = error
-        self._ended = True
-        self._running.release()
+            self.errors[index] = error
+        self._running.remove(index)
+        if not self._running:
+            self._ended.put(None)
 
-    def join(self, seconds: float | None) -> bool:
-        # A signal that comes just before a wait does not end it, so no wait is long.
-        while not (self._ended or self._running.acquire(timeout=seconds or _LONGEST_WAIT)):
-            if seconds is not None:
-                return False
+    def hand_out_and_join(self, inboxes: Sequence["_Inbox"], seconds: float | None = None) -> bool:
+        for index in range(len(self._tasks)):
+            inboxes[index].put((self, index))
+        while self._running:
+            try:
+                # A signal that comes just before a wait does not end it, so no wait is long.
+                self._ended.get(timeout=seconds or _LONGEST_WAIT)
+            except Empty:
+                if seconds is not None:
+                    return False
         return True
+
+
+_Inbox = SimpleQueue[tuple[_Round[Any], int] | None]
 
 
 class Workers:
@@ -67,9 +75,10 @@ class Workers:
     def __init__(self, devices: Sequence[Device], keeps_threads: bool = False) -> None:
         self._devices = devices
         self._is_stuck = False
-        self._inboxes: list[SimpleQueue[_Future[Any] | None]] = [SimpleQueue() for _ in devices]
+        self._inboxes: list[_Inbox] = [SimpleQueue() for _ in devices]
+        self._serving: set[int] = set()
         self._threads = [
-            DeviceThread(partial(_serve, inbox), f"trainbridge-{d}", keeps_threads)
+            DeviceThread(partial(_serve, inbox, self._serving), f"trainbridge-{d}", keeps_threads)
             for d, inbox in zip(devices, self._inboxes, strict=True)
         ]
 
@@ -88,23 +97,23 @@ class Workers:
                 "This trainer was interrupted twice, and left a device in the middle of its work. "
                 "Make a new model and trainer, and load a checkpoint."
             )
-        futures = [_Future(task) for task in tasks]
+        work, inboxes = _Round(tasks), self._inboxes[first:]
         try:
-            self._hand_out_and_join(futures, first)
+            work.hand_out_and_join(inboxes)
         except BaseException as interrupt:
-            self._finish_after(interrupt, futures, first)
+            self._finish_after(interrupt, work, inboxes)
             raise
-        failures = [(i, f.error) for i, f in enumerate(futures) if f.error is not None]
-        if failures:
+        if work.errors:
+            failures = sorted(work.errors.items())
             index, cause = min(failures, key=lambda pair: isinstance(pair[1], AbandonedError))
             if is_known_to_all(cause):
                 raise cause
             place = f"{self._devices[first + index]}" + (f" ({context(index)})" if context else "")
             raise _failure_on(place, cause) from cause
-        return [future.result for future in futures]
+        return work.results
 
     def includes_this_thread(self) -> bool:
-        return any(thread.is_current() for thread in self._threads)
+        return threading.get_ident() in self._serving
 
     def close(self) -> None:
         for inbox in self._inboxes:
@@ -115,49 +124,55 @@ class Workers:
                 thread.join()
 
     def _finish_after(
-        self, interrupt: BaseException, futures: list[_Future[Result]], first: int
+        self, interrupt: BaseException, work: _Round[Any], inboxes: Sequence[_Inbox]
     ) -> None:
         """Ctrl-C must not leave an update half applied, or a worker in the caller's arrays."""
         self._is_stuck = True
         try:
             if not hasattr(interrupt, "_insists"):
-                self._hand_out_and_join(futures, first)
+                work.hand_out_and_join(inboxes)
         finally:
-            self._is_stuck = not self._hand_out_and_join(futures, first, _GRACE)
-
-    def _hand_out_and_join(
-        self, futures: list[_Future[Result]], first: int, seconds: float | None = None
-    ) -> bool:
-        for inbox, future in zip(self._inboxes[first:], futures, strict=False):
-            inbox.put(future)
-        return all(future.join(seconds) for future in futures)
+            self._is_stuck = not work.hand_out_and_join(inboxes, _GRACE)
 
 
-class Meeting(Generic[Result]):
-    """Lets one round of tasks see each other's results, with no trip through the caller."""
+class Meeting(Generic[Result, Outcome]):
+    """Lets one round of tasks act on all their results, with no trip through the caller."""
 
-    def __init__(self, size: int) -> None:
-        self._gates: list[SimpleQueue[None]] = [SimpleQueue() for _ in range(size)]
-        self._results: dict[int, Result] = {}
+    def __init__(self, size: int, conclude: Callable[[list[Result]], Outcome]) -> None:
+        self._conclude = conclude
+        self._results: list[Any] = [None] * size
+        self._arrived: list[int] = []
+        self._has_failed = False
+        self._outcomes: SimpleQueue[Outcome | None] = SimpleQueue()
 
-    def exchange(self, index: int, task: Callable[[], Result]) -> list[Result] | None:
-        """Run ``task``, and wait for the others'. Return all the results, or None if one failed."""
-        others = self._gates[:index] + self._gates[index + 1 :]
+    def attend(self, index: int, task: Callable[[], Result]) -> Outcome | None:
+        """Run ``task``. The last to end concludes for all. None means that another has failed."""
         try:
             self._results[index] = task()
+        except BaseException:
+            self._has_failed = True
+            raise
         finally:
-            for gate in others:
-                gate.put(None)
-        for _ in others:
-            self._gates[index].get()
-        size = len(self._gates)
-        return [self._results[i] for i in range(size)] if len(self._results) == size else None
+            self._arrived.append(index)
+            if self._arrived[len(self._results) - 1 :] == [index]:
+                self._announce()
+        return self._outcomes.get()
+
+    def _announce(self) -> None:
+        outcome = None
+        try:
+            outcome = None if self._has_failed else self._conclude(self._results)
+        finally:
+            for _ in self._results:
+                self._outcomes.put(outcome)
 
 
-def _serve(inbox: SimpleQueue[_Future[Any] | None]) -> None:
-    while (future := inbox.get()) is not None:
-        future.carry_out()
-        del future  # An idle thread must not keep a batch, or its trainer, alive.
+def _serve(inbox: _Inbox, serving: set[int]) -> None:
+    serving.add(threading.get_ident())
+    while (order := inbox.get()) is not None:
+        order[0].carry_out(order[1])
+        del order  # An idle thread must not keep a batch, or its trainer, alive.
+    serving.remove(threading.get_ident())
 
 
 def _failure_on(place: str, cause: BaseException) -> Exception:

@@ -18,7 +18,8 @@ class Total:
     tally: Tally | None = None  # Of a metric that is no mean.
 
     def __add__(self, other: "Total") -> "Total":
-        if self._key != other._key:  # A resumed run has given the name to another metric.
+        # A resumed run may have given the name to another metric.
+        if (self.tally or other.tally) and self._key != other._key:
             return other
         if self.weight is None or other.weight is None:
             return Total(self.sum + other.sum, None)

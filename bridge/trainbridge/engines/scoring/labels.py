@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -11,6 +12,9 @@ from trainbridge.errors import DataError
 from trainbridge.values.batch import Batch, is_array, on_host
 from trainbridge.values.outputs import named_part
 from trainbridge.values.trees import Array, Tree
+
+# For so few labels and classes, a set is quicker than NumPy's five calls.
+_FEW, _FEW_CLASSES = 256, 1024
 
 
 def single_prediction(ops: Operations, output: Tree) -> Tensor:
@@ -77,6 +81,8 @@ def class_numbers(
 
 
 def check_classes(labels: Array, classes: int, ignored: int | None = None) -> None:
+    if labels.size <= _FEW and _few_classes(classes).issuperset(labels.ravel().tolist()):
+        return
     valid = (labels >= 0) & (labels < classes)
     if labels.dtype.kind == "f":
         valid &= labels == np.floor(labels)
@@ -88,6 +94,11 @@ def check_classes(labels: Array, classes: int, ignored: int | None = None) -> No
             f"labels and ids are whole numbers from 0 to {classes - 1}. Mend the data, or widen "
             "the layer."
         )
+
+
+@lru_cache(16)
+def _few_classes(classes: int) -> frozenset[int]:
+    return frozenset(range(min(classes, _FEW_CLASSES)))
 
 
 def checked_binary(labels: Array, signs: bool = False) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 
 from trainbridge.engines.operations import Operations, Tensor
 from trainbridge.values.batch import Batch
-from trainbridge.values.totals import Total, Totals, add_up
+from trainbridge.values.totals import Total, Totals
 from trainbridge.values.trees import Array, Tree
 
 PADDING = -100  # The label that PyTorch and Hugging Face leave out of a loss.
@@ -91,20 +91,23 @@ def read_back(
 ) -> tuple[Totals, list[float]]:
     """Return the settled scores' totals and the ``extra`` scalars' values, in one transfer."""
     scores = [item for shard in shards for item in shard.items()]
-    tensors = [part for _, score in scores for part in score if ops.is_tensor(part)]
-    tensors += extra
-    has_arrays = any(isinstance(score.weight, OnHost) for _, score in scores)
+    parts: list[Any] = [part for _, score in scores for part in score]
+    places = [at for at, part in enumerate(parts) if ops.is_tensor(part)]
+    has_arrays = OnHost in map(type, parts)
     read: Callable[..., list[Any]] = ops.read_arrays if has_arrays else ops.read_scalars
-    values = iter(read(tensors) if tensors else [])
-
-    def number(part: Tensor) -> float:
-        value = next(values) if ops.is_tensor(part) else part
-        return float(value.item() if isinstance(value, np.ndarray) else value)
-
-    def total(summed: Tensor, weight: Any) -> Total:
+    values = read([*map(parts.__getitem__, places), *extra]) if places or extra else []
+    for at, value in zip(places, values, strict=False):
+        parts[at] = value
+    number: Callable[[Any], float] = _only_number if has_arrays else float
+    totals: Totals = {}
+    for (name, _), summed, weight in zip(scores, parts[::2], parts[1::2], strict=True):
         if isinstance(weight, OnHost):
-            return weight.total(next(values))
-        return Total(number(summed), None if weight is None else number(weight))
+            total = weight.total(summed)
+        else:
+            total = Total(number(summed), None if weight is None else number(weight))
+        totals[name] = totals[name] + total if name in totals else total
+    return totals, list(map(number, values[len(places) :]))
 
-    totals = add_up({name: total(*score)} for name, score in scores)
-    return totals, list(map(number, extra))
+
+def _only_number(value: Array | float) -> float:
+    return float(value.item() if isinstance(value, np.ndarray) else value)

@@ -83,7 +83,7 @@ class Following:
     def needs_merging(self, training: bool) -> bool:
         if not self.followers:
             return False
-        moved = self.statistics.has_ranges or (training and bool(self.statistics.tensors()))
+        moved = self.statistics.has_ranges or (training and self.statistics.has_any)
         return moved or not self._tensors.unchanged()
 
     def merge(self, rows: Sequence[int]) -> bool:
@@ -157,6 +157,8 @@ class Following:
         self.generators = found.generators
 
     def _outside_unchanged(self) -> bool:
+        if not self._captures:
+            return True
         return self._outside.unchanged() and self._outside_tensors.unchanged()
 
     def _outside_tensors_are_inputs(self) -> bool:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import accumulate
+from itertools import accumulate, repeat
+from operator import attrgetter, is_not
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from trainbridge.engines.torch.lanes import Lane
 
 _ALIGNMENT = 64  # In elements. The fused kernels are slower on memory that is not aligned.
+_grad = attrgetter("grad")
 
 
 class Bucket:
@@ -67,7 +69,7 @@ class Gradients:
                 parameter.grad = None
 
     def any_left(self) -> bool:
-        return any(parameter.grad is not None for parameter in self._parameters)
+        return any(map(is_not, map(_grad, self._parameters), repeat(None)))
 
     def take_all(self) -> None:
         """Move what autograd has left on the parameters into the pending step."""

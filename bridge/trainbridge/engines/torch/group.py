@@ -1,7 +1,7 @@
 """All the PyTorch replicas of one model. The first is the user's own, and the others follow it."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ from trainbridge.engines.torch.store import TorchStore
 from trainbridge.engines.torch.streams import Streams
 from trainbridge.engines.torch.trial import Habits, try_model
 from trainbridge.values.batch import Batch
+from trainbridge.values.scopes import all_of
 
 
 class TorchGroup:
@@ -66,7 +67,7 @@ class TorchGroup:
     @property
     def statistics(self) -> Statistics | None:
         statistics = self._rigging and self._rigging.statistics
-        return statistics if statistics and statistics.tensors() else None
+        return statistics if statistics and statistics.has_any else None
 
     @property
     def edition(self) -> int:
@@ -81,15 +82,8 @@ class TorchGroup:
         return float("nan" if rate is None else rate)
 
     def in_use(self, training: bool | None = None) -> AbstractContextManager[object]:
-        if training is None and not self.runs_behind:
-            return nullcontext()
-        with ExitStack() as stack:
-            for lane in self._lanes if self.runs_behind else ():
-                lane.after()
-                stack.callback(lane.before_caller)
-            if training is not None:
-                self._enter_pass(training, stack)
-            return stack.pop_all()
+        scopes = [] if training is None else self._scopes_of_pass(training)
+        return all_of([self._after_caller(), *scopes] if self.runs_behind else scopes)
 
     def is_ready(self, for_step: bool = False) -> bool:
         return bool(self._rigging and not self._is_stale and self._rigging.is_current(for_step))
@@ -125,9 +119,9 @@ class TorchGroup:
         # Sums must not come between a pass's meetings with other ranks.
         meets_ranks = plan.meets and self._setup.world.size > 1
         reducer.begin_pass(plan.last and not (first.leaves_gradients or meets_ranks))
-        self._streams.begin_pass(any(m.dropout and m.training for m in first.bench.recurrent))
+        self._streams.begin_pass(first.bench.recurrent)
         tasks = {0: first.hold_accumulators} if first.leaves_gradients and self.runs_behind else {}
-        if not (rigging.following and any(replica.graphs.is_on for replica in self.replicas)):
+        if not (self._setup.graphs and rigging.following and self._captures()):
             return tasks
         rigging.forget_stale_graphs()
         modes = tuple(module.training for module in rigging.roster.modules)
@@ -195,6 +189,9 @@ class TorchGroup:
         assert self._rigging is not None, "prepare comes first"
         return self._rigging
 
+    def _captures(self) -> bool:
+        return any(replica.graphs.is_on for replica in self.replicas)
+
     def _has_stray_gradients(self) -> bool:
         """Tell whether other threads may have run the first replica's weights."""
         return self.replicas[0].leaves_gradients or self.reducer.gradients[0].any_left()
@@ -210,22 +207,30 @@ class TorchGroup:
         self.reducer.spoil()
         self.reducer.gradients[0].take_all()
 
-    def _enter_pass(self, training: bool, stack: ExitStack) -> None:
+    def _scopes_of_pass(self, training: bool) -> list[AbstractContextManager[None]]:
         roster = self._rigging and self._rigging.roster
+        scopes: list[AbstractContextManager[None]] = []
         if not (training and self._model.training):
             modules = roster.modules if roster and roster.unchanged() else [*self._model.modules()]
-            stack.enter_context(in_mode(self._model, modules, training))
+            scopes.append(in_mode(self._model, modules, training))
         if self._switches_by_hand and training is not self._mode:
             self._is_stale = True
         self._mode = training
         if training and (roster is None or self.has_gradient_hooks):
-            parameters = roster.parameters if roster else [*self._model.parameters()]
-            stack.enter_context(hooks.suspended(parameters))
+            scopes.append(
+                hooks.suspended(roster.parameters if roster else self._model.parameters())
+            )
         if self._setup.deterministic and self.runs_behind:
-            cudnn: Any = torch.backends.cudnn
-            for flag, value in ("deterministic", True), ("benchmark", False):
-                stack.callback(setattr, cudnn, flag, getattr(cudnn, flag))
-                setattr(cudnn, flag, value)
+            scopes.append(_deterministic_cudnn())
+        return scopes
+
+    @contextmanager
+    def _after_caller(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for lane in self._lanes:
+                lane.after()
+                stack.callback(lane.before_caller)
+            yield
 
     def _materialize(self, batch: Batch) -> None:
         lane = lanes.lane_for(self._setup.devices[0], self._setup.seeds[0] + 1)
@@ -245,3 +250,14 @@ class TorchGroup:
                 "a BatchNorm inside TorchScript cannot be synchronised", "Train it unscripted."
             )
         self._switches_by_hand = switches_by_hand(modules)
+
+
+@contextmanager
+def _deterministic_cudnn() -> Iterator[None]:
+    cudnn: Any = torch.backends.cudnn
+    before = cudnn.deterministic, cudnn.benchmark
+    cudnn.deterministic, cudnn.benchmark = True, False
+    try:
+        yield
+    finally:
+        cudnn.deterministic, cudnn.benchmark = before

@@ -1,6 +1,6 @@
 """The user's hooks on parameters. They must see the whole batch's gradient, and see it once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
 
@@ -18,7 +18,7 @@ def any_on(parameters: Sequence[Tensor]) -> bool:
 
 
 @contextmanager
-def suspended(parameters: Sequence[Tensor]) -> Iterator[None]:
+def suspended(parameters: Iterable[Tensor]) -> Iterator[None]:
     # Autograd holds the tables themselves, so they are emptied and not replaced.
     tables = [(t, dict(t)) for p in parameters for t in (_before(p), _after(p)) if t]
     for table, _ in tables:

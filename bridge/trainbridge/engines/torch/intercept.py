@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trainbridge.engines.contract import Peers
 from trainbridge.engines.scoring.scores import CrossEntropy
-from trainbridge.engines.torch import sync_norm
+from trainbridge.engines.torch import products, sync_norm
 from trainbridge.engines.torch.randomness import drop
 from trainbridge.errors import TrainBridgeError
 
@@ -97,6 +97,10 @@ def own_dropout() -> Handlers:
         return input.copy_(dropped) if inplace else dropped
 
     return dict.fromkeys(DROPOUTS, dropout)
+
+
+def faster_products() -> Handlers:
+    return {functional.linear: lambda _, *arguments, **named: products.linear(*arguments, **named)}
 
 
 def recurrence_in_float32() -> Handlers:

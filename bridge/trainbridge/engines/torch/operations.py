@@ -1,5 +1,6 @@
 """The table of operations on PyTorch."""
 
+import builtins
 from collections.abc import Sequence
 from functools import partial
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trainbridge.engines.torch import layers
+from trainbridge.engines.torch import layers, products
 from trainbridge.engines.torch.randomness import replica_generator
 from trainbridge.values.trees import Array
 
@@ -26,7 +27,7 @@ rnn_tanh, rnn_relu = partial(layers.rnn, torch.rnn_tanh), partial(layers.rnn, to
 copy, differentiating, backward = torch.clone, torch.enable_grad, torch.autograd.backward
 batch_norm, layer_norm, lstm, gru = layers.batch_norm, layers.layer_norm, layers.lstm, layers.gru
 _NARROW = (torch.bfloat16, torch.float16)
-softplus, linear = functional.softplus, functional.linear
+softplus, linear = functional.softplus, products.linear
 
 
 # Nearly every call into PyTorch hands the GIL to another device's thread, and then has to wait for
@@ -37,7 +38,7 @@ def host_tensor(array: Array) -> Tensor:
     """View ``array`` as a tensor, and copy only what PyTorch cannot share."""
     if array.dtype.kind == "u" and array.itemsize > 1:
         array = array.astype(np.int64)
-    if not array.flags.carray or any(stride < 0 for stride in array.strides):
+    if not array.flags.carray or builtins.min(array.strides, default=0) < 0:
         array = array.copy()
     return torch.from_numpy(array)
 
@@ -69,9 +70,10 @@ def to_numpy(x: Tensor) -> Array:
 
 def read_scalars(scalars: Sequence[Tensor]) -> list[float]:
     # A user's function may have left its weight on the host.
-    device = next((x.device for x in scalars if x.is_cuda), None)
-    if device is None:
-        return [float(x.tolist()) for x in scalars]  # type: ignore[arg-type]
+    on_cards = [x for x in scalars if x.is_cuda]
+    if not on_cards:
+        return list(map(float, map(Tensor.tolist, scalars)))  # type: ignore[arg-type]
+    device = on_cards[0].device
     return torch.stack([x.to(device, torch.float64, non_blocking=True) for x in scalars]).tolist()
 
 

@@ -3,7 +3,7 @@
 import math
 import traceback
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -32,6 +32,7 @@ from trainbridge.engines.watch import generator_states, restore_generators
 from trainbridge.errors import TrainBridgeError
 from trainbridge.values.batch import Batch, arrays_of, is_array
 from trainbridge.values.outputs import map_tensors
+from trainbridge.values.scopes import NOTHING
 from trainbridge.values.totals import Totals
 from trainbridge.values.trees import Tree, map_leaves
 
@@ -122,7 +123,7 @@ class TorchReplica:
         else:
             sums, measured = self.reducer.summed(self._index)
             self.share.receive(sums)
-        marks = _norms(self.marked(), threads=1)
+        marks = _norms(marked, threads=1) if (marked := self.marked()) else ()
         norms = _norms(measured, self._threads)
         waited, self._waited = self._waited + self.lane.wait_for_pass(), 0.0
         totals, values = read_back(operations, self._scores, [*marks, *norms])
@@ -160,7 +161,7 @@ class TorchReplica:
     ) -> dict[str, Score]:
         assert self.reducer is not None
         gradients = self.reducer.gradients[self._index]
-        filling = gradients.filling(on_filled) if on_filled else nullcontext()
+        filling = gradients.filling(on_filled) if on_filled else NOTHING
         with filling, self._recording(), work.scope():
             scores = work.plan.program.run(work)
         if not (on_filled or leaves):
@@ -248,22 +249,21 @@ class TorchReplica:
         return attempt(True)
 
     def _pass(self) -> AbstractContextManager[None]:
-        self._use_cores()
+        if self._shares_cpus and self.lane.takes_turns != self._in_turns:
+            self._use_cores()
         self.lane.begin_pass()
-        return self.lane.own_turn() if self.lane.takes_turns else nullcontext()
+        return self.lane.own_turn() if self.lane.takes_turns else NOTHING
 
     def _use_cores(self) -> None:
         """CPU replicas side by side keep to their own cores. In turns, each has them all."""
         setup = self._setup
         cpus, threads = sum(not device.is_gpu for device in setup.devices), setup.threads
-        shares_cpus = cpus > 1 and not setup.devices[self._index].is_gpu
-        in_turns = shares_cpus and self.lane.takes_turns
-        if self._threads and in_turns == self._in_turns:
-            return
+        self._shares_cpus = cpus > 1 and not setup.devices[self._index].is_gpu
+        in_turns = self._shares_cpus and self.lane.takes_turns
         if in_turns:
             keep_to_cores(self._all_cores)
             threads = max(threads, min(cpus * threads, threads_per_device([setup.devices[0]])))
-        elif shares_cpus:
+        elif self._shares_cpus:
             keep_to_share_of_cores(self._index, len(setup.devices), threads)
         torch.set_num_threads(threads)
         self._threads, self._in_turns = threads, in_turns
@@ -291,6 +291,8 @@ def _norms(tensors: Sequence[Tensor], threads: int) -> Sequence[Tensor]:
     norms = torch._foreach_norm(small) if small else ()
     if len(norms) > _WORTH_STACKING:
         norms = (torch.stack(norms).double().norm(),)
+    if not large:
+        return norms
     return [*(flat.dot(flat).sqrt() for flat in map(Tensor.flatten, large)), *norms]
 
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ from trainbridge.engines.torch.update import (
 from trainbridge.optimizers import Optimizer, moments_of
 
 _WARM_UPS = 2
+_weight, _moments = attrgetter("weight"), attrgetter("moments")
 Grouping = tuple[tuple[int, ...], ...]  # The positions of each cohort.
 
 
@@ -106,11 +108,11 @@ class Share:
             self._update_ours(update, reached)
         else:
             self._update_natively(update, sparse_rows)
-        if self._followers:
-            copy_all((other, slot.weight) for slot in reached.values() for other in slot.copies)
-            for lane, _ in self._followers:
-                lane.after(self._lane)
-                lane.after()  # Small weights arrive on this thread's stream for that card.
+        if copies := [(other, slot.weight) for slot in reached.values() for other in slot.copies]:
+            copy_all(copies)
+        for lane, _ in self._followers:
+            lane.after(self._lane)
+            lane.after()  # Small weights arrive on this thread's stream for that card.
 
     def wants_capture(self) -> bool:
         grouping, repeats = self._repeats
@@ -168,24 +170,25 @@ class Share:
             for dtype, updates, rate in cohorts
         ]
         grouping = tuple(map(tuple, cohorts.values()))
-        fits_a_graph = not self.is_edited and all(dtype != torch.float64 for dtype, *_ in cohorts)
-        if fits_a_graph and self._captured and self._captured.grouping == grouping:
-            self._captured.numbers.copy_(self._lane.upload(torch.tensor(numbers), torch.float32))
-            self._captured.replay()
-            return
-        repeats = self._repeats[1] if self._repeats[0] == grouping else 0
-        self._repeats = grouping, repeats + fits_a_graph
-        if self._may_capture and fits_a_graph:
-            # As a graph would. Replicas that all update must round alike, captured or not.
+        may_capture = self._may_capture and not self.is_edited
+        if may_capture and all(dtype != torch.float64 for dtype, *_ in cohorts):
             on_device = self._lane.upload(torch.tensor(numbers), torch.float32)
+            if self._captured and self._captured.grouping == grouping:
+                self._captured.numbers.copy_(on_device)
+                self._captured.replay()
+                return
+            self._repeats = grouping, 1 + (self._repeats[1] if self._repeats[0] == grouping else 0)
+            # As a graph would. Replicas that all update must round alike, captured or not.
             numbers = [Numbers(*row) for row in on_device]
+        elif self._repeats[0] != grouping:
+            self._repeats = grouping, 0
         for positions, each in zip(grouping, numbers, strict=True):
             apply_update(self._optimizer, self._cohort(positions, self.gradients), each)
 
     def _cohort(self, positions: Sequence[int], gradients: Sequence[Any]) -> Cohort:
-        slots: list[Any] = [self._slots[position] for position in positions]
-        moments = [list(kind) for kind in zip(*(slot.moments for slot in slots), strict=True)]
-        return Cohort([slot.weight for slot in slots], [gradients[at] for at in positions], moments)
+        slots = list(map(self._slots.__getitem__, positions))
+        moments = list(map(list, zip(*map(_moments, slots), strict=True)))
+        return Cohort(list(map(_weight, slots)), [gradients[at] for at in positions], moments)
 
     def _update_natively(self, update: Update, sparse_rows: Mapping[int, Tensor]) -> None:
         pairs = zip(self.pieces, self.gradients, strict=True)

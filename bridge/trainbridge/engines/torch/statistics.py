@@ -59,6 +59,7 @@ class Statistics:
             [place for place in saved_buffers(model, sync_batch_norm) if place.rule is not None]
             for model in models
         ]
+        self.has_any = bool(self._places[0])
         self.has_ranges = any(place.rule in _RANGES.values() for place in self._places[0])
 
     def tensors(self, replica: int = 0) -> list[Tensor]:
@@ -102,7 +103,7 @@ class Rollback:
         self._is_saved = False
 
     def save_once(self) -> None:
-        if not self._is_saved:
+        if self._places and not self._is_saved:
             copy_all(zip(self._spares, (place.get() for place in self._places), strict=True))
             self._is_saved = True
 

@@ -25,16 +25,16 @@ class Streams:
         for lane in self._lanes:
             lane.takes_turns = not self._is_global
 
-    def begin_pass(self, cudnn_draws: bool) -> None:
+    def begin_pass(self, recurrent: Sequence[torch.nn.RNNBase]) -> None:
         """Without a seed of our own, follow ``torch.manual_seed`` whenever the user calls it."""
         seed = torch.initial_seed()
         if not self._setup.seeded and self._users_seed not in (seed, None):
             self.start(seed, self._setup.world.rank)
         self._users_seed = seed
-        for lane in (
-            self._lanes if cudnn_draws and self._setup.seeded and not self._setup.graphs else ()
-        ):
-            lane.reseeds_cudnn = True
+        may_reseed = self._setup.seeded and not self._setup.graphs
+        if may_reseed and any(layer.dropout and layer.training for layer in recurrent):
+            for lane in self._lanes:
+                lane.reseeds_cudnn = True
 
     def start(self, *seed: int) -> None:
         for index, lane in enumerate(self._lanes):

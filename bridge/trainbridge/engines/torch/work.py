@@ -2,8 +2,9 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,19 +14,21 @@ from torch import Tensor, nn
 from trainbridge.engines.contract import Pass, Peers, Setup
 from trainbridge.engines.replica import divisor_of
 from trainbridge.engines.scoring.scores import CrossEntropy, Score
-from trainbridge.engines.torch import intercept, layout, operations, randomness, sync_norm
+from trainbridge.engines.torch import intercept, layout, operations, products, randomness, sync_norm
 from trainbridge.engines.torch.head import TorchHead
 from trainbridge.engines.torch.inputs import InputTypes
 from trainbridge.engines.torch.lanes import Lane, on_all
 from trainbridge.engines.torch.trial import Habits
 from trainbridge.values.batch import Batch, arrays_of, unpacked
 from trainbridge.values.outputs import map_tensors
+from trainbridge.values.scopes import NOTHING
 from trainbridge.values.trees import Array, Tree, call_with
 
 Value = TypeVar("Value")
 Result = TypeVar("Result")
 # How to make one of a pass's inputs on the host, and its type on the device.
 Source = tuple[Callable[[Batch, Pass], Any], torch.dtype | None]
+_rate = attrgetter("p")
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -48,6 +51,16 @@ class Bench:
         self.recurrent = [m for m in modules if isinstance(m, nn.RNNBase)]
         self.dropouts = [m for m in modules if isinstance(m, nn.modules.dropout._DropoutNd)]
         self.convolves = not self.setup.compile and layout.can_change_layout(self.module)
+        on_cpu = not (self.lane.runs_behind or self.setup.compile)
+        self.multiplies = on_cpu and self.setup.precision == "fp32" and products.would_gain(modules)
+        self._seed: tuple[object, Tensor] = None, torch.empty(0)
+
+    def seed_like(self, loss: Tensor, value: float) -> Tensor:
+        """Return what backward starts from. The last step's will do, unless it was written."""
+        wanted, (made, seed) = (value, loss.dtype, loss.shape, loss.device), self._seed
+        if made != wanted or seed._version:
+            self._seed = wanted, (seed := loss.new_full(loss.shape, value))
+        return seed
 
 
 class TorchWork:
@@ -77,14 +90,17 @@ class TorchWork:
         side_by_side = bench.setup.is_split and not (lane.takes_turns or lane.has_turn)
         randomness.this_thread.generator = lane.generator if side_by_side else None
         tables = []
-        if side_by_side and (bench.habits.drops or any(m.p for m in bench.dropouts)):
+        if side_by_side and (bench.habits.drops or any(map(_rate, bench.dropouts))):
             tables.append(intercept.own_dropout())
+        # In inference any handler would turn a transformer layer's own fast path off.
+        if bench.multiplies and self.plan.training:
+            tables.append(intercept.faster_products())
         if bench.recurrent and bench.setup.precision != "fp32":
             tables.append(intercept.recurrence_in_float32())
         if self.peers and self.plan.training and (bench.sync_layers or bench.setup.sync_batch_norm):
             tables.append(intercept.synchronised(self.peers, self._synchronises))
         if not (tables or bench.sync_layers or bench.convolves):
-            return nullcontext()
+            return NOTHING
         with ExitStack() as stack:
             if bench.sync_layers:
                 stack.enter_context(
@@ -153,7 +169,7 @@ class TorchWork:
         if not (isinstance(loss.sum, Tensor) and loss.sum.requires_grad):
             return None
         if not self._records:
-            return torch.full_like(loss.sum, self.plan.loss_scale / divisor(self.plan))
+            return self._bench.seed_like(loss.sum, self.plan.loss_scale / divisor(self.plan))
         shape = tuple(loss.sum.shape)
         return self._put(
             (lambda _, plan: np.full(shape, plan.loss_scale / divisor(plan)), loss.sum.dtype)
@@ -192,7 +208,7 @@ class TorchWork:
                     (lambda shard, _: arrays_of(getattr(shard, side))[at], dtype_of(array))
                 )
             else:
-                x = self._put((lambda *_: array, dtype_of(array)))
+                x = _placed(array, dtype_of(array), self._lane)
             # The model may differentiate by its input.
             return x.detach().requires_grad_() if getattr(array, "requires_grad", False) else x
 
@@ -201,7 +217,11 @@ class TorchWork:
 
 def make_input(source: Source, shard: Batch, plan: Pass, lane: Lane) -> Tensor:
     make, dtype = source
-    x = operations.as_tensor(make(shard, plan))
+    return _placed(make(shard, plan), dtype, lane)
+
+
+def _placed(array: Array | Tensor, dtype: torch.dtype | None, lane: Lane) -> Tensor:
+    x = operations.as_tensor(array)
     return lane.upload(x.detach() if x.requires_grad else x, dtype)
 
 

@@ -1,12 +1,14 @@
 """The greeting, the engines and their devices."""
 
+import gc
 import itertools
 import sys
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from trainbridge import engines
 from trainbridge.devices.names import resolve
 from trainbridge.devices.placement import own_ordinals
+from trainbridge.engines.contract import Engine
 from trainbridge.errors import TrainBridgeError
 from trainbridge.graphs.host import HostGraph
 from trainbridge.jvm.services.registry import Registry, Reply, Service
@@ -30,15 +32,15 @@ class Hosts(Service):
         self._held.handles = itertools.count(first_handle)
 
     def load(self, engine: str) -> None:
-        self._held.off_java(lambda: engines.by_name(engine))
+        self._held.off_java(lambda: _loaded(engine))
 
     def gpus(self, engine: str) -> Reply:
-        visible = self._held.off_java(lambda: engines.by_name(engine).visible_gpus())
+        visible = self._held.off_java(lambda: _loaded(engine).visible_gpus())
         own = own_ordinals(visible.count)
         return {"count": visible.count, "own": own, "complaint": visible.complaint}
 
     def check_devices(self, engine: str, devices: list[str]) -> None:
-        self._held.off_java(lambda: resolve(devices, engines.by_name(engine).visible_gpus))
+        self._held.off_java(lambda: resolve(devices, _loaded(engine).visible_gpus))
 
     def compute(self, engine: str, graph: str, scalars: list[float], arrays: list[Array]) -> Reply:
         return {
@@ -46,4 +48,12 @@ class Hosts(Service):
         }
 
     def _parse(self, engine: str, text: str) -> HostGraph:
-        return HostGraph(engines.by_name(engine), text, self._held.blocks)
+        return HostGraph(_loaded(engine), text, self._held.blocks)
+
+
+@cache
+def _loaded(name: str) -> Engine:
+    engine = engines.by_name(name)
+    # JPype follows each of Java's collections with a full one here, through all these modules.
+    gc.freeze()
+    return engine
