@@ -62,7 +62,9 @@ public class NDList extends ArrayList<NDArray> implements AutoCloseable {
     }
 
     public Shape[] getShapes() {
-        return stream().map(NDArray::getShape).toArray(Shape[]::new);
+        Shape[] shapes = new Shape[size()];
+        Arrays.setAll(shapes, i -> get(i).getShape());
+        return shapes;
     }
 
     public NDManager getManager() {

@@ -84,7 +84,11 @@ public class PairList<K, V> implements Iterable<Pair<K, V>> {
     }
 
     public List<V> values() {
-        return stream().map(Pair::getValue).collect(Collectors.toList());
+        List<V> values = new ArrayList<>(size());
+        for (Pair<K, V> pair : this) {
+            values.add(pair.getValue());
+        }
+        return values;
     }
 
     /** Returns the pairs in order, with the first value of a key that repeats. */

@@ -9,10 +9,10 @@ public interface Executor {
     /**
      * A graph and what it is fed.
      *
-     * @param graph JSON, which is the same whenever only the scalars and the arrays' values differ
+     * @param graph which is the same whenever only the scalars and the arrays' values differ
      * @param goal what becomes of the graph's target and scores, or null
      */
-    record Request(String graph, List<Number> scalars, List<Payload> arrays, Goal goal) {}
+    record Request(Graph graph, List<Number> scalars, List<Payload> arrays, Goal goal) {}
 
     /** The number under which a run's results are kept, and those that were asked for. */
     record Ran(long run, List<Payload> arrays) {}

@@ -8,7 +8,6 @@ import java.util.ArrayDeque;
 import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.Collections;
-import java.util.Comparator;
 import java.util.Deque;
 import java.util.HashSet;
 import java.util.IdentityHashMap;
@@ -19,7 +18,6 @@ import java.util.List;
 import java.util.Map;
 import java.util.Objects;
 import java.util.Set;
-import java.util.stream.Stream;
 
 /** One run of a recording's nodes: what it needs, where it runs, and where its results go. */
 final class Flush {
@@ -99,7 +97,7 @@ final class Flush {
                             + " array operations, such as NDArrays.where, in place of Java's"
                             + " branches.");
         }
-        GraphText graph = write(recording.home);
+        GraphWriter graph = write(recording.home);
         graph.list("outputs", results);
         return graph.request(null);
     }
@@ -138,14 +136,16 @@ final class Flush {
                 }
             }
         }
-        path.forEach(node -> Stream.of(node.operands).forEach(this::need));
+        for (Node node : path) {
+            needAll(node.operands);
+        }
     }
 
     private void move(Node node) {
         moving.add(node);
         computed.add(node);
         given.remove(node);
-        Stream.of(operandsOf(node)).forEach(this::need);
+        needAll(operandsOf(node));
     }
 
     private void want(List<Node> wanted) {
@@ -155,6 +155,12 @@ final class Flush {
                 need(node);
                 outputs.add(node);
             }
+        }
+    }
+
+    private void needAll(Node[] nodes) {
+        for (Node node : nodes) {
+            need(node);
         }
     }
 
@@ -226,13 +232,11 @@ final class Flush {
                                             && node.bytes() <= MOST_BYTES_ON_HOST)
                     .forEach(outputs::add);
         }
-        List<Node> watched =
-                learning.stream()
-                        .filter(node -> executor == null || executor.indexOf(node.variable) < 0)
-                        .toList();
-        GraphText graph = write(executor);
-        List<Node> results =
-                outputs.stream().sorted(Comparator.comparingInt(node -> node.serial)).toList();
+        List<Node> watched = new ArrayList<>(learning);
+        watched.removeIf(node -> executor != null && executor.indexOf(node.variable) >= 0);
+        GraphWriter graph = write(executor);
+        List<Node> results = new ArrayList<>(outputs);
+        results.sort(Node.AS_RECORDED);
         graph.list("outputs", results)
                 .list("watched", watched)
                 .list("moved", graph.moved())
@@ -244,9 +248,11 @@ final class Flush {
         computed.forEach(node -> node.ran = true);
         recording.unmoved.removeAll(moving);
         results.forEach(node -> node.fill(arrays.next().buffer()));
-        List<Node.Origin> companions =
-                learning.stream().map(node -> node.origin).filter(Objects::nonNull).toList();
-        watched.forEach(node -> addGradient(node.variable, arrays.next(), companions));
+        if (!watched.isEmpty()) {
+            List<Node.Origin> companions =
+                    learning.stream().map(node -> node.origin).filter(Objects::nonNull).toList();
+            watched.forEach(node -> addGradient(node.variable, arrays.next(), companions));
+        }
         for (Node statistic : graph.moved()) {
             Payload moved = arrays.next();
             statistic.variable.write(Buffers.view(moved.buffer(), (int) statistic.bytes()));
@@ -254,7 +260,7 @@ final class Flush {
         }
     }
 
-    private List<Payload> send(Executor executor, GraphText graph, List<Node> held) {
+    private List<Payload> send(Executor executor, GraphWriter graph, List<Node> held) {
         if (executor == null) {
             return new RemoteEngine(recording.engine.getEngineName()).compute(graph.request(goal));
         }
@@ -293,8 +299,8 @@ final class Flush {
         }
     }
 
-    private GraphText write(Executor executor) {
-        return new GraphText(executor, given, computed, moving, target != null);
+    private GraphWriter write(Executor executor) {
+        return new GraphWriter(executor, given, computed, moving, target != null);
     }
 
     /** The devices that hold most of the weights in the graph run it, and are sent the others. */
@@ -314,13 +320,13 @@ final class Flush {
                 bytes.merge(keeper.executor(), node.bytes(), Double::sum);
             }
         }
+        if (!bytes.isEmpty()) {
+            return Collections.max(bytes.entrySet(), Map.Entry.comparingByValue()).getKey();
+        }
         boolean draws =
                 computed.stream().anyMatch(Node::isRandom)
                         && given.stream().anyMatch(recording.rows::contains);
-        return bytes.entrySet().stream()
-                .max(Map.Entry.comparingByValue())
-                .map(Map.Entry::getKey)
-                .orElse(draws ? recording.home : null);
+        return draws ? recording.home : null;
     }
 
     /**
@@ -348,7 +354,7 @@ final class Flush {
                                     && !kept.contains(node)
                                     && !recording.handedOut.contains(node));
         }
-        all.sort(Comparator.comparingInt(node -> node.serial));
+        all.sort(Node.AS_RECORDED);
         return all;
     }
 
@@ -380,10 +386,7 @@ final class Flush {
     /** Without devices, noise comes from Java's own streams, which follow the seed. */
     private void drawOnHost() {
         List<Node> random =
-                computed.stream()
-                        .filter(Node::isRandom)
-                        .sorted(Comparator.comparingInt(node -> node.serial))
-                        .toList();
+                computed.stream().filter(Node::isRandom).sorted(Node.AS_RECORDED).toList();
         for (Node node : random) {
             node.fill(Creation.draw(node));
             computed.remove(node);

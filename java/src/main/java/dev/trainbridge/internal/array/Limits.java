@@ -2,7 +2,6 @@ package dev.trainbridge.internal.array;
 
 import dev.trainbridge.ndarray.types.DataType;
 import dev.trainbridge.ndarray.types.Shape;
-import java.util.stream.LongStream;
 
 /** How large an array on the host may be. */
 public final class Limits {
@@ -10,9 +9,11 @@ public final class Limits {
 
     /** Returns the bytes of an array, or throws if Java cannot hold it. */
     public static int requireFit(Shape shape, DataType type) {
-        if (shape.dimension() > 0 && LongStream.of(shape.getShape()).min().orElseThrow() < 0) {
-            throw new IllegalArgumentException(
-                    "An array cannot have the shape " + shape + ". Give every axis a size.");
+        for (int axis = 0; axis < shape.dimension(); axis++) {
+            if (shape.get(axis) < 0) {
+                throw new IllegalArgumentException(
+                        "An array cannot have the shape " + shape + ". Give every axis a size.");
+            }
         }
         if (bytes(shape, type) > Integer.MAX_VALUE) {
             throw new IllegalArgumentException(

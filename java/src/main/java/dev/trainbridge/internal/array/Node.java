@@ -5,6 +5,7 @@ import dev.trainbridge.internal.bridge.Payload;
 import dev.trainbridge.ndarray.types.DataType;
 import dev.trainbridge.ndarray.types.Shape;
 import java.nio.ByteBuffer;
+import java.util.Comparator;
 import java.util.Map;
 import java.util.Set;
 
@@ -17,6 +18,7 @@ public final class Node {
     static final String VARIABLE = "variable";
     static final String SCALAR = "scalar";
     static final Node[] NONE = {};
+    static final Comparator<Node> AS_RECORDED = (a, b) -> Integer.compare(a.serial, b.serial);
 
     // Engines give views for these, which change when the memory under them does.
     private static final Set<String> VIEWS =
@@ -27,6 +29,9 @@ public final class Node {
     final Map<String, ?> attributes;
     final Shape shape;
     final DataType type;
+
+    private final boolean isView;
+    private final boolean isRandom;
 
     // The rest belongs to the recording, which is null for data, and is guarded by it.
     Recording recording;
@@ -66,6 +71,8 @@ public final class Node {
         this.attributes = attributes;
         this.shape = shape;
         this.type = type;
+        isView = VIEWS.contains(operation);
+        isRandom = RANDOM.contains(operation);
     }
 
     static Node of(Payload payload) {
@@ -75,12 +82,12 @@ public final class Node {
     }
 
     boolean isView() {
-        return VIEWS.contains(operation);
+        return isView;
     }
 
     /** Such a node must run only once, so its result is always kept. */
     boolean isRandom() {
-        return RANDOM.contains(operation);
+        return isRandom;
     }
 
     boolean isOnHost() {

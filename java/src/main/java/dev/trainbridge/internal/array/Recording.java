@@ -182,15 +182,19 @@ public final class Recording implements AutoCloseable {
      * Notes that the first axes of these arrays are a batch's rows, which devices may share out.
      */
     public synchronized void markRows(NDList arrays) {
-        arrays.stream()
-                .filter(array -> !array.getShape().isScalar())
-                .forEach(array -> rows.add(nodeOf(array)));
+        for (NDArray array : arrays) {
+            if (!array.getShape().isScalar()) {
+                rows.add(nodeOf(array));
+            }
+        }
     }
 
     /** Has arrays stay readable until the recording retires, however large the graph is. */
     public synchronized void handOut(NDList arrays) {
-        arrays.forEach(array -> handedOut.add(nodeOf(array)));
-        arrays.forEach(array -> predictions.add(HostArray.of(array)));
+        for (NDArray array : arrays) {
+            handedOut.add(nodeOf(array));
+            predictions.add(HostArray.of(array));
+        }
     }
 
     /** Has an array last as long as its manager. A small one comes back with the next run. */
@@ -363,22 +367,31 @@ public final class Recording implements AutoCloseable {
 
     /** Returns the nodes of a graph that devices may share out by their first axes. */
     List<Node> rowsAmong(List<Node> graph, Set<Node> leaves) {
-        long count = rows.stream().mapToLong(node -> node.shape.get(0)).max().orElse(-1);
-        // What follows a read must be split as it will be in backward, for BatchNorm's sake.
-        Predicate<Node> wasRead =
-                node ->
-                        node.recording == this
-                                && node.isOnHost()
-                                && !node.isRandom()
-                                && !node.shape.isScalar()
-                                && node.shape.get(0) == count
-                                && leaves.contains(node);
-        return graph.stream().filter(wasRead.or(rows::contains)).toList();
+        long count = -1;
+        for (Node node : rows) {
+            count = Math.max(count, node.shape.head());
+        }
+        List<Node> found = new ArrayList<>();
+        for (Node node : graph) {
+            // What follows a read must be split as it will be in backward, for BatchNorm's sake.
+            boolean wasRead =
+                    node.recording == this
+                            && node.isOnHost()
+                            && !node.isRandom()
+                            && !node.shape.isScalar()
+                            && node.shape.head() == count
+                            && leaves.contains(node);
+            if (wasRead || rows.contains(node)) {
+                found.add(node);
+            }
+        }
+        return found;
     }
 
     /** Brings nodes of this recording to the host. */
     synchronized void settle(List<Node> wanted) {
-        List<Node> missing = wanted.stream().filter(node -> !node.isOnHost()).toList();
+        List<Node> missing = new ArrayList<>(wanted);
+        missing.removeIf(Node::isOnHost);
         if (!missing.isEmpty()) {
             new Flush(this, null).read(missing);
         }
@@ -498,7 +511,9 @@ public final class Recording implements AutoCloseable {
             }
             rescue(keptNodes());
         } else {
-            finish(keptNodes().stream().filter(node -> node.viewsVariable).toList(), null);
+            List<Node> views = keptNodes();
+            views.removeIf(node -> !node.viewsVariable);
+            finish(views, null);
         }
     }
 
@@ -536,9 +551,11 @@ public final class Recording implements AutoCloseable {
             echoed = null;
             // From here on the variables may change unannounced.
             readers.forEach(reader -> reader.operands = null);
-            nodes.stream()
-                    .filter(node -> node.recording == this && node.viewsVariable)
-                    .forEach(view -> view.operands = null);
+            for (Node node : nodes) {
+                if (node.recording == this && node.viewsVariable) {
+                    node.operands = null;
+                }
+            }
             runs.forEach(run -> executors.add(run.executor()));
         }
         if (purpose == Purpose.BRIEF || purpose == Purpose.LOOKING) {
@@ -553,7 +570,11 @@ public final class Recording implements AutoCloseable {
 
     private synchronized void retire() {
         try {
-            made.stream().filter(array -> array.size() == 1).forEach(kept::add);
+            for (HostArray array : made) {
+                if (array.size() == 1) {
+                    kept.add(array);
+                }
+            }
             rescue(keptNodes());
         } finally {
             release();
@@ -580,7 +601,7 @@ public final class Recording implements AutoCloseable {
             node.release();
         }
         runs.forEach(run -> run.executor().forget(run.run()));
-        Stream.of(nodes, made, kept, predictions, readers, unmoved, runs, rows, handedOut)
+        List.of(nodes, made, kept, predictions, readers, unmoved, runs, rows, handedOut)
                 .forEach(Collection::clear);
         variables.clear();
     }

@@ -6,9 +6,10 @@ import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.types.DataType;
 import dev.trainbridge.ndarray.types.Shape;
+import java.util.Arrays;
+import java.util.BitSet;
 import java.util.Map;
 import java.util.concurrent.atomic.AtomicLong;
-import java.util.stream.IntStream;
 
 /** The shapes and types of operations along axes. */
 public final class Reductions {
@@ -25,7 +26,9 @@ public final class Reductions {
 
     /** Returns every axis of an array. */
     public static int[] allAxes(NDArray x) {
-        return IntStream.range(0, x.getShape().dimension()).toArray();
+        int[] axes = new int[x.getShape().dimension()];
+        Arrays.setAll(axes, axis -> axis);
+        return axes;
     }
 
     /** Sums along axes. Integers and truth values are summed as INT64. */
@@ -62,7 +65,9 @@ public final class Reductions {
                         : Dispatch.apply(
                                 operation, shape, x.getDataType(), Map.of("axes", dropped), x);
         long[] kept = x.getShape().getShape();
-        IntStream.of(dropped).forEach(axis -> kept[axis] = 1);
+        for (int axis : dropped) {
+            kept[axis] = 1;
+        }
         return keepDims ? reduced.reshape(kept) : reduced;
     }
 
@@ -160,10 +165,9 @@ public final class Reductions {
     }
 
     private static int[] checked(NDArray x, int[] axes) {
-        return IntStream.of(axes)
-                .map(axis -> Shapes.axis(x.getShape(), axis))
-                .sorted()
-                .distinct()
-                .toArray();
+        BitSet set = Shapes.setOf(Shapes.axes(x.getShape(), axes));
+        int[] ordered = new int[set.cardinality()];
+        Arrays.setAll(ordered, i -> set.nextSetBit(i == 0 ? 0 : ordered[i - 1] + 1));
+        return ordered;
     }
 }

@@ -1,7 +1,5 @@
 package dev.trainbridge.internal.array;
 
-import java.util.Map;
-import java.util.Objects;
 
 /** Tells whether an operation would give what a recorded one has given. */
 final class Repeats {
@@ -16,7 +14,7 @@ final class Repeats {
                 || recorded.isRandom()
                 || recorded.type != wanted.type
                 || !recorded.shape.equals(wanted.shape)
-                || !same(recorded.attributes, wanted.attributes)) {
+                || !Graph.areSame(recorded.attributes, wanted.attributes)) {
             return false;
         }
         for (int i = 0; i < operands.length; i++) {
@@ -25,15 +23,6 @@ final class Repeats {
             }
         }
         return true;
-    }
-
-    private static boolean same(Map<String, ?> ours, Map<String, ?> theirs) {
-        for (Map.Entry<String, ?> entry : ours.entrySet()) {
-            if (!Objects.deepEquals(entry.getValue(), theirs.get(entry.getKey()))) {
-                return false;
-            }
-        }
-        return ours.size() == theirs.size();
     }
 
     private static boolean same(Node recorded, Object operand) {

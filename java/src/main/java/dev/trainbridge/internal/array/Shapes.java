@@ -6,9 +6,9 @@ import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.types.DataType;
 import dev.trainbridge.ndarray.types.Shape;
 import java.util.Arrays;
+import java.util.BitSet;
 import java.util.Map;
 import java.util.function.LongUnaryOperator;
-import java.util.stream.IntStream;
 import java.util.stream.LongStream;
 
 /** Operations that rearrange an array's elements, and the arithmetic of shapes. */
@@ -18,8 +18,15 @@ public final class Shapes {
     /** Reshapes an array. One size may be -1. */
     public static NDArray reshape(NDArray x, Shape wanted) {
         long[] sizes = wanted.getShape();
-        long known = LongStream.of(sizes).filter(size -> size >= 0).reduce(1, Math::multiplyExact);
-        int unknown = LongStream.of(sizes).boxed().toList().indexOf(-1L);
+        long known = 1;
+        int unknown = -1;
+        for (int axis = 0; axis < sizes.length; axis++) {
+            if (sizes[axis] < 0) {
+                unknown = axis;
+            } else {
+                known = Math.multiplyExact(known, sizes[axis]);
+            }
+        }
         if (unknown >= 0 && known > 0) {
             sizes[unknown] = x.size() / known;
         }
@@ -50,7 +57,7 @@ public final class Shapes {
 
     /** Drops axes of size 1. */
     public static NDArray squeeze(NDArray x, int[] axes) {
-        int[] dropped = IntStream.of(axes).map(axis -> axis(x.getShape(), axis)).toArray();
+        int[] dropped = axes(x.getShape(), axes);
         if (x.getShape().size(dropped) != 1) {
             throw new DataException(
                     "The axes "
@@ -64,15 +71,17 @@ public final class Shapes {
 
     /** Puts the axes in another order. */
     public static NDArray transpose(NDArray x, int[] axes) {
-        int[] order = IntStream.of(axes).map(axis -> axis(x.getShape(), axis)).toArray();
-        if (!Arrays.equals(IntStream.of(order).sorted().toArray(), Reductions.allAxes(x))) {
+        int[] order = axes(x.getShape(), axes);
+        if (order.length != x.getShape().dimension() || !without(x.getShape(), order).isScalar()) {
             throw new DataException(
                     Arrays.toString(axes)
                             + " is not an order for the shape "
                             + x.getShape()
                             + ". Name each axis once.");
         }
-        Shape shape = new Shape(IntStream.of(order).mapToLong(x::size).toArray());
+        long[] sizes = new long[order.length];
+        Arrays.setAll(sizes, axis -> x.getShape().get(order[axis]));
+        Shape shape = new Shape(sizes);
         return order.length < 2
                 ? x.duplicate()
                 : Dispatch.apply("transpose", shape, x.getDataType(), Map.of("axes", order), x);
@@ -137,33 +146,27 @@ public final class Shapes {
                             + sections
                             + " equal parts. Give the positions to cut at.");
         }
-        return split(
-                x,
-                LongStream.range(1, sections).map(part -> part * x.size(axis) / sections).toArray(),
-                axis);
+        long[] starts = new long[Math.toIntExact(sections)];
+        Arrays.setAll(starts, part -> part * x.size(axis) / sections);
+        return split(x, starts, axis);
     }
 
     /** Cuts an array before each position. As in DJL, a cut at either end makes no empty part. */
     public static NDList split(NDArray x, long[] positions, int axis) {
         long size = x.size(axis);
-        long[] cuts =
-                LongStream.concat(
-                                LongStream.of(0, size),
-                                LongStream.of(positions)
-                                        .map(
-                                                cut ->
-                                                        Math.max(
-                                                                0,
-                                                                Math.min(
-                                                                        cut < 0 ? cut + size : cut,
-                                                                        size))))
-                        .sorted()
-                        .distinct()
-                        .toArray();
-        return new NDList(
-                IntStream.range(1, cuts.length)
-                        .mapToObj(i -> narrow(x, axis(x.getShape(), axis), cuts[i - 1], cuts[i]))
-                        .toList());
+        long[] cuts = Arrays.copyOf(positions, positions.length + 1);
+        cuts[positions.length] = size;
+        Arrays.setAll(cuts, i -> Math.min(cuts[i] < 0 ? cuts[i] + size : cuts[i], size));
+        Arrays.sort(cuts);
+        NDList parts = new NDList();
+        long start = 0;
+        for (long cut : cuts) {
+            if (cut > start) {
+                parts.add(narrow(x, axis(x.getShape(), axis), start, cut));
+                start = cut;
+            }
+        }
+        return parts;
     }
 
     /** Keeps a range, which is within bounds, of an axis. */
@@ -252,12 +255,31 @@ public final class Shapes {
         return Math.floorMod(axis, shape.dimension());
     }
 
+    /** Returns axes counted from the front. */
+    static int[] axes(Shape shape, int[] axes) {
+        int[] counted = new int[axes.length];
+        Arrays.setAll(counted, i -> axis(shape, axes[i]));
+        return counted;
+    }
+
     /** Returns a shape less these axes. */
     public static Shape without(Shape shape, int... axes) {
-        return new Shape(
-                IntStream.range(0, shape.dimension())
-                        .filter(axis -> IntStream.of(axes).noneMatch(dropped -> dropped == axis))
-                        .mapToLong(shape::get)
-                        .toArray());
+        BitSet dropped = setOf(axes);
+        long[] sizes = shape.getShape();
+        int count = 0;
+        for (int axis = 0; axis < sizes.length; axis++) {
+            if (!dropped.get(axis)) {
+                sizes[count++] = sizes[axis];
+            }
+        }
+        return new Shape(Arrays.copyOf(sizes, count));
+    }
+
+    static BitSet setOf(int[] axes) {
+        BitSet set = new BitSet();
+        for (int axis : axes) {
+            set.set(axis);
+        }
+        return set;
     }
 }

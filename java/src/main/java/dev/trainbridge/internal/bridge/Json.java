@@ -10,14 +10,6 @@ import java.util.Map;
 
 /** The JSON of message headers. Like Python's, it takes NaN and the infinities for numbers. */
 public final class Json {
-    private static final Map<String, Object> WORDS =
-            Map.of(
-                    "true", true,
-                    "false", false,
-                    "NaN", Double.NaN,
-                    "Infinity", Double.POSITIVE_INFINITY,
-                    "-Infinity", Double.NEGATIVE_INFINITY);
-
     private final String text;
     private int position;
 
@@ -27,9 +19,10 @@ public final class Json {
 
     /** Writes maps, collections, arrays of int or long, strings, numbers, booleans and null. */
     public static String write(Object value) {
-        StringBuilder out = new StringBuilder();
-        append(out, value);
-        return out.toString();
+        // A StringBuilder here costs the optimising compiler over a second, which devices wait out.
+        List<String> pieces = new ArrayList<>(64);
+        append(pieces, value);
+        return String.join("", pieces);
     }
 
     /** Reads maps, lists, strings, longs, doubles, booleans and null. */
@@ -43,33 +36,33 @@ public final class Json {
         return value;
     }
 
-    /** Writes as {@link #write} does, at the end of a text. */
-    public static void append(StringBuilder out, Object value) {
+    private static void append(List<String> out, Object value) {
         if (value == null || value instanceof Number || value instanceof Boolean) {
-            out.append(value);
+            out.add(String.valueOf(value));
         } else if (value instanceof String string) {
             appendString(out, string);
         } else if (value instanceof long[] longs) {
-            out.append(Arrays.toString(longs));
+            out.add(Arrays.toString(longs));
         } else if (value instanceof int[] ints) {
-            out.append(Arrays.toString(ints));
+            out.add(Arrays.toString(ints));
         } else if (value instanceof Collection<?> items) {
-            String separator = "";
-            out.append('[');
-            for (Object item : items) {
-                append(out.append(separator), item);
-                separator = ",";
+            String before = "[";
+            for (Object item : items.toArray()) {
+                out.add(before);
+                append(out, item);
+                before = ",";
             }
-            out.append(']');
+            out.add(items.isEmpty() ? "[]" : "]");
         } else if (value instanceof Map<?, ?> map) {
-            String separator = "";
-            out.append('{');
+            String before = "{";
             for (Map.Entry<?, ?> entry : map.entrySet()) {
-                appendString(out.append(separator), entry.getKey().toString());
-                append(out.append(':'), entry.getValue());
-                separator = ",";
+                out.add(before);
+                appendString(out, entry.getKey().toString());
+                out.add(":");
+                append(out, entry.getValue());
+                before = ",";
             }
-            out.append('}');
+            out.add(map.isEmpty() ? "{}" : "}");
         } else {
             throw new IllegalArgumentException(
                     "A "
@@ -79,48 +72,49 @@ public final class Json {
         }
     }
 
-    private static void appendString(StringBuilder out, String string) {
-        out.append('"');
-        for (char c : string.toCharArray()) {
-            if (c == '"' || c == '\\') {
-                out.append('\\').append(c);
-            } else if (c < ' ' || c > '~') {
-                out.append(String.format(Locale.ROOT, "\\u%04x", (int) c));
-            } else {
-                out.append(c);
+    private static void appendString(List<String> out, String string) {
+        out.add("\"");
+        int start = 0;
+        for (int i = 0; i < string.length(); i++) {
+            char c = string.charAt(i);
+            if (c == '"' || c == '\\' || c < ' ' || c > '~') {
+                out.add(string.substring(start, i));
+                boolean isPrintable = c == '"' || c == '\\';
+                out.add(isPrintable ? "\\" + c : String.format(Locale.ROOT, "\\u%04x", (int) c));
+                start = i + 1;
             }
         }
-        out.append('"');
+        out.add(string.substring(start));
+        out.add("\"");
     }
 
     private Object value() {
         if (accept('{')) {
             Map<String, Object> map = new LinkedHashMap<>();
-            items(
-                    '}',
-                    () -> {
-                        expect('"');
-                        String key = string();
-                        expect(':');
-                        map.put(key, value());
-                    });
+            for (boolean more = !accept('}'); more; more = goesOn('}')) {
+                expect('"');
+                String key = string();
+                expect(':');
+                map.put(key, value());
+            }
             return map;
         }
         if (accept('[')) {
             List<Object> list = new ArrayList<>();
-            items(']', () -> list.add(value()));
+            for (boolean more = !accept(']'); more; more = goesOn(']')) {
+                list.add(value());
+            }
             return list;
         }
         return accept('"') ? string() : word();
     }
 
-    private void items(char closing, Runnable item) {
-        if (!accept(closing)) {
-            do {
-                item.run();
-            } while (accept(','));
-            expect(closing);
+    private boolean goesOn(char closing) {
+        if (accept(closing)) {
+            return false;
         }
+        expect(',');
+        return true;
     }
 
     private String string() {
@@ -143,17 +137,21 @@ public final class Json {
 
     private Object word() {
         int start = position;
-        while (position < text.length() && ",]} ".indexOf(text.charAt(position)) < 0) {
-            position++;
+        boolean isWhole = true;
+        for (; position < text.length(); position++) {
+            char c = text.charAt(position);
+            if (c == ',' || c == ']' || c == '}' || c == ' ') {
+                break;
+            }
+            isWhole &= c == '-' || c >= '0' && c <= '9';
         }
         String word = text.substring(start, position);
-        if (word.equals("null") || WORDS.containsKey(word)) {
-            return WORDS.get(word);
-        }
-        if (word.chars().allMatch(c -> c == '-' || Character.isDigit(c))) {
-            return Long.valueOf(word);
-        }
-        return Double.valueOf(word);
+        return switch (word) {
+            case "null" -> null;
+            case "true" -> true;
+            case "false" -> false;
+            default -> isWhole ? (Object) Long.valueOf(word) : (Object) Double.valueOf(word);
+        };
     }
 
     private char next() {

@@ -45,7 +45,7 @@ public record RemoteEngine(String name) {
                                 "engine",
                                 name,
                                 "graph",
-                                request.graph(),
+                                request.graph().text(),
                                 "scalars",
                                 request.scalars()),
                         request.arrays())

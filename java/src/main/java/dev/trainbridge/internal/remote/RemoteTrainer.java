@@ -177,12 +177,14 @@ public record RemoteTrainer(long handle) {
                         Map.of(
                                 "handle", handle, "terms", numbers, "timed", timed, "if_any", ifAny,
                                 "patient", patient));
+        List<Double> seconds = new ArrayList<>();
+        reply.list("seconds").forEach(part -> seconds.add((Double) part));
         return new Stepped(
                 countsIn(reply),
                 reply.number("rows"),
                 (Double) reply.value("gradient_norm"),
                 totalsIn(reply),
-                reply.list("seconds").stream().map(Double.class::cast).toList());
+                seconds);
     }
 
     /** Tells whether a backward pass awaits its step. */
@@ -245,7 +247,7 @@ public record RemoteTrainer(long handle) {
                                 sample ->
                                         Map.of(
                                                 "graph",
-                                                sample.request.graph(),
+                                                sample.request.graph().text(),
                                                 "scalars",
                                                 sample.request.scalars(),
                                                 "arrays",
@@ -279,15 +281,12 @@ public record RemoteTrainer(long handle) {
     }
 
     private static List<Total> totalsIn(Reply reply) {
-        return reply.list("totals").stream()
-                .map(pair -> (List<?>) pair)
-                .map(
-                        pair ->
-                                new Total(
-                                        ((Number) pair.get(0)).doubleValue(),
-                                        pair.get(1) instanceof Number weight
-                                                ? weight.doubleValue()
-                                                : Double.NaN))
-                .toList();
+        List<Total> totals = new ArrayList<>();
+        for (Object total : reply.list("totals")) {
+            List<?> pair = (List<?>) total;
+            double weight = pair.get(1) instanceof Number given ? given.doubleValue() : Double.NaN;
+            totals.add(new Total(((Number) pair.get(0)).doubleValue(), weight));
+        }
+        return totals;
     }
 }

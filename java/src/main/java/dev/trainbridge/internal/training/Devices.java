@@ -1,11 +1,13 @@
 package dev.trainbridge.internal.training;
 
 import dev.trainbridge.internal.array.Executor;
+import dev.trainbridge.internal.array.Graph;
 import dev.trainbridge.internal.array.HostArray;
 import dev.trainbridge.internal.array.Recording;
 import dev.trainbridge.internal.bridge.Payload;
 import dev.trainbridge.internal.remote.RemoteTrainer;
 import java.util.ArrayDeque;
+import java.util.ArrayList;
 import java.util.Deque;
 import java.util.LinkedHashMap;
 import java.util.List;
@@ -14,7 +16,6 @@ import java.util.Objects;
 import java.util.Queue;
 import java.util.concurrent.ConcurrentLinkedQueue;
 import java.util.stream.IntStream;
-import java.util.stream.Stream;
 
 /** A Python trainer as recordings see it. It remembers which graphs Python has. Thread-safe. */
 final class Devices implements Executor {
@@ -23,7 +24,7 @@ final class Devices implements Executor {
     private final Session session;
     private final RemoteTrainer remote;
     private final boolean captures;
-    private final Map<String, Integer> slots = new LinkedHashMap<>(16, 0.75f, true);
+    private final Map<Graph, Integer> slots = new LinkedHashMap<>(16, 0.75f, true);
     private final Deque<Integer> freeSlots = new ArrayDeque<>();
     private final Queue<Long> forgotten = new ConcurrentLinkedQueue<>();
     private final Queue<Recording> parked = new ConcurrentLinkedQueue<>();
@@ -75,7 +76,10 @@ final class Devices implements Executor {
             if (known == null && freeSlots.isEmpty()) {
                 freeSlots.add(slots.remove(slots.keySet().iterator().next()));
             }
-            List<Long> gone = Stream.generate(forgotten::poll).takeWhile(Objects::nonNull).toList();
+            List<Long> gone = new ArrayList<>();
+            for (Long number = forgotten.poll(); number != null; number = forgotten.poll()) {
+                gone.add(number);
+            }
             List<Boolean> trainable =
                     request.goal() == null || request.goal().target() == null
                             ? null
@@ -84,7 +88,7 @@ final class Devices implements Executor {
                     new RemoteTrainer.Run(
                             ++runs,
                             known == null ? freeSlots.element() : known,
-                            known == null ? request.graph() : null,
+                            known == null ? request.graph().text() : null,
                             gone,
                             Objects.equals(trainable, trainableSent) ? null : trainable);
             RemoteTrainer.Ran ran;

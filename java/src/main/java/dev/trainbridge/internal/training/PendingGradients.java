@@ -62,10 +62,12 @@ final class PendingGradients {
      * been updated and these have not, as between a generator and its discriminator.
      */
     void dropStrays(Weights weights) {
-        if (partners.entrySet().stream()
-                .anyMatch(partner -> partner.getKey().updates() != partner.getValue())) {
-            session.bringGradients();
-            end(weights);
+        for (Map.Entry<Session, Long> partner : partners.entrySet()) {
+            if (partner.getKey().updates() != partner.getValue()) {
+                session.bringGradients();
+                end(weights);
+                return;
+            }
         }
     }
 
@@ -99,10 +101,7 @@ final class PendingGradients {
 
     /** Hands the devices the gradients that are on the host. */
     void sendBack(Weights weights) {
-        List<HostArray> arrays =
-                weights.arrays().stream()
-                        .filter(array -> array.hasGradient() && array.gradient().pending() != null)
-                        .toList();
+        List<HostArray> arrays = weights.withGradientsOnHost();
         Goal.Kind kind = takenKind == null || first != null ? Goal.Kind.ADD : takenKind;
         // Zero gradients are a fault only if there was a loss to lower.
         double loss = takenKind == null ? 0 : takenLoss;

@@ -28,14 +28,20 @@ final class Rows {
     /** Returns the number of rows, on which all the arrays must agree. */
     static long of(NDList data, NDList labels) {
         NDList arrays = new NDList(data).addAll(labels);
-        if (data.isEmpty() || arrays.stream().anyMatch(array -> array.getShape().isScalar())) {
+        boolean lacksRows = data.isEmpty();
+        boolean disagrees = false;
+        for (NDArray array : arrays) {
+            lacksRows |= array.getShape().isScalar();
+            disagrees |= !lacksRows && array.getShape().head() != data.head().getShape().head();
+        }
+        if (lacksRows) {
             throw new DataException(
                     "A batch needs data, and each of its arrays a first axis of rows. It has "
                             + Arrays.toString(arrays.getShapes())
                             + ".");
         }
-        long rows = data.head().size(0);
-        if (arrays.stream().anyMatch(array -> array.size(0) != rows)) {
+        long rows = data.head().getShape().head();
+        if (disagrees) {
             String found =
                     IntStream.range(0, arrays.size())
                             .mapToObj(

@@ -256,8 +256,7 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
     public synchronized boolean hasGradients() {
         requireBackward();
         followBlock();
-        return gradients.areOnDevices()
-                || weights.gradients().stream().anyMatch(each -> each.pending() != null);
+        return gradients.areOnDevices() || !weights.withGradientsOnHost().isEmpty();
     }
 
     /** Sets what is done before another trainer takes the weights over. */

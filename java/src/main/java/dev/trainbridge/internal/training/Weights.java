@@ -45,7 +45,25 @@ final class Weights {
     }
 
     List<Gradient> gradients() {
-        return arrays.stream().map(HostArray::gradient).filter(Objects::nonNull).toList();
+        List<Gradient> gradients = new ArrayList<>(arrays.size());
+        for (HostArray array : arrays) {
+            Gradient gradient = array.gradient();
+            if (gradient != null) {
+                gradients.add(gradient);
+            }
+        }
+        return gradients;
+    }
+
+    /** Returns those whose gradients have come to the host. */
+    List<HostArray> withGradientsOnHost() {
+        List<HostArray> found = new ArrayList<>();
+        for (HostArray array : arrays) {
+            if (array.hasGradient() && array.gradient().pending() != null) {
+                found.add(array);
+            }
+        }
+        return found;
     }
 
     List<String> ids() {
@@ -61,7 +79,11 @@ final class Weights {
     }
 
     List<Boolean> trainable() {
-        return arrays.stream().map(HostArray::hasGradient).toList();
+        List<Boolean> flags = new ArrayList<>(arrays.size());
+        for (HostArray array : arrays) {
+            flags.add(array.hasGradient());
+        }
+        return flags;
     }
 
     /** Sends the host's values, which are those of one step even while another thread trains. */
@@ -117,7 +139,11 @@ final class Weights {
     }
 
     long changes() {
-        return arrays.stream().mapToLong(array -> array.changes(!keeping)).sum();
+        long changes = 0;
+        for (HostArray array : arrays) {
+            changes += array.changes(!keeping);
+        }
+        return changes;
     }
 
     void setKeeper(HostArray.Keeper keeper) {

@@ -3,7 +3,6 @@ package dev.trainbridge.ndarray.types;
 import java.util.Arrays;
 import java.util.List;
 import java.util.stream.Collectors;
-import java.util.stream.IntStream;
 import java.util.stream.LongStream;
 
 /** The sizes of an array's axes, where -1 stands for a size that is not known. Immutable. */
@@ -79,7 +78,9 @@ public final class Shape {
 
     /** Returns the product of these axes' sizes. */
     public long size(int... dimensions) {
-        return new Shape(IntStream.of(dimensions).mapToLong(this::get).toArray()).size();
+        long[] chosen = new long[dimensions.length];
+        Arrays.setAll(chosen, i -> get(dimensions[i]));
+        return new Shape(chosen).size();
     }
 
     public boolean isScalar() {

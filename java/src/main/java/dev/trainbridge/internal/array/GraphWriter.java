@@ -1,13 +1,11 @@
 package dev.trainbridge.internal.array;
 
-import dev.trainbridge.internal.bridge.Bridge;
-import dev.trainbridge.internal.bridge.Json;
 import dev.trainbridge.internal.bridge.Payload;
 import java.util.ArrayList;
 import java.util.Collection;
-import java.util.Comparator;
 import java.util.HashSet;
 import java.util.IdentityHashMap;
+import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Set;
@@ -15,12 +13,12 @@ import java.util.TreeMap;
 import java.util.stream.IntStream;
 import java.util.stream.Stream;
 
-/**
- * Nodes as Python reads them. The text is also the graph's key, so it holds no scalar's value and
- * no array's: those are numbered, and sent beside it.
- */
-final class GraphText {
-    private final StringBuilder text = new StringBuilder(4096).append("{\"nodes\":[");
+/** Makes a {@link Graph} of nodes. Scalars and arrays are numbered, and travel beside it. */
+final class GraphWriter {
+    private static final int[] NO_OPERANDS = {};
+
+    private final List<Graph.Line> lines = new ArrayList<>();
+    private final Map<String, List<Integer>> lists = new LinkedHashMap<>();
     private final List<Node> nodes = new ArrayList<>();
     private final Map<Node, Integer> positions = new IdentityHashMap<>();
     private final List<Number> scalars = new ArrayList<>();
@@ -34,7 +32,7 @@ final class GraphText {
      * @param moving the nodes that are to move their batch statistics
      * @param training whether this is a batch of the executor's, in which alone its own may move
      */
-    GraphText(
+    GraphWriter(
             Executor executor,
             Collection<Node> leaves,
             Collection<Node> operations,
@@ -53,21 +51,14 @@ final class GraphText {
                             : executor.indexOf(leaf.variable);
             boolean movesHere = statistics.contains(leaf) && (index < 0 || !training);
             if (leaf.scalar != null) {
-                write(leaf, Node.SCALAR, Node.NONE, Map.of("index", scalars.size()));
+                write(leaf, Node.SCALAR, NO_OPERANDS, Map.of("index", scalars.size()));
                 scalars.add(
                         leaf.type.isFloating() ? (Number) leaf.scalar.doubleValue() : leaf.scalar);
             } else if (index >= 0 && !movesHere) {
-                write(
-                        leaf,
-                        "parameter",
-                        Node.NONE,
-                        Map.of(
-                                "index",
-                                index,
-                                "fixed",
-                                training && !leaf.needsGradient && leaf.variable.hasGradient()));
+                boolean isFixed = training && !leaf.needsGradient && leaf.variable.hasGradient();
+                write(leaf, "parameter", NO_OPERANDS, Map.of("index", index, "fixed", isFixed));
             } else {
-                write(leaf, Node.DATA, Node.NONE, Map.of("index", arrays.size()));
+                write(leaf, Node.DATA, NO_OPERANDS, Map.of("index", arrays.size()));
                 arrays.add(leaf.variable == null ? leaf.payload() : leaf.variable.payload());
                 if (movesHere) {
                     moved.add(leaf);
@@ -75,26 +66,30 @@ final class GraphText {
             }
         }
         List<Node> ordered = new ArrayList<>(operations);
-        ordered.sort(Comparator.comparingInt(node -> node.serial));
+        ordered.sort(Node.AS_RECORDED);
         for (Node node : ordered) {
+            boolean moves = node.attributes.containsKey("moves");
+            int[] operands = new int[node.operands.length];
+            for (int i = 0; i < operands.length; i++) {
+                operands[i] = positionOf(node.operands[i]);
+            }
             write(
                     node,
                     node.operation,
-                    node.operands,
-                    node.attributes.containsKey("moves")
-                            ? withSpares(node, moving, executor)
-                            : node.attributes);
+                    operands,
+                    moves ? withSpares(node, moving, executor) : node.attributes);
         }
-        text.append(']');
     }
 
-    /** Adds a named list of nodes, any of which may be null. */
-    GraphText list(String name, List<Node> members) {
-        text.append(",\"").append(name).append("\":[");
-        for (int i = 0; i < members.size(); i++) {
-            text.append(i == 0 ? "" : ",").append(positions.get(members.get(i)));
+    /** Adds a named list of nodes, any of which may be null. An empty one is left out. */
+    GraphWriter list(String name, List<Node> members) {
+        if (!members.isEmpty()) {
+            List<Integer> listed = new ArrayList<>(members.size());
+            for (Node member : members) {
+                listed.add(positions.get(member));
+            }
+            lists.put(name, listed);
         }
-        text.append(']');
         return this;
     }
 
@@ -112,7 +107,7 @@ final class GraphText {
     }
 
     Executor.Request request(Goal goal) {
-        return new Executor.Request(text + "}", scalars, arrays, goal);
+        return new Executor.Request(new Graph(lines, lists), scalars, arrays, goal);
     }
 
     /**
@@ -138,14 +133,8 @@ final class GraphText {
         return attributes;
     }
 
-    private void write(Node node, String operation, Node[] operands, Map<String, ?> attributes) {
-        text.append(nodes.isEmpty() ? "[\"" : ",[\"").append(operation).append("\",[");
-        for (int i = 0; i < operands.length; i++) {
-            text.append(i == 0 ? "" : ",").append((int) positions.get(operands[i]));
-        }
-        Json.append(text.append("],"), attributes);
-        Json.append(text.append(','), node.shape.getShape());
-        text.append(",\"").append(Bridge.typeName(node.type)).append("\"]");
+    private void write(Node node, String operation, int[] operands, Map<String, ?> attributes) {
+        lines.add(new Graph.Line(operation, operands, attributes, node.shape, node.type));
         positions.put(node, nodes.size());
         nodes.add(node);
     }
