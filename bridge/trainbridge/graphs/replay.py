@@ -93,6 +93,7 @@ class Replay:
             position
             for position, node in enumerate(nodes)
             if node.operation == "reshape"
+            and position not in lasting
             and (layouts[position] is HEAD) == (layouts[node.operands[0]] is HEAD)
             and all(needed == layouts[node.operands[0]] for needed in needs.get(position, ()))
         }

@@ -74,6 +74,28 @@ class GradientCollectorTest {
     }
 
     @OnBothEngines
+    void reshapesThatUndoEachOtherChangeNoGradient(String engine) {
+        try (Rig plain = new Rig(engine, 1);
+                Rig rig = new Rig(engine, 3)) {
+            plain.train(6);
+            backward(
+                    rig,
+                    () -> {
+                        NDArray logits = rig.trainer.forward(new NDList(rig.rows(6))).head();
+                        NDArray again =
+                                logits.reshape(6, 1, 3).reshape(18).reshape(6, 3).reshape(6, 3);
+                        return LOSS.evaluate(new NDList(rig.classes(6)), new NDList(again));
+                    });
+            rig.trainer.step();
+            assertArrayEquals(plain.weights(), rig.weights(), 1e-6f);
+
+            NDArray bias = arraysOf(rig.model.getBlock()).get(3);
+            backward(rig, () -> bias.reshape(3, 1).reshape(3));
+            assertArrayEquals(new float[] {1, 1, 1}, bias.getGradient().toFloatArray());
+        }
+    }
+
+    @OnBothEngines
     void theStepAppliesTheGradientsAsTheyWereReadAndEdited(String engine) {
         try (Rig rig = new Rig(engine, 3)) {
             backward(rig, () -> lossOf(rig, 7));

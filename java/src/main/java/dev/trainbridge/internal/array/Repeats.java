@@ -1,6 +1,5 @@
 package dev.trainbridge.internal.array;
 
-
 /** Tells whether an operation would give what a recorded one has given. */
 final class Repeats {
     private Repeats() {}

@@ -1,7 +1,6 @@
 package dev.trainbridge.training.loss;
 
 import dev.trainbridge.engine.DataException;
-import dev.trainbridge.internal.array.Reductions;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 
@@ -51,10 +50,8 @@ public class MaskedSoftmaxCrossEntropyLoss extends Loss {
         NDArray prediction = predictions.singletonOrThrow();
         NDArray logs = fromLogit ? prediction : prediction.logSoftmax(classAxis);
         NDArray terms =
-                sparseLabel
-                        ? Reductions.pick(logs, labels.head(), classAxis)
-                        : logs.mul(targetFor(logs, labels.subNDList(0, 1)))
-                                .sum(new int[] {classAxis});
+                SoftmaxCrossEntropyLoss.logLikelihoods(
+                        logs, labels.subNDList(0, 1), classAxis, sparseLabel);
         return terms.sequenceMask(labels.get(1)).expandDims(-1).mean(new int[] {1}).mul(-weight);
     }
 }

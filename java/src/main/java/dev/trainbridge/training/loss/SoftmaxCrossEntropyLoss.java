@@ -50,10 +50,12 @@ public class SoftmaxCrossEntropyLoss extends Loss {
                     .mul(weight);
         }
         NDArray logs = fromLogit ? prediction.logSoftmax(classAxis) : prediction;
-        NDArray terms =
-                sparseLabel
-                        ? Reductions.pick(logs, onlyLabel(labels), classAxis)
-                        : logs.mul(targetFor(logs, labels)).sum(new int[] {classAxis});
-        return terms.mean().mul(-weight);
+        return logLikelihoods(logs, labels, classAxis, sparseLabel).mean().mul(-weight);
+    }
+
+    static NDArray logLikelihoods(NDArray logs, NDList labels, int classAxis, boolean sparseLabel) {
+        return sparseLabel
+                ? Reductions.pick(logs, onlyLabel(labels), classAxis)
+                : logs.mul(targetFor(logs, labels)).sum(new int[] {classAxis});
     }
 }
