@@ -39,10 +39,18 @@ class Bench:
     shares_context: bool = False
     own_statistics: dict[Any, Tensor] = field(default_factory=dict)
     anchor: Tensor = None
+    _seed: tuple[object, Tensor] = None, None
 
     @property
     def real(self) -> Any:
         return self.roster.parameters[0].dtype if self.roster.parameters else np.float32
+
+    def seed_like(self, head: Tensor, value: float) -> Tensor:
+        """Return what backward starts from. Most often the last step's will do."""
+        if (wanted := (value, head.shape, head.dtype)) != self._seed[0]:
+            with autograd.pause():
+                self._seed = wanted, nd.full(head.shape, value, self.context, head.dtype)
+        return self._seed[1]
 
     @contextmanager
     def turn(self, wanted: bool = True) -> Iterator[None]:
@@ -124,20 +132,17 @@ class MxnetWork:
     def backward_from(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         if outputs:
             heads = [nd.sum(x * gradient) for x, gradient in zip(outputs, gradients, strict=True)]
-            self._keep(self._differentiate(heads, None, retain=False))
+            self._keep(self._differentiate(heads, 1.0, retain=False))
 
     def gradients_of(self, loss: Score, retain: bool = False) -> dict[int, Tensor]:
-        divisor = self.plan.divisor or 1.0
-        return self._differentiate([loss.sum], None if divisor == 1 else 1 / divisor, retain)
+        return self._differentiate([loss.sum], 1 / (self.plan.divisor or 1.0), retain)
 
     @contextmanager
     def head(self) -> Iterator["MxnetHead"]:
         with self._bench.turn():
             yield MxnetHead(self, self._bench, self._keep)
 
-    def _differentiate(
-        self, heads: list[Tensor], seed: float | None, retain: bool
-    ) -> dict[int, Tensor]:
+    def _differentiate(self, heads: list[Tensor], seed: float, retain: bool) -> dict[int, Tensor]:
         bench, context = self._bench, self._bench.context
         # A backward pass overwrites, which spares a pass of zeroing. So earlier sums step aside.
         with autograd.pause():
@@ -148,7 +153,7 @@ class MxnetWork:
             weight._fresh_grad = False
         # MXNet refuses a graph with no variable in it. With one, the step can say what is wrong.
         heads = [head + bench.anchor.astype(head.dtype, copy=False) for head in heads]
-        autograd.backward([head if seed is None else head * seed for head in heads], None, retain)
+        autograd.backward(heads, [bench.seed_like(head, seed) for head in heads], retain)
         return {i: for_us(trained[i].grad(context)) for i, w in weights.items() if w._fresh_grad}
 
     def _keep(self, fresh: dict[int, Tensor]) -> None:
