@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import trainbridge as tb
 from trainbridge.engines.torch import products
@@ -77,6 +78,7 @@ LEFT_ALONE = {
     "vmap": lambda linear, x, w: torch.vmap(lambda part: linear(part, w))(x.view(2, 4, 8)),
     "autocast": in_bfloat16,
     "oneDNN off": without_onednn,
+    "checkpointing": lambda linear, x, w: checkpoint(linear, x, w, use_reentrant=False),
 }
 
 

@@ -126,6 +126,26 @@ def test_a_term_left_on_the_model_is_exact_on_one_device_and_said_on_two():
     assert_warns_once("that forward left behind", make)
 
 
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_weight_that_is_only_added_to_the_loss_spoils_no_later_step(devices):
+    def trained(factor):
+        torch.manual_seed(0)
+        model = nn.Linear(8, 4)
+        model.term = nn.Parameter(torch.zeros(1))
+
+        def loss(p, y):
+            term = model.term.squeeze()  # Its gradient is a view of what backward starts from.
+            summed = functional.cross_entropy(p, y, reduction="sum")
+            return summed + (term if factor is None else term * factor), len(y)
+
+        with tb.Trainer(model, loss, tb.SGD(0.1, momentum=0.9), cpus(devices)) as trainer:
+            for _ in range(3):
+                train(trainer, X, Y)
+        return flat(model)
+
+    torch.testing.assert_close(trained(None), trained(1))
+
+
 def test_a_losss_parameters_are_in_its_checkpoints_and_not_in_the_models_state(tmp_path):
     first, second = Head(), Head()
     with tb.Trainer(nn.Linear(8, 4), first, None, cpus(2)) as trainer:

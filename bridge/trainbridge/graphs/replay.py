@@ -89,11 +89,13 @@ class Replay:
     def _idle_reshapes(self, lasting: set[int]) -> set[int]:
         """Find those that change nothing, or whose result is only reshaped again."""
         nodes, layouts, needs = self._graph.nodes, self._split.layouts, self._split.needs
+        # A Python block may count on the copy that a reshape makes.
+        needed_as_made = lasting.union(*(n.operands for n in nodes if n.operation == "call"))
         plain = {
             position
             for position, node in enumerate(nodes)
             if node.operation == "reshape"
-            and position not in lasting
+            and position not in needed_as_made
             and (layouts[position] is HEAD) == (layouts[node.operands[0]] is HEAD)
             and all(needed == layouts[node.operands[0]] for needed in needs.get(position, ()))
         }

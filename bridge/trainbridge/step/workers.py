@@ -154,7 +154,8 @@ class Meeting(Generic[Result, Outcome]):
             raise
         finally:
             self._arrived.append(index)
-            if self._arrived[len(self._results) - 1 :] == [index]:
+            # True for one thread alone, even if several see a full list.
+            if len(self._arrived) == len(self._results) and self._arrived[-1] == index:
                 self._announce()
         return self._outcomes.get()
 

@@ -7,6 +7,7 @@ NOTHING = nullcontext()
 
 
 def all_of(scopes: Sequence[AbstractContextManager[object]]) -> AbstractContextManager[object]:
+    """For a ``with`` statement alone: the scopes may be entered by the call itself."""
     if len(scopes) < 2:
         return scopes[0] if scopes else NOTHING
     with ExitStack() as stack:

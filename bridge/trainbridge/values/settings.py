@@ -15,7 +15,7 @@ def whole_number(name: str, value: object, *, least: int) -> int:
 
 
 def non_negative(name: str, value: object, *, below: float = math.inf) -> float:
-    if not isinstance(value, (float, Real)) or not 0 <= float(value) < below:
+    if not isinstance(value, Real) or not 0 <= float(value) < below:
         bound = "" if below == math.inf else f" and below {below:g}"
         raise TrainBridgeError(f"{name} is {value!r}. Give a finite number of at least 0{bound}.")
     return float(value)

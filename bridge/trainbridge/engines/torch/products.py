@@ -86,5 +86,7 @@ def _is_transformed() -> bool:
         or torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
+        # Checkpointing may compute the layer again where our handler is suspended.
+        or torch._C._autograd._top_saved_tensors_default_hooks(False)
         or forward_ad._current_level >= 0
     )

@@ -53,14 +53,6 @@ class Bench:
         self.convolves = not self.setup.compile and layout.can_change_layout(self.module)
         on_cpu = not (self.lane.runs_behind or self.setup.compile)
         self.multiplies = on_cpu and self.setup.precision == "fp32" and products.would_gain(modules)
-        self._seed: tuple[object, Tensor] = None, torch.empty(0)
-
-    def seed_like(self, loss: Tensor, value: float) -> Tensor:
-        """Return what backward starts from. The last step's will do, unless it was written."""
-        wanted, (made, seed) = (value, loss.dtype, loss.shape, loss.device), self._seed
-        if made != wanted or seed._version:
-            self._seed = wanted, (seed := loss.new_full(loss.shape, value))
-        return seed
 
 
 class TorchWork:
@@ -169,7 +161,8 @@ class TorchWork:
         if not (isinstance(loss.sum, Tensor) and loss.sum.requires_grad):
             return None
         if not self._records:
-            return self._bench.seed_like(loss.sum, self.plan.loss_scale / divisor(self.plan))
+            # Always a new one: it may end as a parameter's gradient, which the update writes.
+            return torch.full_like(loss.sum, self.plan.loss_scale / divisor(self.plan))
         shape = tuple(loss.sum.shape)
         return self._put(
             (lambda _, plan: np.full(shape, plan.loss_scale / divisor(plan)), loss.sum.dtype)

@@ -51,9 +51,16 @@ class Hosts(Service):
         return HostGraph(_loaded(engine), text, self._held.blocks)
 
 
-@cache
 def _loaded(name: str) -> Engine:
     engine = engines.by_name(name)
-    # JPype follows each of Java's collections with a full one here, through all these modules.
-    gc.freeze()
+    _freeze_modules()
     return engine
+
+
+@cache
+def _freeze_modules() -> None:
+    """JPype follows each of Java's collections with a full one here, which can pass these by.
+
+    Only once, before there is any trainer: what is frozen is never freed.
+    """
+    gc.freeze()

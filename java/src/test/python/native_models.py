@@ -70,3 +70,14 @@ def misbehaving(folder):
             return super().forward(x)
 
     return Misbehaving(4, 3)
+
+
+def viewing():
+    """Its input must be contiguous."""
+    from torch import nn
+
+    class Viewing(nn.Module):
+        def forward(self, x):
+            return x.view(-1).view(x.shape)
+
+    return Viewing()

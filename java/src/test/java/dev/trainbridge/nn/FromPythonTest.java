@@ -103,6 +103,21 @@ class FromPythonTest {
         }
     }
 
+    @Test
+    @Tag("engine")
+    void theModelGetsTheCopyThatAReshapeMakes() {
+        Block block =
+                new SequentialBlock()
+                        .addSingleton(x -> x.swapAxes(1, 2).reshape(2, 4).reshape(2, 2, 2))
+                        .add(Block.fromPython("native_models:viewing"));
+        try (Rig rig = new Rig("PyTorch", block, Rig.config(LOSS, 1))) {
+            NDList x = new NDList(rig.manager.arange(8f).reshape(2, 2, 2));
+            assertArrayEquals(
+                    new float[] {0, 2, 1, 3, 4, 6, 5, 7},
+                    rig.trainer.evaluate(x).head().toFloatArray());
+        }
+    }
+
     @OnBothEngines
     void mistakesAreNamed(String engine) {
         assertRefused(EngineException.class, "module:function", () -> Block.fromPython("absent"));
