@@ -1,6 +1,7 @@
 """Whatever a PyTorch model does, the devices give the plain loop's update, or say why not."""
 
 import copy
+import io
 import warnings
 from dataclasses import dataclass
 from functools import partial
@@ -163,6 +164,57 @@ def test_an_edit_between_steps_reaches_every_device(name, devices, reducer):
         return step == 1 and EDITS[name](model)
 
     assert_exact(classifying(lambda: Doing(Doing.plain)), None, devices, between, reducer=reducer)
+
+
+class Scriptable(nn.Module):
+    def __init__(self, remembers=False):
+        super().__init__()
+        self.recurrent, self.dropout = nn.LSTM(8, 4, batch_first=True), nn.Dropout(1.0)
+        self.heat, self.scales, self.shift, self.remembers = 1.0, [1.0], torch.zeros(8), remembers
+        self.register_buffer("mask", torch.ones(8))
+
+    def forward(self, x):
+        y = self.recurrent(((x + self.shift) * self.mask)[:, None])[0][:, 0]
+        if self.remembers:
+            self.shift = x.mean(0)
+        return (y + self.dropout(y)) / self.heat / self.scales[-1]
+
+
+def reloaded(script):
+    return jit("load")(io.BytesIO(script.save_to_buffer()))
+
+
+SCRIPT_EDITS = {
+    "a number": lambda m: setattr(m, "heat", 0.2),
+    "a list": lambda m: setattr(m, "scales", [1.0, 0.2]),
+    "a tensor in place": lambda m: m.shift.add_(1),
+    "a new tensor": lambda m: setattr(m, "shift", torch.ones(8)),
+    "a new buffer": lambda m: setattr(m, "mask", torch.arange(8.0)),
+    "a layer's mode": lambda m: m.dropout.eval(),
+}
+
+
+@pytest.mark.parametrize("place", [lambda m: m, reloaded, lambda m: nn.Sequential(m)])
+@pytest.mark.parametrize("name", SCRIPT_EDITS)
+def test_an_edit_inside_torchscript_reaches_every_device(name, place):
+    def between(model, step):
+        return step == 1 and SCRIPT_EDITS[name](model[0] if type(model) is nn.Sequential else model)
+
+    make = classifying(lambda: place(jit("script")(Scriptable())))
+    assert_exact(make, None, 2, between)
+    assert_exact(make, None, 3, between, reducer="copy")
+
+
+def test_torchscript_predicts_without_dropout_on_every_device():
+    model, (x, y) = jit("script")(Scriptable()), batch()
+    with tb.Trainer(model, "cross_entropy", None, cpus(2)) as trainer:
+        train(trainer, x, y)
+        found = trainer.predict(x)
+    np.testing.assert_allclose(found, model.eval()(x).detach(), atol=1e-6)
+
+
+def test_a_state_that_torchscript_carries_is_said():
+    assert_warns_once("writes shift", classifying(lambda: jit("script")(Scriptable(True))))
 
 
 @everywhere

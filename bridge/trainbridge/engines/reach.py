@@ -140,11 +140,6 @@ def _set_hooks_aside(module: Any, found: Reach) -> None:
                 if callable(hook) and not is_layer(hook):
                     found.seen[id(hook)] = hook
                     found.code.append(hook)
-    if "_c" in vars(module):  # TorchScript, whose tables live in C++.
-        for tensor in chain(module.parameters(), module.buffers()):
-            if id(tensor) not in found.seen:
-                found.seen[id(tensor)] = tensor
-                found.tensors.append(tensor)
 
 
 def _used_by(code: Any, found: Reach) -> list[Any]:

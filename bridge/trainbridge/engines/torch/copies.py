@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainbridge.engines.reach import MISSING, Reach, contents_of_cell, inside
+from trainbridge.engines.reach import MISSING, Reach, contents_of_cell
+from trainbridge.engines.torch import scripts
 from trainbridge.errors import TrainBridgeError
 
 Memo = dict[int, Any]  # From an original's id to its copy.
@@ -27,7 +28,7 @@ def tensor_for(x: Tensor, home: torch.device, device: torch.device, *, shared: b
 
 def copy_model(model: nn.Module, device: torch.device) -> nn.Module:
     """Return a copy with weights of its own."""
-    reach = inside(model)
+    reach = scripts.reach_of(model)
     home = home_of(model)
     memo = copy_with(model, reach, lambda x: tensor_for(x, home, device, shared=False))
     copied: nn.Module = memo[id(model)]
@@ -54,9 +55,7 @@ def copy_with(model: nn.Module, reach: Reach, convert: Callable[[Tensor], Tensor
         ) from error
     for function, twin in closures:
         _fill(function, twin, memo)
-    for module in model.modules():
-        if isinstance(module, torch.jit.ScriptModule) and id(module) in memo:
-            _give_script_its_tensors(module, memo)
+    scripts.complete_copies(reach, memo)
     return memo
 
 
@@ -107,18 +106,3 @@ def _fill(function: FunctionType, twin: FunctionType, memo: Memo) -> None:
     twin.__defaults__ = tuple(copy.deepcopy(value, memo) for value in function.__defaults__ or ())
     twin.__kwdefaults__ = function.__kwdefaults__
     vars(twin).update(vars(function))
-
-
-def _give_script_its_tensors(script: nn.Module, memo: Memo) -> None:
-    """TorchScript copies itself in C++, which takes no notice of the memo."""
-    twin = memo[id(script)]
-    named = (
-        script.named_parameters(remove_duplicate=False),
-        script.named_buffers(remove_duplicate=False),
-    )
-    for name, tensor in (pair for pairs in named for pair in pairs):
-        *path, last = name.split(".")
-        owner = twin
-        for step in path:
-            owner = getattr(owner, step)
-        setattr(owner, last, memo[id(tensor)])

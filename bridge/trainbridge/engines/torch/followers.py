@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainbridge.engines.reach import ATOMS, Reach
+from trainbridge.engines.torch import scripts
 from trainbridge.engines.torch.copies import Memo, copy_with, flatten_recurrent_weights, tensor_for
 from trainbridge.engines.torch.lanes import Lane
 from trainbridge.engines.torch.roster import Roster
@@ -72,6 +73,9 @@ class Follower:
             )
         else:
             refill(twin, [self._of(value) for value in now])
+
+    def patch_script(self, edit: scripts.Edit) -> None:
+        scripts.apply_to_copy(edit, self._memo)
 
     def keep_only(self, tensors: Iterable[Tensor]) -> None:
         kept = set(map(id, tensors))

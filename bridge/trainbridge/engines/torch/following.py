@@ -15,6 +15,7 @@ from trainbridge.engines.splitting import note_unalike_writes
 from trainbridge.engines.torch.followers import Follower
 from trainbridge.engines.torch.lanes import Lane
 from trainbridge.engines.torch.roster import Roster
+from trainbridge.engines.torch.scripts import ScriptWatch, reach_of, tensors_in
 from trainbridge.engines.torch.statistics import Statistics, saved_buffers
 from trainbridge.engines.torch.tensors import TensorWatch
 from trainbridge.engines.watch import Watch
@@ -47,13 +48,13 @@ class Following:
         if for_step:  # Only the weights matter to an update.
             own_weights = self.followers and not self.shares_weights
             return not own_weights or (not self.copies_always and self._tensors.unchanged())
-        if self.copies_always and self._unshared:
+        if (self.copies_always and self._unshared) or self._scripts.edits():
             return False
         return self._holders.unchanged() and self._tensors.unchanged() and self._outside_unchanged()
 
     def copy_model(self, roster: Roster) -> None:
         self._roster = roster
-        self._reach = inside(self._model)
+        self._reach = reach_of(self._model)
         for follower in self.followers:
             follower.copy(self._model, self._reach, roster)
         models = [self._model, *(follower.module for follower in self.followers)]
@@ -71,7 +72,7 @@ class Following:
         changed = self._tensors.changed()
         if self._tensors.moved() or any(x.device != self._home() for x in changed):
             self._changed("a tensor's memory")
-        if not self._holders.unchanged() and not self._follow_holders():
+        if not (self._follow_scripts() and (self._holders.unchanged() or self._follow_holders())):
             return
         for follower in self.followers:
             if everything:
@@ -118,6 +119,20 @@ class Following:
                 note_unalike_writes(self._setup.notices, names[id(tensor)])
                 return
 
+    def _follow_scripts(self) -> bool:
+        """As ``_follow_holders``, for TorchScript's attributes."""
+        for edit in self._scripts.edits():
+            script, name, value = edit
+            if tensors_in(value):
+                self.copy_model(self._roster)
+                return False
+            if name != "training":
+                self._changed(_name_of(script, {name: value}))
+            for follower in self.followers:
+                follower.patch_script(edit)
+        self._scripts.accept()
+        return True
+
     def _follow_holders(self) -> bool:
         """Patch the copies if that is enough, and else make new ones and return False."""
         changes = list(self._holders.changes())
@@ -133,7 +148,7 @@ class Following:
         if all(new.keys() == {"training"} for _, _, new in changes):
             self._holders.accept()
             return True
-        self._reach = inside(self._model)
+        self._reach = reach_of(self._model)
         for follower in self.followers:
             follower.keep_only([*self._reach.tensors, *self._roster.parameters])
         self._watch()
@@ -144,6 +159,7 @@ class Following:
             {id(x): x for x in (*self._reach.tensors, *self._roster.parameters)}.values()
         )
         self._holders, self._tensors = Watch(self._reach.holders), TensorWatch(tensors)
+        self._scripts = ScriptWatch(self._reach)
         self._unshared = self.followers[0].unshared() if self.followers else []
         constants = [p.get() for p in saved_buffers(self._model) if p.rule is None]
         marked = [x for x in (*self._roster.parameters, *constants) if x.is_floating_point()]

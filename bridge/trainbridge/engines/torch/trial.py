@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainbridge.engines.splitting import Findings, Trial, examine, is_same
-from trainbridge.engines.torch import intercept, operations, sync_norm
+from trainbridge.engines.torch import intercept, operations, scripts, sync_norm
 from trainbridge.engines.torch.copies import copy_model, flatten_recurrent_weights
 from trainbridge.engines.torch.inputs import InputTypes
 from trainbridge.engines.torch.lanes import Lane
@@ -104,15 +104,17 @@ class _Attributes:
 
     def _read(self) -> Iterator[tuple[str, Any]]:
         for prefix, module in self._model.named_modules():
-            if isinstance(module, torch.jit.ScriptModule):
-                continue
-            unsaved = {
-                name: module._buffers.get(name) for name in module._non_persistent_buffers_set
-            }
-            own = {name: x for name, x in vars(module).items() if name not in _MODULES_OWN}
-            for path, x in parts_of(own | unsaved, operations.is_tensor).items():
+            for path, x in parts_of(_unsaved_in(module), operations.is_tensor).items():
                 if isinstance(x, (Tensor, int, float)) and not isinstance(x, nn.Parameter):
                     yield ".".join(map(str, (prefix, *path))).lstrip("."), x
+
+
+def _unsaved_in(module: nn.Module) -> dict[str, Any]:
+    if isinstance(module, torch.jit.ScriptModule):
+        saved = dict((*module.named_parameters(), *module.named_buffers())).keys() | _MODULES_OWN
+        return {name: x for name, x in scripts.attributes_of(module).items() if name not in saved}
+    own = {name: x for name, x in vars(module).items() if name not in _MODULES_OWN}
+    return own | {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
 
 
 def _wake_weights(scratch: nn.Module) -> dict[str, Tensor]:

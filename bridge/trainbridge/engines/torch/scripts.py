@@ -1,0 +1,83 @@
+"""The state of TorchScript modules, which lives in C++ where no walk or copy of ours finds it."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.jit import ScriptModule
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from trainbridge.engines.reach import ATOMS, Reach, inside
+
+Edit = tuple[ScriptModule, str, Any]  # A module, an attribute's name, and its value.
+
+
+def reach_of(model: nn.Module) -> Reach:
+    """Find what a copy of a model copies."""
+    reach = inside(model)
+    for tensor in tensors_in([value for _, _, value in _attributes_in(reach)]):
+        if id(tensor) not in reach.seen:
+            reach.seen[id(tensor)] = tensor
+            reach.tensors.append(tensor)
+    return reach
+
+
+def attributes_of(script: ScriptModule) -> dict[str, Any]:
+    """Return its own weights, buffers and plain values, ``training`` among them."""
+    listed = torch._C._jit_debug_module_iterators(script._c)["named_attributes"]  # type: ignore[attr-defined]
+    kinds = (Tensor, *ATOMS)
+    return {name: x for name, x in listed if all(isinstance(y, kinds) for y in tree_leaves(x))}
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(value) if isinstance(x, Tensor)]
+
+
+def complete_copies(reach: Reach, memo: dict[int, Any]) -> None:
+    """TorchScript copies itself in C++, which takes no notice of the memo."""
+    for script in _scripts_in(reach):
+        if id(script) in memo:
+            memo |= zip(map(id, script.modules()), memo[id(script)].modules(), strict=True)
+    for edit in _attributes_in(reach):
+        apply_to_copy(edit, memo)
+
+
+def apply_to_copy(edit: Edit, memo: dict[int, Any]) -> None:
+    script, name, value = edit
+    if id(script) in memo:
+        memo[id(script)]._c.setattr(name, tree_map_only(Tensor, lambda x: memo[id(x)], value))
+
+
+class ScriptWatch:
+    def __init__(self, reach: Reach) -> None:
+        self._places = [(script, name) for script, name, _ in _attributes_in(reach)]
+        self.accept()
+
+    def accept(self) -> None:
+        self._marks = [_mark(value) for _, _, value in self._read()]
+
+    def edits(self) -> list[Edit]:
+        pairs = zip(self._read(), self._marks, strict=True)
+        return [edit for edit, mark in pairs if _mark(edit[2]) != mark]
+
+    def _read(self) -> list[Edit]:
+        return [(script, name, script._c.getattr(name)) for script, name in self._places]
+
+
+def _scripts_in(reach: Reach) -> list[ScriptModule]:
+    return [holder for holder in reach.holders if isinstance(holder, ScriptModule)]
+
+
+def _attributes_in(reach: Reach) -> list[Edit]:
+    scripts = _scripts_in(reach)
+    return [(each, name, x) for each in scripts for name, x in attributes_of(each).items()]
+
+
+def _mark(value: Any) -> Hashable:
+    """Each read makes new lists and numbers. A tensor keeps its id, since the reach holds it."""
+    if isinstance(value, dict):
+        return _mark(list(value.items()))
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_mark, value))
+    return id(value) if isinstance(value, Tensor) else repr(value)
