@@ -1,4 +1,6 @@
-"""Clipping, lower precision, and running out of memory."""
+"""Clipping, lower precision, and memory."""
+
+import gc
 
 import numpy as np
 import pytest
@@ -40,6 +42,30 @@ def test_bf16_computes_in_bf16_and_keeps_float32_weights(kit):
         assert_close(trainer.state_dict(), reference.weights, 0.005)
         assert trainer.predict(rows(3)[0]).dtype == trainer.state_dict()["last"].dtype == np.float32
     assert seen == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("loss", ["cross_entropy", lambda p, _: (p * p).mean()])
+def test_a_pass_frees_its_tensors_without_the_garbage_collector(kit, loss, devices):
+    def use(trainer):
+        train(trainer, *rows(8))
+        trainer.evaluate([rows(8)])
+        trainer.predict(rows(8)[0])
+
+    with classifier(kit, devices, loss=loss, metrics="accuracy") as trainer:
+        for _ in range(17):  # Past the trials and the captures.
+            use(trainer)
+        gc.collect()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        try:
+            use(trainer)
+            gc.collect()
+            kinds = set(map(type, gc.garbage))
+        finally:
+            gc.set_debug(0)
+            gc.garbage.clear()
+    # MXNet's calls into C leave small cycles of their own.
+    assert not {k for k in kinds if k.__module__.startswith(("trainbridge", "torch", "mxnet"))}
 
 
 def test_running_out_of_memory_names_the_device_and_leaves_the_trainer_usable(kit):

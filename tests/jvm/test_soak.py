@@ -13,6 +13,7 @@ def test_memory_and_threads_stay_flat_over_20000_steps_on_both_engines(classes, 
     def soak(engine, core):
         # A fixed, touched heap, so that only a leak can move the resident size.
         java = [*TRAINBRIDGE, "java", "-Xms48m", "-Xmx48m", "-XX:+AlwaysPreTouch", "-cp", classes]
+        java.append("-XX:MaxDirectMemorySize=12m")  # Unclosed arrays soon reach it.
         return run("taskset", "-c", core, *java, "Soak", engine, loop).stdout
 
     # Steps this small are mostly hand-offs, which are quickest on one core.

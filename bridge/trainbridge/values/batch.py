@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -80,15 +81,16 @@ def shard_sizes(rows: int, devices: int, least_rows: int = 1) -> list[int]:
 
 def unpacked(place: Callable[[Any], Any], tree: Tree) -> Tree:
     """Return inputs or labels as the user's code takes them, with ``place`` applied to arrays."""
+    return map_leaves(partial(_unpack, place), tree)
 
-    def unpack(leaf: Any) -> Any:
-        if isinstance(leaf, RowList):
-            return [map_leaves(unpack, item) for item in leaf.items]
-        if isinstance(leaf, Shared):
-            return unpack(leaf.value)
-        return place(leaf) if is_array(leaf) else leaf
 
-    return map_leaves(unpack, tree)
+# Not nested: a closure that calls itself is a cycle, which would keep the whole pass alive.
+def _unpack(place: Callable[[Any], Any], leaf: Any) -> Any:
+    if isinstance(leaf, RowList):
+        return [unpacked(place, item) for item in leaf.items]
+    if isinstance(leaf, Shared):
+        return _unpack(place, leaf.value)
+    return place(leaf) if is_array(leaf) else leaf
 
 
 def arrays_of(tree: Tree) -> list[Any]:

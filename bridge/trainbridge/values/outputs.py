@@ -12,16 +12,7 @@ Path = tuple[Any, ...]
 
 def parts_of(output: Tree, is_tensor: Callable[[Any], bool]) -> dict[Path, Any]:
     """Return the tensors, and the plain values beside them, by the keys that lead to each."""
-
-    def walk(value: Any, path: Path, above: tuple[int, ...]) -> Iterator[tuple[Path, Any]]:
-        children = None if is_tensor(value) or id(value) in above else _children(value)
-        if children is None:
-            yield path, value
-            return
-        for key, child in children.items():
-            yield from walk(child, (*path, key), (*above, id(value)))
-
-    return dict(walk(output, (), ()))
+    return dict(_walk(output, is_tensor, (), ()))
 
 
 def with_parts(output: Tree, parts: Mapping[Path, Any], path: Path = ()) -> Tree:
@@ -56,6 +47,17 @@ def map_tensors(
 def named_part(output: Tree, name: str) -> Any:
     """Return ``output["loss"]`` or ``output.loss``, say, or None."""
     return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+
+
+def _walk(
+    value: Any, is_tensor: Callable[[Any], bool], path: Path, above: tuple[int, ...]
+) -> Iterator[tuple[Path, Any]]:
+    children = None if is_tensor(value) or id(value) in above else _children(value)
+    if children is None:
+        yield path, value
+        return
+    for key, child in children.items():
+        yield from _walk(child, is_tensor, (*path, key), (*above, id(value)))
 
 
 def _children(value: Any) -> Mapping[Any, Any] | None:
