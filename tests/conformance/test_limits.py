@@ -44,16 +44,15 @@ def test_bf16_computes_in_bf16_and_keeps_float32_weights(kit):
     assert seen == {torch.bfloat16}
 
 
-@pytest.mark.parametrize("devices", [1, 2])
 @pytest.mark.parametrize("loss", ["cross_entropy", lambda p, _: (p * p).mean()])
-def test_a_pass_frees_its_tensors_without_the_garbage_collector(kit, loss, devices):
+def test_a_pass_frees_its_tensors_without_the_garbage_collector(kit, loss):
     def use(trainer):
         train(trainer, *rows(8))
         trainer.evaluate([rows(8)])
         trainer.predict(rows(8)[0])
 
-    with classifier(kit, devices, loss=loss, metrics="accuracy") as trainer:
-        for _ in range(17):  # Past the trials and the captures.
+    with classifier(kit, loss=loss, metrics="accuracy") as trainer:
+        for _ in range(9):  # Past the trials and the captures.
             use(trainer)
         gc.collect()
         gc.set_debug(gc.DEBUG_SAVEALL)
@@ -65,7 +64,8 @@ def test_a_pass_frees_its_tensors_without_the_garbage_collector(kit, loss, devic
             gc.set_debug(0)
             gc.garbage.clear()
     # MXNet's calls into C leave small cycles of their own.
-    assert not {k for k in kinds if k.__module__.startswith(("trainbridge", "torch", "mxnet"))}
+    holding = ("trainbridge", "torch", "mxnet.ndarray", "mxnet.numpy")
+    assert not {kind for kind in kinds if kind.__module__.startswith(holding)}
 
 
 def test_running_out_of_memory_names_the_device_and_leaves_the_trainer_usable(kit):

@@ -132,6 +132,33 @@ def test_a_gluon_trainer_over_some_weights_leaves_the_others(kit, softmax):
         tb.Trainer(dense(kit), softmax, kit.mx.gluon.Trainer(dense(kit).collect_params(), "sgd"))
 
 
+@pytest.mark.parametrize(("devices", "reducer"), [(1, "auto"), (3, "auto"), (2, "copy")])
+@pytest.mark.parametrize(("name", "more"), [("sgd", {"momentum": 0.9}), ("adam", {})])
+def test_a_sparse_gradient_moves_only_the_rows_that_the_batch_touched(
+    kit, name, more, devices, reducer
+):
+    def make():
+        start = kit.mx.init.Constant(kit.math.array(np.linspace(-1, 1, 27).reshape(9, 3)))
+        net = kit.mx.gluon.nn.Embedding(9, 3, weight_initializer=start, sparse_grad=True)
+        net.initialize()
+        settings = {"learning_rate": 0.1, "wd": 0.1, **more}
+        return net, kit.mx.gluon.Trainer(net.collect_params(), name, settings)
+
+    def loss(p, y):  # A label of 0 leaves its row touched, with no gradient.
+        return (p * p).sum(1) * y
+
+    (plain, optimizer), (net, own) = make(), make()
+    with tb.Trainer(net, loss, own, kit.devices(devices), reducer=reducer) as trainer:
+        for ids in np.float32([[1, 2, 3, 4, 5, 1], [0, 2, 6, 3, 2, 1], [7, 7, 4, 4, 2, 0]]):
+            with kit.mx.autograd.record():
+                value = loss(plain(kit.math.array(ids)), kit.math.array(ids % 3)).mean()
+            value.backward()
+            optimizer.step(1)
+            trainer.train_batch(ids[:3], ids[:3] % 3)
+            train(trainer, ids[3:], ids[3:] % 3)
+    assert_close(weights_of(net), weights_of(plain))
+
+
 def test_an_edit_to_one_contexts_array_reaches_the_others(kit, softmax):
     def prune(net):
         net[0].weight.data()[:2] = 0

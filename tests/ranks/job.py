@@ -232,6 +232,14 @@ def a_sparse_gradient_has_the_rows_of_all_ranks(kit, rank):
     torch.testing.assert_close(model.weight, plain.weight)
 
 
+def a_lazy_update_has_the_rows_of_all_ranks(kit, rank):
+    start, ids = kit.mx.init.Constant(1), np.float32([1, 2, 2, 5])
+    model = kit.mx.gluon.nn.Embedding(9, 3, weight_initializer=start, sparse_grad=True)
+    with tb.Trainer(model, "cross_entropy", kit.mx.optimizer.SGD(wd=1), "cpu:0") as trainer:
+        train(trainer, ids[rank::2], ids[rank::2] % 3)
+    assert np.flatnonzero((model.weight.data().asnumpy() != 1).all(1)).tolist() == [1, 2, 5]
+
+
 CASES = {
     f"{promise.__name__}-{kit}": (promise, kit)
     for kit in ("torch", "torch-flat", "torch-graphs", "mxnet")
@@ -247,6 +255,7 @@ CASES = {
         a_good_step_has_one_meeting_and_its_sums_begin_in_backward,
         a_rank_that_fails_while_summing_stalls_nobody,
         *([a_sparse_gradient_has_the_rows_of_all_ranks] if kit == "torch" else []),
+        *([a_lazy_update_has_the_rows_of_all_ranks] if kit == "mxnet" else []),
     )
 }
 

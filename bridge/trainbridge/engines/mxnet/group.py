@@ -194,7 +194,7 @@ class MxnetGroup:
         for replica, share in zip(self.replicas, shares, strict=True):
             owned = {index: parameters[index] for index in share}
             replica.share = Share(owned, replica.bench.context, self.optimizer)
-            replica.reducer = self.reducer
+            replica.reducer, replica.bench.sparse = self.reducer, self.reducer.sparse
         self.store.use_shares([replica.share for replica in self.replicas])
         self._is_built = True
 

@@ -43,6 +43,7 @@ class Reducer:
         self._sums: dict[int, Tensor] = {}
         self._on_host: dict[int, Array] = {}
         self._reached: Array = np.zeros(0)
+        self.sparse: list[tuple[int, Tensor]] = []  # The replicas' row-sparse gradients.
         self.end_step()
 
     def covers(self, trained: Sequence[int]) -> bool:
@@ -67,6 +68,8 @@ class Reducer:
 
     def end_step(self) -> None:
         self._sent, self._spoilt, self.overlaps = 0, False, False
+        self.sparse.clear()
+        self.sparse_rows: dict[int, Array] = {}
 
     def begin_pass(self, may_overlap: bool) -> None:
         self._spoilt |= bool(self._sent or self._world.sums_begun)
@@ -79,7 +82,7 @@ class Reducer:
 
     @property
     def has_work(self) -> bool:
-        return self.is_spoilt or self._sent < len(self.plan)
+        return self.is_spoilt or self._sent < len(self.plan) or bool(self.sparse)
 
     def reached(self) -> Array:
         self._reached = np.zeros(len(self._roster.parameters), np.int8)
@@ -109,6 +112,9 @@ class Reducer:
         finally:
             if self._world.size > 1:
                 self._world.end_round()
+        for index in np.flatnonzero(reached).tolist():
+            if self._roster.parameters[index]._grad_stype == "row_sparse":
+                self.sparse_rows[index] = self._rows_touched(index)
 
     def summed(self, owner: int) -> dict[int, Tensor]:
         """Return the sums of a replica's share. Frozen and unused parameters have none."""
@@ -121,6 +127,13 @@ class Reducer:
             if self.is_bucketed:
                 return {index: self._sums[index] for index in reached}
             return {index: self._sum_in_place(index, owner) for index in reached}
+
+    def _rows_touched(self, index: int) -> Array:
+        found = [gradient.indices.asnumpy() for at, gradient in self.sparse if at == index]
+        rows = np.concatenate([np.zeros(0), *found])
+        if self._world.size > 1:
+            rows = np.concatenate(self._world.gather("a sparse gradient", rows))
+        return np.unique(rows).astype(np.int64)
 
     def _sum_apart(self, index: int) -> Tensor | None:
         parts, total = [each.get(index) for each in self.gradients], self._sums[index]

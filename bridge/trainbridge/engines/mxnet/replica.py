@@ -100,7 +100,8 @@ class MxnetReplica:
         return Reading(totals, checked_magnitude(operations, math.sqrt(sum(squares)), gradients))
 
     def update(self, update: Update) -> None:
-        self.share.update(update)
+        assert self.reducer is not None
+        self.share.update(update, self.reducer.sparse_rows)
         self._end_step()
 
     def discard(self) -> None:

@@ -33,16 +33,15 @@ class Share:
     def release(self) -> None:
         self.gradients, self.is_edited = {}, False
 
-    def update(self, update: Update) -> None:
+    def update(self, update: Update, sparse_rows: Mapping[int, Array]) -> None:
         # Not awaited: MXNet runs it before any later read, and meanwhile the next batch is set up.
         with enqueueing:
             for index, gradient in self.gradients.items():
                 parameter, state = self.parameters[index], self._states[index]
                 weight = parameter.data(self._context)
                 count = self.updates[index] = self.updates.get(index, 0) + 1
-                apply_update(
-                    self._optimizer, update, (index, parameter, count), weight, gradient, state
-                )
+                which, rows = (index, parameter, count), sparse_rows.get(index)
+                apply_update(self._optimizer, update, which, weight, gradient, state, rows)
                 for array in parameter._data:
                     if array is not weight:
                         weight.copyto(array)

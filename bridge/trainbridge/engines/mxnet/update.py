@@ -11,6 +11,7 @@ from trainbridge.engines.mxnet.roster import Roster
 from trainbridge.engines.operations import Tensor
 from trainbridge.errors import TrainBridgeError
 from trainbridge.optimizers import SGD, Adam, AdamW, Formula, Optimizer, corrected_rate, moments_of
+from trainbridge.values.trees import Array
 
 
 def make_optimizer(given: Any, model: Any, roster: Roster) -> Any:
@@ -52,12 +53,18 @@ def apply_update(
     weight: Tensor,
     gradient: Tensor,
     state: Any,
+    rows: Array | None,
 ) -> None:
-    """``which`` is the parameter's number, the parameter, and the number of this update of it."""
+    """``which`` is the parameter's number, the parameter, and the number of this update of it.
+
+    ``rows`` are those that a sparse gradient has touched. MXNet's optimizers leave the others.
+    """
     index, parameter, count = which
     weight, scale = for_us(weight), update.scale
     if not isinstance(optimizer, Optimizer):
         gradient *= scale
+        if rows is not None:
+            gradient = _only(rows, gradient)
         optimizer.update_multi_precision(index, weight, gradient, state)
         return
     if optimizer.clip is not None:
@@ -83,3 +90,11 @@ def apply_update(
         nd.sgd_mom_update(weight, gradient, *state, momentum=optimizer.momentum, **shared)
     else:
         nd.sgd_update(weight, gradient, **shared)
+
+
+def _only(rows: Array, gradient: Tensor) -> Tensor:
+    if not rows.size:  # MXNet has no empty arrays.
+        return nd.sparse.zeros("row_sparse", gradient.shape, gradient.context, gradient.dtype)
+    indices = nd.array(rows, gradient.context, rows.dtype)
+    parts = nd.take(gradient, indices), indices
+    return nd.sparse.row_sparse_array(parts, gradient.shape, gradient.context)
