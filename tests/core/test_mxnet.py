@@ -192,11 +192,12 @@ def test_a_block_that_counts_its_calls_counts_each_batch_once(kit, softmax):
     assert_trains_as_gluon(kit, lambda: (Cooling(), softmax))
 
 
-def test_a_term_left_on_the_block_is_said(kit, softmax):
+@pytest.mark.parametrize("keep", [lambda y: y, lambda y: y.detach()], ids=["recorded", "detached"])
+def test_a_term_left_on_the_block_is_said(kit, softmax, keep):
     class Keeping(kit.mx.gluon.nn.Sequential):
         def forward(self, x):
-            self.kept = super().forward(x)
-            return self.kept * 1
+            self.kept = keep(y := super().forward(x))
+            return y * 1
 
     net = Keeping()
     net.add(dense(kit))

@@ -126,6 +126,63 @@ def test_a_term_left_on_the_model_is_exact_on_one_device_and_said_on_two():
     assert_warns_once("that forward left behind", make)
 
 
+class Leaving(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 4)
+        self.spread, self.size, self.notes, self.calls = 1.0, 1.0, {"peak": 1.0}, 0
+
+    def forward(self, x):
+        y = super().forward(x)
+        self.spread, self.size = y.detach().std(), x.abs().max().item()
+        self.notes["peak"], self.calls = y.detach().max(), self.calls + 1
+        return y
+
+    def scale(self):
+        return self.spread
+
+
+def caught_by_a_hook(model):
+    caught = {"y": X}
+    model.register_forward_hook(lambda _, __, y: caught.update(y=y.detach()))
+    return lambda: caught["y"].std()
+
+
+def scaled_by(reader, wrap=lambda loss: loss):
+    def make():
+        read = reader(model := Leaving())
+        return model, wrap(lambda p, y: functional.cross_entropy(p * read(), y))
+
+    return make
+
+
+LEFT_BEHIND = {
+    "a tensor": lambda model: lambda: model.spread,
+    "a number": lambda model: lambda: model.size,
+    "in a dict": lambda model: lambda: sum(model.notes.values()),
+    "through a method": lambda model: lambda: model.scale() + 1,
+    "through a hook": caught_by_a_hook,
+}
+
+
+@pytest.mark.parametrize("name", LEFT_BEHIND)
+def test_a_detached_value_that_forward_leaves_for_the_loss_is_said(name):
+    assert_exact(scaled_by(LEFT_BEHIND[name]), devices=1)
+    assert_warns_once("that forward left behind", scaled_by(LEFT_BEHIND[name]))
+    assert_warns_once("that forward left behind", scaled_by(LEFT_BEHIND[name], tb.RowWise))
+
+
+def beside_a_hook(model):
+    caught_by_a_hook(model)
+    return lambda: model.weight.norm() / model.calls
+
+
+@pytest.mark.parametrize(
+    "reader", [beside_a_hook, lambda _: lambda: X.size(0) / 10], ids=["weights", "a like name"]
+)
+def test_what_forward_leaves_and_the_loss_does_not_read_is_no_alarm(reader):
+    assert_exact(scaled_by(reader))
+
+
 @pytest.mark.parametrize("devices", [1, 2])
 def test_a_weight_that_is_only_added_to_the_loss_spoils_no_later_step(devices):
     def trained(factor):

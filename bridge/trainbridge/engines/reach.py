@@ -61,6 +61,7 @@ class Reach:
     arrays: list[Any] = field(default_factory=list)
     generators: list[Any] = field(default_factory=list)
     code: list[Any] = field(default_factory=list)  # Functions and hooks, which are not entered.
+    names: set[str] = field(default_factory=set)  # In the user's code that has been entered.
     seen: dict[int, Any] = field(default_factory=dict)
 
 
@@ -71,18 +72,20 @@ def inside(*roots: object) -> Reach:
 
 def outside(model: Reach, callables: Iterable[object]) -> Reach:
     """Find what the user's own code, and no library's, reads through closures and globals."""
-    found = Reach(seen=dict(model.seen))
     code = model.code + _methods_in(model.holders)
-    pending, entered = list(callables), set()
-    while pending or code:
-        for each in code:
-            if id(each) not in entered:
-                entered.add(id(each))
-                pending += _used_by(each, found)
-        known = len(found.holders)
-        _walk(found, pending, _is_a_setting)
-        code, found.code = found.code + _methods_in(found.holders[known:]), []
-    return found
+    return _follow(Reach(seen=dict(model.seen)), list(callables), code, _is_a_setting)
+
+
+def read_by(callables: Iterable[object], model: Reach) -> Reach:
+    """Find what these functions alone lead to. Of the model, enter only the methods they name."""
+    own = set(map(id, model.holders))
+
+    def enters(value: Any) -> bool:
+        return id(value) not in own and _is_a_setting(value)
+
+    found = _follow(Reach(), list(callables), [], enters)
+    named = [m for m in _methods_in(model.holders) if m.__name__ in found.names]
+    return _follow(found, [], named, enters)
 
 
 def is_layer(value: object) -> bool:
@@ -99,6 +102,21 @@ def contents_of_cell(cell: CellType) -> Any:
         return cell.cell_contents
     except ValueError:  # Not yet assigned.
         return MISSING
+
+
+def _follow(
+    found: Reach, pending: list[Any], code: list[Any], enters: Callable[[Any], bool]
+) -> Reach:
+    entered = set()
+    while pending or code:
+        for each in code:
+            if id(each) not in entered:
+                entered.add(id(each))
+                pending += _used_by(each, found)
+        known = len(found.holders)
+        _walk(found, pending, enters)
+        code, found.code = found.code + _methods_in(found.holders[known:]), []
+    return found
 
 
 def _walk(found: Reach, pending: list[Any], enters: Callable[[Any], bool]) -> Reach:
@@ -153,7 +171,9 @@ def _used_by(code: Any, found: Reach) -> list[Any]:
     if code.__code__.co_filename.startswith(_LIBRARIES):
         return [getattr(code, "__wrapped__", None)]
     cells = zip(code.__closure__ or (), code.__code__.co_freevars, strict=True)
-    named = code.__globals__.keys() & _names_in(code.__code__)
+    names = _names_in(code.__code__)
+    found.names |= names.union(code.__code__.co_freevars)
+    named = code.__globals__.keys() & names
     variables = [Variable(cell, name) for cell, name in cells]
     variables += (Variable(code.__globals__, name) for name in named)
     found.holders += variables

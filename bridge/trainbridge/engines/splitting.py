@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from trainbridge.engines.leftovers import Place
 from trainbridge.values.batch import Batch
 from trainbridge.values.notices import Notices
 from trainbridge.values.outputs import Path
@@ -31,8 +32,9 @@ class Trial(NamedTuple):
     outputs: Mapping[Path, Any]  # Tensors are NumPy's arrays here.
     drew: bool  # Whether it took random numbers all the same.
     written: Mapping[str, Array]  # The weights and buffers that it changed, statistics aside.
-    generator: bytes = b""  # Its state afterwards, where that can be read.
-    wrote_shared: bool = False  # Whether it wrote an array that all the replicas share.
+    generator: bytes  # Its state afterwards, where that can be read.
+    wrote_shared: bool  # Whether it wrote an array that all the replicas share.
+    left: Mapping[Place, Any]  # What it left behind, in the model or outside it.
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Findings:
     joins: Mapping[Path, Join] = field(default_factory=dict)
     mixes_rows: bool = False
     writes_unalike: str | None = None  # The name of a weight or buffer.
+    leaves_unalike: Sequence[Place] = ()  # Where forward leaves values that depend on its rows.
 
     def join_of(self, path: Path, shapes: Sequence[Sequence[int]], rows: Sequence[int]) -> Join:
         """Say how tensors of these shapes, from shards of these rows, make the whole batch's."""
@@ -154,6 +157,7 @@ def examine(run: Callable[[Batch], Trial], batch: Batch, tolerance: float) -> Fi
         joins,
         mixes_rows,
         min(unalike, default="an array that the model holds" if whole.wrote_shared else None),
+        [at for at, x in whole.left.items() if not all(is_same(h.left.get(at), x) for h in halves)],
     )
 
 

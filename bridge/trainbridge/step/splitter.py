@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from trainbridge.engines.contract import Group, Program, Setup
+from trainbridge.engines.leftovers import Place, any_read, note_leftover
 from trainbridge.engines.splitting import Findings, along_rows, is_same, note_unalike_writes
 from trainbridge.step.workers import Workers
 from trainbridge.values.batch import Batch
@@ -26,6 +27,7 @@ class _Trials:
     made: int = 0
     passes: int = 0
     passed_over: int = 0
+    reads_leftovers: bool = False
 
     def is_due(self, edition: int) -> bool:
         self.passes += 1
@@ -39,7 +41,7 @@ class _Trials:
 
 class Splitter:
     def __init__(self, setup: Setup, group: Group, workers: Workers) -> None:
-        self._group, self._workers = group, workers
+        self._setup, self._group, self._workers = setup, group, workers
         self._notices = setup.notices
         self._devices = len(setup.devices)
         self._has_ranks = setup.world.size > 1
@@ -61,6 +63,8 @@ class Splitter:
                 )
         if len(shards) > 1 or self._has_ranks:
             self._warn_of(findings)
+            if self._trials[training].reads_leftovers:
+                note_leftover(self._notices)
         return shards, findings
 
     def split_to_predict(
@@ -91,9 +95,13 @@ class Splitter:
             (found,) = self._workers.run([partial(self._group.examine, batch, training)])
             trials.made, trials.passed_over = trials.made + 1, 0
             trials.findings = found or trials.findings
+            trials.reads_leftovers = self._is_read(trials.findings.leaves_unalike)
             if found and batch.rows > 1:  # One row, repeated, cannot show what mixing does.
                 trials.edition = self._group.edition
         return trials.findings
+
+    def _is_read(self, places: Sequence[Place]) -> bool:
+        return bool(places) and any_read(places, self._setup.model, self._setup.callables)
 
     def _warn_of(self, findings: Findings) -> None:
         if findings.mixes_rows:

@@ -133,7 +133,8 @@ class Reducer:
         rows = np.concatenate([np.zeros(0), *found])
         if self._world.size > 1:
             rows = np.concatenate(self._world.gather("a sparse gradient", rows))
-        return np.unique(rows).astype(np.int64)
+        touched: Array = np.unique(rows).astype(np.int64)
+        return touched
 
     def _sum_apart(self, index: int) -> Tensor | None:
         parts, total = [each.get(index) for each in self.gradients], self._sums[index]

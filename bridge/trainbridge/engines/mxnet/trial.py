@@ -7,6 +7,7 @@ import mxnet as mx
 import numpy as np
 from mxnet import autograd
 
+from trainbridge.engines.leftovers import left_in
 from trainbridge.engines.mxnet.inputs import run_block
 from trainbridge.engines.mxnet.operations import is_tensor
 from trainbridge.engines.mxnet.randomness import Stream
@@ -17,6 +18,8 @@ from trainbridge.engines.splitting import Findings, Trial, examine, is_same
 from trainbridge.engines.watch import Trace, Watch, leaving_no_trace
 from trainbridge.values.batch import Batch
 from trainbridge.values.outputs import parts_of
+
+_CACHES = vars(mx.gluon.HybridBlock()).keys()  # What Gluon itself keeps on a block.
 
 
 @dataclass
@@ -48,7 +51,7 @@ def try_model(
         with autograd.train_mode() if as_training else autograd.predict_mode():
             parts = parts_of(run_block(model, rows.inputs, context, real), is_tensor)
         stream.end_shard()
-        return {path: x.asnumpy() if is_tensor(x) else x for path, x in parts.items()}
+        return {path: _on_host(x) for path, x in parts.items()}
 
     def run(rows: Batch) -> Trial:
         stream = Stream(0)
@@ -57,6 +60,7 @@ def try_model(
                 plain = forward(rows, stream)
         finally:
             written = _put_back(parameters, before, roster, everywhere)
+        trace.changes = [(at, old, _without_caches(at, new)) for at, old, new in trace.changes]
         kept = _note(trace, model, habits)
         if kept and not written:
             # What it keeps, such as an average, matters only if the next pass reads it.
@@ -64,7 +68,8 @@ def try_model(
                 forward(rows, Stream(0))
                 again = forward(rows, Stream(0))
             written = {} if all(is_same(again.get(p), x) for p, x in plain.items()) else kept
-        return Trial(plain, stream.draws or trace.drew, written, b"", trace.wrote_an_array)
+        left = {place: _on_host(x) for place, x in left_in(trace, model, is_tensor).items()}
+        return Trial(plain, stream.draws or trace.drew, written, b"", trace.wrote_an_array, left)
 
     findings = examine(
         run, batch, 1e-3 if context.device_type == "cpu" and real != np.float16 else 0.05
@@ -73,6 +78,10 @@ def try_model(
     return findings and replace(
         findings, writes_unalike=findings.writes_unalike or min(everywhere, default=None)
     )
+
+
+def _on_host(x: Any) -> Any:
+    return x.asnumpy() if is_tensor(x) else x
 
 
 def _put_back(
@@ -96,8 +105,7 @@ def _note(trace: Trace, model: Any, habits: Habits) -> dict[str, Any]:
     """Note what the run did to the block's Python state, and return the arrays it left there."""
     own, counted = set(map(id, inside(model).holders)), []
     kept: dict[str, Any] = {}
-    for holder, _, new in trace.changes:
-        fresh = {k: v for k, v in new.items() if not (is_layer(holder) and k in _CACHES)}
+    for holder, _, fresh in trace.changes:
         parts = parts_of(fresh, is_tensor)
         habits.leaves_values |= any(map(is_tensor, parts.values()))
         if id(holder) in own:
@@ -108,4 +116,5 @@ def _note(trace: Trace, model: Any, habits: Habits) -> dict[str, Any]:
     return kept
 
 
-_CACHES = vars(mx.gluon.HybridBlock()).keys()  # What Gluon itself keeps on a block.
+def _without_caches(holder: Any, new: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: x for key, x in new.items() if not (is_layer(holder) and key in _CACHES)}

@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any
 
 from trainbridge.engines.contract import Head, Work
+from trainbridge.engines.leftovers import note_leftover
 from trainbridge.engines.scoring.own_loss import Own, score_own, weighed_as_own
 from trainbridge.engines.scoring.scores import Score
 from trainbridge.errors import TrainBridgeError
@@ -66,11 +67,7 @@ class Function:
         score = self._score(work, result, batch, own)
         reach = head.reach(score.sum)
         if reach == "one shard":
-            work.plan.notices.inexact(
-                "the loss uses a value that forward left behind, on the model or through a hook, "
-                "and so sees one device's rows of it",
-                "Return that value from forward, with the rows on its first axis.",
-            )
+            note_leftover(work.plan.notices)
         # Sums add up over shards. A term in the weights would count once for each.
         if isinstance(result, tuple) and (reach == "outputs" or not work.plan.training):
             self.runs_whole = False

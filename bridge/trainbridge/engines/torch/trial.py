@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trainbridge.engines.leftovers import Place, left_in
 from trainbridge.engines.splitting import Findings, Trial, examine, is_same
 from trainbridge.engines.torch import intercept, operations, scripts, sync_norm
 from trainbridge.engines.torch.copies import copy_model, flatten_recurrent_weights
@@ -71,10 +72,12 @@ def try_model(
             with leaving_no_trace(model):
                 again = forward(scratch, rows)
             if not all(is_same(again.get(path), x) for path, x in outputs.items()):
-                written |= kept
-        return Trial(
-            outputs, drew or trace.drew, written, after.numpy().tobytes(), trace.wrote_an_array
-        )
+                written |= {".".join(map(str, at)).lstrip("."): x for at, x in kept.items()}
+        outside = left_in(trace, model, operations.is_tensor)
+        left = {place: _on_host(x) for place, x in outside.items()}
+        left |= {Place(id(model), at[1], at): x for at, x in kept.items()}
+        generator = after.numpy().tobytes()
+        return Trial(outputs, drew or trace.drew, written, generator, trace.wrote_an_array, left)
 
     rough = any(parameter.dtype in _LOW_PRECISION for parameter in model.parameters())
     # A GPU's kernels for other shapes round differently, and its convolutions use TF32.
@@ -92,21 +95,21 @@ def _keeping_host_generator(lane: Lane) -> AbstractContextManager[None]:
 
 
 class _Attributes:
-    """A model's numbers and tensors, statistics aside, by names that each copy shares."""
+    """A model's numbers and tensors, statistics aside, by their layer's name and their own."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._before = {name: _on_host(x, copy=True) for name, x in self._read()}
 
-    def changed(self) -> dict[str, Any]:
+    def changed(self) -> dict[Path, Any]:
         now = {name: _on_host(x) for name, x in self._read()}
         return {name: x for name, x in now.items() if not is_same(self._before.get(name), x)}
 
-    def _read(self) -> Iterator[tuple[str, Any]]:
+    def _read(self) -> Iterator[tuple[Path, Any]]:
         for prefix, module in self._model.named_modules():
             for path, x in parts_of(_unsaved_in(module), operations.is_tensor).items():
                 if isinstance(x, (Tensor, int, float)) and not isinstance(x, nn.Parameter):
-                    yield ".".join(map(str, (prefix, *path))).lstrip("."), x
+                    yield (prefix, *path), x
 
 
 def _unsaved_in(module: nn.Module) -> dict[str, Any]:
