@@ -12,7 +12,6 @@ from contenders import HERE, Running, compile_java, line_up
 from report import Measurement, draw_chart, require_same_loss, tables
 from workloads import BESIDE_PEERS, LARGE_ON_GPU, SMALL_ON_GPU, WORKLOADS, write_data
 
-WARM_UP_ROUNDS = 2
 DESCRIBE_PYTHON = """
 import sys, torch
 locked = getattr(sys, "_is_gil_enabled", lambda: True)()
@@ -37,7 +36,7 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> dict[str, M
             for who, contender in chosen.items()
         }
         results = {who: Measurement() for who in running}
-        for number in range(-WARM_UP_ROUNDS, options.rounds):
+        for number in range(-options.warm_up, options.rounds):
             for who in reversed(running) if number % 2 else running:
                 time.sleep(0.05)  # For the last one's threads to stop spinning.
                 milliseconds, loss = running[who].train(steps)
@@ -65,6 +64,7 @@ def main() -> None:
     )
     parser.add_argument("--only", nargs="+", metavar="CONTENDER", help="such as: ours ddp loop")
     parser.add_argument("--rounds", type=int, default=25)
+    parser.add_argument("--warm-up", type=int, default=2, help="rounds that are not timed")
     parser.add_argument("--steps", type=int, help="in each round")
     parser.add_argument("--batch-factor", type=int, default=1, help="multiplies each batch's rows")
     parser.add_argument("--rows", type=int, help="in each batch, to try a large model quickly")
