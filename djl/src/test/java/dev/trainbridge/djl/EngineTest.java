@@ -105,6 +105,34 @@ class EngineTest {
     }
 
     @Test
+    void anEditThroughStopGradientReachesTheVariable() {
+        NDArray w = manager.create(new float[] {1, 2});
+        w.setRequiresGradient(true);
+        NDArray early = w.stopGradient();
+        for (int step = 0; step < 3; step++) {
+            try (GradientCollector collector = manager.getEngine().newGradientCollector()) {
+                collector.backward(w.square().sum());
+            }
+            w.stopGradient().subi(w.getGradient().mul(0.05)).muli(0.8 / 0.9);
+        }
+        assertArrayEquals(new float[] {0.512f, 1.024f}, w.toFloatArray(), 1e-6f);
+        assertThrows(IllegalStateException.class, () -> early.addi(1));
+
+        try (Trainer trainer = trainer(Linear.builder().setUnits(1).build(), config(3))) {
+            trainer.initialize(ROW);
+            trainer.forward(new NDList(x)).head().toFloatArray();
+            model.getBlock()
+                    .getParameters()
+                    .values()
+                    .forEach(p -> p.getArray().stopGradient().muli(0).addi(1));
+            assertArrayEquals(
+                    x.sum(new int[] {1}).add(1).toFloatArray(),
+                    trainer.forward(new NDList(x)).head().toFloatArray(),
+                    1e-5f);
+        }
+    }
+
+    @Test
     void aBatchAndItsEvaluatorsTakeOneRunAndNoFetch() throws Exception {
         Path log = folder.resolve("log");
         Block block = Trainbridge.fromPython("djl_models:counted", Map.of("log", log.toString()));

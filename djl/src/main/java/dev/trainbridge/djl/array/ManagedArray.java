@@ -217,7 +217,9 @@ abstract class ManagedArray implements NDArray {
 
     @Override
     public NDArray stopGradient() {
-        return result(ours().stopGradient(), type);
+        DjlArray stopped = result(ours().stopGradient(), type);
+        stopped.stored().passEditsTo(values); // On DJL's engines the two share their memory.
+        return stopped;
     }
 
     @Override

@@ -35,6 +35,7 @@ public final class HostArray implements NDArray {
     private volatile boolean closed;
     private volatile Role role = Role.PLAIN;
     private volatile Gradient gradient; // Null unless it takes one.
+    private volatile Node.Origin editsReach; // The variable that it stands for, if any.
 
     /** What an array is to a block. */
     public enum Role {
@@ -182,6 +183,12 @@ public final class HostArray implements NDArray {
             copy.node.recording.keep(copy);
         }
         return copy;
+    }
+
+    /** Has edits in place reach the variable that this array was taken from, if that is one. */
+    public void passEditsTo(HostArray source) {
+        editsReach =
+                source.isVariable() ? new Node.Origin(source, source.version()) : source.editsReach;
     }
 
     /** Returns where its gradient gathers, or null if it takes none. */
@@ -339,6 +346,9 @@ public final class HostArray implements NDArray {
     /** Gives it the values of a temporary array of its shape and type. */
     void assign(HostArray values) {
         node();
+        if (editsReach != null && !editsReach.variable().closed) {
+            passOn(values);
+        }
         if (gradientOf != null) {
             gradientOf.requireGradient().edit(values);
         } else if (isVariable()) {
@@ -364,12 +374,24 @@ public final class HostArray implements NDArray {
         edits.incrementAndGet();
     }
 
+    private void passOn(HostArray values) {
+        if (editsReach.hasMoved()) {
+            throw new IllegalStateException(
+                    "The array that stopGradient() was called on has changed since, and an edit of"
+                            + " its older values would undo that. Call stopGradient() again, or"
+                            + " edit a duplicate.");
+        }
+        editsReach.variable().assign(values);
+        passEditsTo(editsReach.variable());
+    }
+
     /** A variable is written where it lies, so it needs memory that no graph refers to. */
     private void becomeVariable() {
         if (gradientOf != null) {
             throw new IllegalStateException(
                     "A gradient cannot itself be trained. Use a duplicate of it.");
         }
+        editsReach = null;
         if (!isVariable()) {
             try (HostArray copy = Copies.duplicate(this, manager)) {
                 Node old = node;
