@@ -81,13 +81,13 @@ def weights_of(*blocks):
 
 
 def assert_trains_as_gluon(
-    kit, make, trained=lambda net: net, between=lambda net: None, ours=True, devices=3
+    kit, make, trained=lambda net: net, between=lambda net: None, ours=True, devices=3, name="sgd"
 ):
     """``make()`` returns a block and a loss."""
     settings, (plain, loss) = {"learning_rate": 0.1, "wd": 0.1}, make()
     parameters = trained(plain).collect_params()
     parameters.update(getattr(loss, "collect_params", dict)())
-    sgd = kit.mx.gluon.Trainer(parameters, "sgd", settings)
+    sgd = kit.mx.gluon.Trainer(parameters, name, settings)
     batches = [rows(count, count) for count in (9, 4, 7)]
     for x, y in batches:
         with kit.mx.autograd.record():
@@ -99,7 +99,7 @@ def assert_trains_as_gluon(
     optimizer = (
         tb.SGD(0.1, weight_decay=0.1)
         if ours
-        else kit.mx.gluon.Trainer(trained(net).collect_params(), "sgd", settings)
+        else kit.mx.gluon.Trainer(trained(net).collect_params(), name, settings)
     )
     with tb.Trainer(net, own_loss, optimizer, kit.devices(devices)) as trainer:
         for x, y in batches:
@@ -157,6 +157,10 @@ def test_a_sparse_gradient_moves_only_the_rows_that_the_batch_touched(
             trainer.train_batch(ids[:3], ids[:3] % 3)
             train(trainer, ids[3:], ids[3:] % 3)
     assert_close(weights_of(net), weights_of(plain))
+
+
+def test_an_optimizer_whose_state_spans_the_parameters_meets_them_in_gluons_order(kit, softmax):
+    assert_trains_as_gluon(kit, lambda: (dense(kit), softmax), ours=False, name="nadam")
 
 
 def test_an_edit_to_one_contexts_array_reaches_the_others(kit, softmax):

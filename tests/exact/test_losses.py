@@ -138,13 +138,17 @@ class Leaving(nn.Linear):
         return y
 
     def scale(self):
+        return self.deviation + 1
+
+    @property
+    def deviation(self):
         return self.spread
 
 
-def caught_by_a_hook(model):
-    caught = {"y": X}
-    model.register_forward_hook(lambda _, __, y: caught.update(y=y.detach()))
-    return lambda: caught["y"].std()
+def caught_by_a_hook(model, keep=torch.Tensor.detach):
+    caught = {"spread": 1.0}
+    model.register_forward_hook(lambda _, __, y: caught.update(spread=keep(y.std())))
+    return lambda: caught["spread"]
 
 
 def scaled_by(reader, wrap=lambda loss: loss):
@@ -159,8 +163,10 @@ LEFT_BEHIND = {
     "a tensor": lambda model: lambda: model.spread,
     "a number": lambda model: lambda: model.size,
     "in a dict": lambda model: lambda: sum(model.notes.values()),
-    "through a method": lambda model: lambda: model.scale() + 1,
+    "through a method": lambda model: lambda: model.scale(),
+    "through an alias": lambda model: lambda *, notes=model.notes: notes["peak"],
     "through a hook": caught_by_a_hook,
+    "a number through a hook": lambda model: caught_by_a_hook(model, torch.Tensor.item),
 }
 
 
@@ -173,14 +179,25 @@ def test_a_detached_value_that_forward_leaves_for_the_loss_is_said(name):
 
 def beside_a_hook(model):
     caught_by_a_hook(model)
-    return lambda: model.weight.norm() / model.calls
+    return lambda: model.weight.norm() / model.calls / model.weight.size(0)
 
 
 @pytest.mark.parametrize(
-    "reader", [beside_a_hook, lambda _: lambda: X.size(0) / 10], ids=["weights", "a like name"]
+    "reader",
+    [beside_a_hook, lambda _: lambda: X.numpy().size / 100],
+    ids=["weights", "a like name"],
 )
 def test_what_forward_leaves_and_the_loss_does_not_read_is_no_alarm(reader):
     assert_exact(scaled_by(reader))
+
+
+def test_a_value_that_numpy_cannot_hold_does_not_stop_the_trial():
+    def make():
+        model, kept = nn.Linear(8, 4), {}
+        model.register_forward_hook(lambda _, __, y: kept.update(y=y.to("meta")) or y - y.mean(0))
+        return model, nn.CrossEntropyLoss()
+
+    assert_warns_once("mixes rows", make)
 
 
 @pytest.mark.parametrize("devices", [1, 2])

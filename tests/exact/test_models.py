@@ -166,18 +166,24 @@ def test_an_edit_between_steps_reaches_every_device(name, devices, reducer):
     assert_exact(classifying(lambda: Doing(Doing.plain)), None, devices, between, reducer=reducer)
 
 
+class Gain:
+    def __init__(self, value: float):
+        self.value = value
+
+
 class Scriptable(nn.Module):
     def __init__(self, remembers=False):
         super().__init__()
         self.recurrent, self.dropout = nn.LSTM(8, 4, batch_first=True), nn.Dropout(1.0)
         self.heat, self.scales, self.shift, self.remembers = 1.0, [1.0], torch.zeros(8), remembers
+        self.gain = jit("script")(Gain)(1.0)
         self.register_buffer("mask", torch.ones(8))
 
     def forward(self, x):
         y = self.recurrent(((x + self.shift) * self.mask)[:, None])[0][:, 0]
         if self.remembers:
             self.shift = x.mean(0)
-        return (y + self.dropout(y)) / self.heat / self.scales[-1]
+        return (y + self.dropout(y)) * self.gain.value / self.heat / self.scales[-1]
 
 
 def reloaded(script):
@@ -187,6 +193,7 @@ def reloaded(script):
 SCRIPT_EDITS = {
     "a number": lambda m: setattr(m, "heat", 0.2),
     "a list": lambda m: setattr(m, "scales", [1.0, 0.2]),
+    "an object": lambda m: setattr(m, "gain", Gain(3.0)),
     "a tensor in place": lambda m: m.shift.add_(1),
     "a new tensor": lambda m: setattr(m, "shift", torch.ones(8)),
     "a new buffer": lambda m: setattr(m, "mask", torch.arange(8.0)),

@@ -61,7 +61,7 @@ class Reach:
     arrays: list[Any] = field(default_factory=list)
     generators: list[Any] = field(default_factory=list)
     code: list[Any] = field(default_factory=list)  # Functions and hooks, which are not entered.
-    names: set[str] = field(default_factory=set)  # In the user's code that has been entered.
+    entered: list[CodeType] = field(default_factory=list)  # The user's own code.
     seen: dict[int, Any] = field(default_factory=dict)
 
 
@@ -83,9 +83,13 @@ def read_by(callables: Iterable[object], model: Reach) -> Reach:
     def enters(value: Any) -> bool:
         return id(value) not in own and _is_a_setting(value)
 
-    found = _follow(Reach(), list(callables), [], enters)
-    named = [m for m in _methods_in(model.holders) if m.__name__ in found.names]
-    return _follow(found, [], named, enters)
+    found, methods = _follow(Reach(), list(callables), [], enters), set(_methods_in(model.holders))
+    while True:
+        names = set().union(*map(_names_in, found.entered))
+        if not (named := {method for method in methods if method.__name__ in names}):
+            return found
+        methods -= named
+        _follow(found, [], list(named), enters)
 
 
 def is_layer(value: object) -> bool:
@@ -171,13 +175,16 @@ def _used_by(code: Any, found: Reach) -> list[Any]:
     if code.__code__.co_filename.startswith(_LIBRARIES):
         return [getattr(code, "__wrapped__", None)]
     cells = zip(code.__closure__ or (), code.__code__.co_freevars, strict=True)
-    names = _names_in(code.__code__)
-    found.names |= names.union(code.__code__.co_freevars)
-    named = code.__globals__.keys() & names
+    found.entered.append(code.__code__)
+    named = code.__globals__.keys() & _names_in(code.__code__)
     variables = [Variable(cell, name) for cell, name in cells]
     variables += (Variable(code.__globals__, name) for name in named)
     found.holders += variables
-    return [*chain.from_iterable(variables), *(code.__defaults__ or ())]
+    return [
+        *chain.from_iterable(variables),
+        code.__defaults__,
+        *(code.__kwdefaults__ or {}).values(),
+    ]
 
 
 def _names_in(code: CodeType) -> set[str]:
@@ -187,7 +194,7 @@ def _names_in(code: CodeType) -> set[str]:
 
 def _methods_in(holders: Iterable[Any]) -> list[FunctionType]:
     classes = {base for holder in holders if callable(holder) for base in type(holder).__mro__}
-    members = (member for base in classes for member in vars(base).values())
+    members = (m.fget if isinstance(m, property) else m for c in classes for m in vars(c).values())
     return [m for m in members if isinstance(m, FunctionType) and m.__name__ != "__init__"]
 
 

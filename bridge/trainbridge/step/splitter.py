@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from trainbridge.engines.contract import Group, Program, Setup
-from trainbridge.engines.leftovers import Place, any_read, note_leftover
+from trainbridge.engines.leftovers import Place, first_read, note_leftover
 from trainbridge.engines.splitting import Findings, along_rows, is_same, note_unalike_writes
 from trainbridge.step.workers import Workers
 from trainbridge.values.batch import Batch
@@ -27,7 +27,7 @@ class _Trials:
     made: int = 0
     passes: int = 0
     passed_over: int = 0
-    reads_leftovers: bool = False
+    leftover: Place | None = None  # That a loss or a metric reads.
 
     def is_due(self, edition: int) -> bool:
         self.passes += 1
@@ -63,8 +63,8 @@ class Splitter:
                 )
         if len(shards) > 1 or self._has_ranks:
             self._warn_of(findings)
-            if self._trials[training].reads_leftovers:
-                note_leftover(self._notices)
+            if leftover := self._trials[training].leftover:
+                note_leftover(self._notices, leftover.name)
         return shards, findings
 
     def split_to_predict(
@@ -95,13 +95,13 @@ class Splitter:
             (found,) = self._workers.run([partial(self._group.examine, batch, training)])
             trials.made, trials.passed_over = trials.made + 1, 0
             trials.findings = found or trials.findings
-            trials.reads_leftovers = self._is_read(trials.findings.leaves_unalike)
+            trials.leftover = self._first_read(trials.findings.leaves_unalike)
             if found and batch.rows > 1:  # One row, repeated, cannot show what mixing does.
                 trials.edition = self._group.edition
         return trials.findings
 
-    def _is_read(self, places: Sequence[Place]) -> bool:
-        return bool(places) and any_read(places, self._setup.model, self._setup.callables)
+    def _first_read(self, places: Sequence[Place]) -> Place | None:
+        return first_read(places, self._setup.model, self._setup.callables) if places else None
 
     def _warn_of(self, findings: Findings) -> None:
         if findings.mixes_rows:

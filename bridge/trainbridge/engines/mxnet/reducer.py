@@ -69,7 +69,7 @@ class Reducer:
     def end_step(self) -> None:
         self._sent, self._spoilt, self.overlaps = 0, False, False
         self.sparse.clear()
-        self.sparse_rows: dict[int, Array] = {}
+        self.sparse_rows: dict[int, Array] = {}  # For a user's optimizer, on the first worker.
 
     def begin_pass(self, may_overlap: bool) -> None:
         self._spoilt |= bool(self._sent or self._world.sums_begun)

@@ -36,9 +36,10 @@ class Share:
     def update(self, update: Update, sparse_rows: Mapping[int, Array]) -> None:
         # Not awaited: MXNet runs it before any later read, and meanwhile the next batch is set up.
         with enqueueing:
-            for index, gradient in self.gradients.items():
+            # In Gluon's order, since Nadam's schedule moves with each parameter.
+            for index in sorted(self.gradients, key=lambda index: self.parameters[index].name):
                 parameter, state = self.parameters[index], self._states[index]
-                weight = parameter.data(self._context)
+                weight, gradient = parameter.data(self._context), self.gradients[index]
                 count = self.updates[index] = self.updates.get(index, 0) + 1
                 which, rows = (index, parameter, count), sparse_rows.get(index)
                 apply_update(self._optimizer, update, which, weight, gradient, state, rows)

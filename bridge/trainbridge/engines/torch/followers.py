@@ -75,7 +75,7 @@ class Follower:
             refill(twin, [self._of(value) for value in now])
 
     def patch_script(self, edit: scripts.Edit) -> None:
-        scripts.apply_to_copy(edit, self._memo)
+        scripts.apply_to_copy(edit, self._memo, self.twin_of)
 
     def keep_only(self, tensors: Iterable[Tensor]) -> None:
         kept = set(map(id, tensors))

@@ -72,8 +72,11 @@ class Following:
         changed = self._tensors.changed()
         if self._tensors.moved() or any(x.device != self._home() for x in changed):
             self._changed("a tensor's memory")
-        if not (self._follow_scripts() and (self._holders.unchanged() or self._follow_holders())):
+        rebound = self._follow_scripts()
+        if not self._holders.unchanged() and not self._follow_holders():
             return
+        if rebound:
+            self._reach_again()
         for follower in self.followers:
             if everything:
                 follower.copy_values([*self._reach.tensors, *self._roster.parameters])
@@ -120,18 +123,16 @@ class Following:
                 return
 
     def _follow_scripts(self) -> bool:
-        """As ``_follow_holders``, for TorchScript's attributes."""
-        for edit in self._scripts.edits():
-            script, name, value = edit
-            if tensors_in(value):
-                self.copy_model(self._roster)
-                return False
+        """Patch the copies' TorchScript, and tell whether that gave them new tensors."""
+        edits = self._scripts.edits()
+        for script, name, value in edits:
             if name != "training":
                 self._changed(_name_of(script, {name: value}))
             for follower in self.followers:
-                follower.patch_script(edit)
-        self._scripts.accept()
-        return True
+                follower.patch_script((script, name, value))
+        if edits:
+            self._scripts.accept()
+        return any(tensors_in(value) for _, _, value in edits)
 
     def _follow_holders(self) -> bool:
         """Patch the copies if that is enough, and else make new ones and return False."""
@@ -147,12 +148,15 @@ class Following:
                 follower.patch(*change)
         if all(new.keys() == {"training"} for _, _, new in changes):
             self._holders.accept()
-            return True
+        else:
+            self._reach_again()
+        return True
+
+    def _reach_again(self) -> None:
         self._reach = reach_of(self._model)
         for follower in self.followers:
             follower.keep_only([*self._reach.tensors, *self._roster.parameters])
         self._watch()
-        return True
 
     def _watch(self) -> None:
         tensors = list(

@@ -1,6 +1,6 @@
 """The state of TorchScript modules, which lives in C++ where no walk or copy of ours finds it."""
 
-from collections.abc import Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,8 +26,7 @@ def reach_of(model: nn.Module) -> Reach:
 def attributes_of(script: ScriptModule) -> dict[str, Any]:
     """Return its own weights, buffers and plain values, ``training`` among them."""
     listed = torch._C._jit_debug_module_iterators(script._c)["named_attributes"]  # type: ignore[attr-defined]
-    kinds = (Tensor, *ATOMS)
-    return {name: x for name, x in listed if all(isinstance(y, kinds) for y in tree_leaves(x))}
+    return {name: x for name, x in listed if all(map(_is_plain, tree_leaves(x)))}
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -40,13 +39,13 @@ def complete_copies(reach: Reach, memo: dict[int, Any]) -> None:
         if id(script) in memo:
             memo |= zip(map(id, script.modules()), memo[id(script)].modules(), strict=True)
     for edit in _attributes_in(reach):
-        apply_to_copy(edit, memo)
+        apply_to_copy(edit, memo, lambda x: memo[id(x)])
 
 
-def apply_to_copy(edit: Edit, memo: dict[int, Any]) -> None:
+def apply_to_copy(edit: Edit, memo: dict[int, Any], twin_of: Callable[[Tensor], Tensor]) -> None:
     script, name, value = edit
     if id(script) in memo:
-        memo[id(script)]._c.setattr(name, tree_map_only(Tensor, lambda x: memo[id(x)], value))
+        memo[id(script)]._c.setattr(name, tree_map_only(Tensor, twin_of, value))
 
 
 class ScriptWatch:
@@ -74,10 +73,20 @@ def _attributes_in(reach: Reach) -> list[Edit]:
     return [(each, name, x) for each in scripts for name, x in attributes_of(each).items()]
 
 
-def _mark(value: Any) -> Hashable:
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, (Tensor, *ATOMS)):
+        return True
+    # An instance of a scripted class comes as a copy. A child module has no attributes here.
+    fields = getattr(value, "__dict__", {}).values()
+    return bool(fields) and all(isinstance(x, ATOMS) for x in tree_leaves(list(fields)))
+
+
+def _mark(value: Any) -> object:
     """Each read makes new lists and numbers. A tensor keeps its id, since the reach holds it."""
+    if isinstance(value, (Tensor, *ATOMS)):
+        return id(value) if isinstance(value, Tensor) else value
     if isinstance(value, dict):
-        return _mark(list(value.items()))
-    if isinstance(value, (list, tuple)):
-        return tuple(map(_mark, value))
-    return id(value) if isinstance(value, Tensor) else repr(value)
+        return list(value), _mark(list(value.values()))
+    if isinstance(value, list) and value and isinstance(value[0], (str, int, float)):
+        return value  # Such as a vocabulary, too long to walk.
+    return list(map(_mark, value)) if isinstance(value, (list, tuple)) else vars(value)

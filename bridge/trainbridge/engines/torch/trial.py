@@ -1,5 +1,6 @@
 """Trying the model on a few rows, on a copy, and leaving no trace."""
 
+import copy
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -74,7 +75,7 @@ def try_model(
             if not all(is_same(again.get(path), x) for path, x in outputs.items()):
                 written |= {".".join(map(str, at)).lstrip("."): x for at, x in kept.items()}
         outside = left_in(trace, model, operations.is_tensor)
-        left = {place: _on_host(x) for place, x in outside.items()}
+        left = {place: _comparable(x) for place, x in outside.items()}
         left |= {Place(id(model), at[1], at): x for at, x in kept.items()}
         generator = after.numpy().tobytes()
         return Trial(outputs, drew or trace.drew, written, generator, trace.wrote_an_array, left)
@@ -99,10 +100,10 @@ class _Attributes:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._before = {name: _on_host(x, copy=True) for name, x in self._read()}
+        self._before = {name: _comparable(x) for name, x in self._read()}
 
     def changed(self) -> dict[Path, Any]:
-        now = {name: _on_host(x) for name, x in self._read()}
+        now = {name: _comparable(x) for name, x in self._read()}
         return {name: x for name, x in now.items() if not is_same(self._before.get(name), x)}
 
     def _read(self) -> Iterator[tuple[Path, Any]]:
@@ -134,11 +135,15 @@ def _wake_weights(scratch: nn.Module) -> dict[str, Tensor]:
     return woken
 
 
-def _on_host(x: Any, copy: bool = False) -> Any:
-    if not isinstance(x, Tensor):
-        return x
-    array = operations.to_numpy(x.to_dense())
-    return array.copy() if copy else array
+def _on_host(x: Any) -> Any:
+    return operations.to_numpy(x.to_dense()) if isinstance(x, Tensor) else x
+
+
+def _comparable(x: Any) -> Any:
+    try:
+        return copy.copy(_on_host(x))
+    except (TypeError, RuntimeError):  # NumPy cannot hold it, and the trial must go on.
+        return id(x)
 
 
 def _own_copy(x: Tensor) -> Tensor:
