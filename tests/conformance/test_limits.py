@@ -1,6 +1,7 @@
 """Clipping, lower precision, and memory."""
 
 import gc
+import sysconfig
 
 import numpy as np
 import pytest
@@ -44,6 +45,10 @@ def test_bf16_computes_in_bf16_and_keeps_float32_weights(kit):
     assert seen == {torch.bfloat16}
 
 
+@pytest.mark.skipif(
+    bool(sysconfig.get_config_var("Py_GIL_DISABLED")),
+    reason="Python itself then collects what another thread made, while that one sleeps",
+)
 @pytest.mark.parametrize("loss", ["cross_entropy", lambda p, _: (p * p).mean()])
 def test_a_pass_frees_its_tensors_without_the_garbage_collector(kit, loss):
     def use(trainer):
