@@ -2,6 +2,7 @@ package dev.trainbridge.ndarray;
 
 import static org.junit.jupiter.api.Assertions.assertArrayEquals;
 import static org.junit.jupiter.api.Assertions.assertEquals;
+import static org.junit.jupiter.api.Assertions.assertThrows;
 
 import dev.trainbridge.Device;
 import dev.trainbridge.Rig;
@@ -63,6 +64,14 @@ class NDManagerTest {
         Rig.assertRefused(
                 IllegalStateException.class, "toType", () -> manager.create(1).toFloatArray());
         Rig.assertRefused(DeviceException.class, "tpu(0)", () -> Device.of("tpu", 0));
+    }
+
+    @Test
+    void onlyOneSizeOfMinusOneIsWorkedOut() {
+        NDArray x = manager.arange(6f);
+        assertEquals(new Shape(2, 3), x.reshape(-1, 3).getShape());
+        assertThrows(RuntimeException.class, () -> x.reshape(-2, 3));
+        assertThrows(RuntimeException.class, () -> x.reshape(-1, -1));
     }
 
     @Test

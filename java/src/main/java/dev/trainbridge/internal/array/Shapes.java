@@ -21,9 +21,9 @@ public final class Shapes {
         long known = 1;
         int unknown = -1;
         for (int axis = 0; axis < sizes.length; axis++) {
-            if (sizes[axis] < 0) {
+            if (sizes[axis] == -1) {
                 unknown = axis;
-            } else {
+            } else if (sizes[axis] >= 0) {
                 known = Math.multiplyExact(known, sizes[axis]);
             }
         }
