@@ -184,13 +184,17 @@ class MxnetGroup:
         # A parameter that this pass did not reach has no shape yet, but still needs an owner.
         shapes = [p.shape if p._data else (1,) for p in parameters]
         # A user's optimizer keeps counts of its own, so the first worker takes it whole.
-        owners = len(self.replicas) if isinstance(self.optimizer, Optimizer) else 1
+        is_users = not isinstance(self.optimizer, Optimizer)
+        owners = 1 if is_users else len(self.replicas)
         # MXNet orders all writes to one array, so cutting an array up would gain nothing.
         plan = plan_shares(shapes, owners, can_cut=lambda _: False)
         shares = [[piece.parameter for piece in share] for share in plan]
         shares += [[] for _ in self.replicas[owners:]]
         copying = self._setup.reducer == "copy" or any(d.is_gpu for d in self._setup.devices)
-        self.reducer = Reducer(self.roster, self._contexts, shares, self._setup.world, copying)
+        lazy = [i for i, p in enumerate(parameters) if is_users and p._grad_stype == "row_sparse"]
+        self.reducer = Reducer(
+            self.roster, self._contexts, shares, self._setup.world, copying, lazy
+        )
         for replica, share in zip(self.replicas, shares, strict=True):
             owned = {index: parameters[index] for index in share}
             replica.share = Share(owned, replica.bench.context, self.optimizer)

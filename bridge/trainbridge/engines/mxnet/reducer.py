@@ -29,7 +29,9 @@ class Reducer:
         shares: Sequence[Sequence[int]],
         world: World,
         copying: bool,
+        lazy: Sequence[int],
     ) -> None:
+        """Of the ``lazy`` parameters, the optimizer moves only the rows that a step has touched."""
         self._roster, self._contexts, self._world = roster, contexts, world
         self.shares = shares
         self._owners = {index: owner for owner, share in enumerate(shares) for index in share}
@@ -43,7 +45,8 @@ class Reducer:
         self._sums: dict[int, Tensor] = {}
         self._on_host: dict[int, Array] = {}
         self._reached: Array = np.zeros(0)
-        self.sparse: list[tuple[int, Tensor]] = []  # The replicas' row-sparse gradients.
+        # Their gradients, from all the replicas. Reading the rows in a pass would be a wait.
+        self.sparse: dict[int, list[Tensor]] = {index: [] for index in lazy}
         self.end_step()
 
     def covers(self, trained: Sequence[int]) -> bool:
@@ -68,8 +71,9 @@ class Reducer:
 
     def end_step(self) -> None:
         self._sent, self._spoilt, self.overlaps = 0, False, False
-        self.sparse.clear()
-        self.sparse_rows: dict[int, Array] = {}  # For a user's optimizer, on the first worker.
+        for gradients in self.sparse.values():
+            gradients.clear()
+        self.sparse_rows: dict[int, Array] = {}
 
     def begin_pass(self, may_overlap: bool) -> None:
         self._spoilt |= bool(self._sent or self._world.sums_begun)
@@ -82,7 +86,7 @@ class Reducer:
 
     @property
     def has_work(self) -> bool:
-        return self.is_spoilt or self._sent < len(self.plan) or bool(self.sparse)
+        return self.is_spoilt or self._sent < len(self.plan) or any(self.sparse.values())
 
     def reached(self) -> Array:
         self._reached = np.zeros(len(self._roster.parameters), np.int8)
@@ -112,9 +116,7 @@ class Reducer:
         finally:
             if self._world.size > 1:
                 self._world.end_round()
-        for index in np.flatnonzero(reached).tolist():
-            if self._roster.parameters[index]._grad_stype == "row_sparse":
-                self.sparse_rows[index] = self._rows_touched(index)
+        self.sparse_rows = {i: self._rows_touched(i) for i in self.sparse if reached[i]}
 
     def summed(self, owner: int) -> dict[int, Tensor]:
         """Return the sums of a replica's share. Frozen and unused parameters have none."""
@@ -129,7 +131,7 @@ class Reducer:
             return {index: self._sum_in_place(index, owner) for index in reached}
 
     def _rows_touched(self, index: int) -> Array:
-        found = [gradient.indices.asnumpy() for at, gradient in self.sparse if at == index]
+        found = [gradient.indices.asnumpy() for gradient in self.sparse[index]]
         rows = np.concatenate([np.zeros(0), *found])
         if self._world.size > 1:
             rows = np.concatenate(self._world.gather("a sparse gradient", rows))

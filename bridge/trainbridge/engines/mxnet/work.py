@@ -39,7 +39,7 @@ class Bench:
     shares_context: bool = False
     own_statistics: dict[Any, Tensor] = field(default_factory=dict)
     anchor: Tensor = None
-    sparse: list[tuple[int, Tensor]] = field(default_factory=list)  # The reducer's.
+    sparse: dict[int, list[Tensor]] = field(default_factory=dict)  # The reducer's.
     _seed: tuple[object, Tensor] = None, None
 
     @property
@@ -160,11 +160,10 @@ class MxnetWork:
     def _keep(self, fresh: dict[int, Tensor]) -> None:
         with autograd.pause():
             for index, gradient in fresh.items():
-                if gradient.stype == "default":
-                    dense = gradient.copy() if self._bench.shares_context else gradient
-                else:
-                    self._bench.sparse.append((index, gradient.copy()))
-                    dense = gradient.tostype("default")
+                if index in self._bench.sparse:
+                    self._bench.sparse[index].append(gradient.copy())
+                dense = gradient if gradient.stype == "default" else gradient.tostype("default")
+                dense = dense.copy() if self._bench.shares_context else dense
                 if index in self._gradients:
                     dense += self._gradients[index]
                 self._gradients[index] = dense

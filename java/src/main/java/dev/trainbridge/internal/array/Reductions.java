@@ -167,7 +167,11 @@ public final class Reductions {
     private static int[] checked(NDArray x, int[] axes) {
         BitSet set = Shapes.setOf(Shapes.axes(x.getShape(), axes));
         int[] ordered = new int[set.cardinality()];
-        Arrays.setAll(ordered, i -> set.nextSetBit(i == 0 ? 0 : ordered[i - 1] + 1));
+        int axis = -1;
+        for (int i = 0; i < ordered.length; i++) {
+            axis = set.nextSetBit(axis + 1);
+            ordered[i] = axis;
+        }
         return ordered;
     }
 }
