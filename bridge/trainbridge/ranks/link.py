@@ -122,9 +122,10 @@ class TorchLink:
         return tensor.is_cuda and self._nccl is not None
 
     def _gather(self, data: bytes, length: int) -> list[bytes]:
-        parts = [torch.empty(length, dtype=torch.uint8) for _ in range(self.size)]
-        distributed.all_gather(parts, _as_tensor(data, length), self._gloo)
-        return [part.numpy().tobytes() for part in parts]
+        frames = torch.empty(self.size, length, dtype=torch.uint8)
+        frames.numpy()[self.rank] = np.frombuffer(data[:length].ljust(length), np.uint8)
+        point_to_point.fill_in(self._gloo, [frames])
+        return [frame.tobytes() for frame in frames.numpy()]
 
 
 class _Launched:
@@ -178,7 +179,3 @@ def _follow(store: PrefixStore, rank: int) -> str:
     prefix: str = store.get(f"answer/{greeting}").decode()
     store.set(f"{prefix}/joined/{rank}", "")
     return prefix
-
-
-def _as_tensor(data: bytes, length: int) -> torch.Tensor:
-    return torch.from_numpy(np.frombuffer(bytearray(data[:length].ljust(length)), np.uint8))

@@ -42,15 +42,21 @@ class ReduceScatter:
 
 def all_gather(group: Any, flats: Sequence[Tensor]) -> None:
     on_host = [flat.cpu() for flat in flats]
-    work: list[Any] = []
-    for tag, flat in enumerate(on_host):
-        parts = flat.chunk(group.size())
-        work += (group.recv([parts[rank]], rank, tag) for rank in _others(group))
-        work += (group.send([parts[group.rank()]], rank, tag) for rank in _others(group))
-    for each in work:
-        each.wait()
+    fill_in(group, on_host)
     for flat, gathered in zip(flats, on_host, strict=True):
         flat.copy_(gathered)
+
+
+def fill_in(group: Any, tensors: Sequence[Tensor]) -> None:
+    """Give each every rank's own part of it. That takes one hop, where Gloo's ring takes N - 1."""
+    work: list[Any] = []
+    own, others = group.rank(), _others(group)
+    for tag, tensor in enumerate(tensors):
+        parts = tensor.chunk(group.size())
+        work += (group.recv([parts[rank]], rank, tag) for rank in others)
+        work += (group.send([parts[own]], rank, tag) for rank in others)
+    for each in work:
+        each.wait()
 
 
 def _others(group: Any) -> list[int]:
