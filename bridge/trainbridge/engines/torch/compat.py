@@ -98,6 +98,24 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_transformed() -> bool:
+    """Tell whether something is at work that knows only PyTorch's own functions."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        # Checkpointing may compute a layer again where our function modes are suspended.
+        or torch._C._autograd._top_saved_tensors_default_hooks(False)
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return product
+
+
 def source_of_forward(module: nn.Module) -> str:
     """Name the Python module that defines its class's forward. Asking a script's class raises."""
     return "" if isinstance(module, torch.jit.ScriptModule) else type(module).forward.__module__

@@ -36,7 +36,7 @@ from trainbridge.engines.torch.habits import Habits
 from trainbridge.engines.torch.head import TorchHead
 from trainbridge.engines.torch.modes import batch_norm, intercept, layout, randomness
 from trainbridge.engines.torch.modes.term_tape import TermTape
-from trainbridge.engines.torch.ops import operations
+from trainbridge.engines.torch.ops import onednn, operations
 from trainbridge.engines.torch.ops.normalisation import normalise
 from trainbridge.values.batch import Batch, arrays_of, unpacked
 from trainbridge.values.outputs import map_tensors
@@ -68,6 +68,8 @@ class ReplicaContext:
         self.dropouts = [m for m in modules if isinstance(m, compat.Dropout)]
         self.convolves = not self.setup.compile and layout.can_change_layout(self.module)
         self.has_cards = any(slot.streams.is_async for slot in self.slots)
+        is_plain = not (self.has_cards or self.setup.compile) and self.setup.precision == "fp32"
+        self.multiplies = is_plain and onednn.would_gain(modules)
         self._names: dict[int, str] = {}
 
     @property
@@ -114,6 +116,9 @@ class TorchPassContext:
             tables.append(intercept.own_dropout())
         if replica.recurrent and replica.setup.precision != "fp32":
             tables.append(intercept.recurrence_in_float32())
+        # Any function mode would keep a transformer off its fused path for inference.
+        if replica.multiplies and self.plan.training:
+            tables.append(intercept.onednn_linear())
         normalises = bool(self.peers and self.plan.training and replica.normalises)
         if normalises and not replica.convolves:
             tables.append({functional.batch_norm: batch_norm.batch_norm})

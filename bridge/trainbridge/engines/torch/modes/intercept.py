@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from trainbridge.engines.torch.compat import is_in_backward, tree_leaves, tree_map_only
 from trainbridge.engines.torch.modes.randomness import drop
+from trainbridge.engines.torch.ops import onednn
 from trainbridge.errors import TrainBridgeError
 
 # A handler takes the function that it stands in for, and then its arguments.
@@ -94,6 +95,17 @@ def own_dropout() -> Handlers:
         return input.copy_(dropped) if inplace else dropped
 
     return dict.fromkeys(DROPOUTS, dropout)
+
+
+def onednn_linear() -> Handlers:
+    def attend(function: Any, *arguments: Any, **named: Any) -> Any:
+        """A mode is suspended inside a function, and this one has the projections."""
+        with Intercept(linear):
+            return torch.overrides.redispatch_function(function, (), arguments, named)
+
+    linear = {functional.linear: lambda _, *arguments, **named: onednn.linear(*arguments, **named)}
+    can_look_inside = hasattr(torch.overrides, "redispatch_function")
+    return linear | {functional.multi_head_attention_forward: attend} if can_look_inside else linear
 
 
 def refusing_read_backs() -> Handlers:

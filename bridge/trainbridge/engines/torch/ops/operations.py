@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainbridge.engines.torch.modes.randomness import replica_generator
-from trainbridge.engines.torch.ops import layers
+from trainbridge.engines.torch.ops import layers, onednn
 from trainbridge.values.sources import Source, source_of
 from trainbridge.values.trees import Array
 
@@ -28,7 +28,7 @@ rnn_tanh, rnn_relu = partial(layers.rnn, torch.rnn_tanh), partial(layers.rnn, to
 copy, differentiating, backward = torch.clone, torch.enable_grad, torch.autograd.backward
 batch_norm, layer_norm, lstm, gru = layers.batch_norm, layers.layer_norm, layers.lstm, layers.gru
 _NARROW = (torch.bfloat16, torch.float16)
-softplus, linear = functional.softplus, functional.linear
+softplus, linear = functional.softplus, onednn.linear
 
 
 # Nearly every call into PyTorch hands the GIL to another device's thread, and then has to wait for

@@ -1,0 +1,77 @@
+"""Linear layers on AMD's processors, where oneDNN's kernels are twice as fast as MKL's."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from trainbridge.engines.torch import compat
+
+# oneDNN compiles a kernel for each new shape, in about 1 ms, and gains nothing on a few rows.
+_LEAST_WEIGHTS, _LEAST_ROWS, _LEAST_PRODUCTS = 1 << 16, 4, 1 << 22
+# An old PyTorch does not say.
+_CPU: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+IS_FASTER = "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_f", False)
+
+
+def would_gain(modules: Iterable[nn.Module]) -> bool:
+    sizes = (m.in_features * m.out_features for m in modules if isinstance(m, nn.Linear))
+    return IS_FASTER and max(sizes, default=0) >= _LEAST_WEIGHTS
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not (IS_FASTER and _suits(input, weight, bias)):
+        return functional.linear(input, weight, bias)
+    rows: Tensor = _Linear.apply(input.flatten(0, -2), weight, bias)  # type: ignore[no-untyped-call]
+    return rows if input.ndim == 2 else rows.unflatten(0, input.shape[:-1])
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        # Only what backward will read, since the model is free to write over the rest.
+        for_x, for_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(x if for_weight else None, weight if for_x else None)
+        return _product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        # oneDNN's product has no derivative of its own, for a backward pass that is recorded.
+        product = functional.linear if torch.is_grad_enabled() else _product
+        return (
+            None if weight is None else product(gradient, weight.T),
+            None if x is None else product(gradient.T, x.T),
+            gradient.sum(0) if ctx.needs_input_grad[2] else None,
+        )
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    # oneDNN takes a matrix or its transpose, and reads a bias as if it had no gaps.
+    if not (weight.is_contiguous() or weight.T.is_contiguous()):
+        weight = weight.contiguous()
+    return compat.onednn_linear(x, weight, None if bias is None else bias.contiguous())
+
+
+def _suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    # A size is looked at only once the tensor is known to be real, and not an export's symbol.
+    if type(x) is not Tensor or weight.numel() < _LEAST_WEIGHTS:
+        return False
+    if not all(map(_is_plain, (x, weight) if bias is None else (x, weight, bias))):
+        return False
+    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
+        return False
+    rows = x.shape[:-1].numel()
+    return (
+        rows >= max(_LEAST_ROWS, _LEAST_PRODUCTS / weight.numel())
+        and (bias is None or bias.shape == weight.shape[:1])
+        and torch.backends.mkldnn.enabled
+        and not (torch.is_autocast_enabled("cpu") or compat.is_transformed())
+    )
+
+
+def _is_plain(x: Tensor) -> bool:
+    is_dense = type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided and not x.is_nested
+    return is_dense and x.is_cpu and x.dtype is torch.float32
