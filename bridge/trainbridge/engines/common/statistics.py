@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 
@@ -25,3 +26,19 @@ def merged(copies: Sequence[Array], rows: Sequence[float], rules: Array, leader:
     choices = [np.where(least == greatest, least, mean), least, greatest, copies[leader]]
     chosen: Array = np.choose(rules, choices)
     return chosen
+
+
+def pool_moments(stacked: Any) -> Any:
+    """From several groups' tables of counts, means and variances, make that of all their values.
+
+    It takes a NumPy array or a PyTorch tensor.
+    """
+    if len(stacked) == 1:
+        return stacked[0]
+    counts, means, _ = stacked.swapaxes(0, 1)
+    count = counts.sum(0)
+    shares = counts / count.clip(min=1)
+    pooled = (shares[:, None] * stacked).sum(0)
+    pooled[0] = count
+    pooled[2] += (shares * (means - pooled[1]) ** 2).sum(0)
+    return pooled

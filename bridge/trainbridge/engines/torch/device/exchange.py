@@ -1,6 +1,7 @@
 """Combining a small tensor of every replica of every rank, in the middle of a pass."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,12 +11,12 @@ from trainbridge.engines.contract.program import Peers
 from trainbridge.engines.torch.device.streams import Stream, together
 from trainbridge.ranks.world import World
 
-# From tensors stacked along a first axis to one of their shape. Its results can be reduced again.
-Reduce = Callable[[Tensor], Tensor]
+# From tensors or arrays, stacked, to one of their shape. Its results can be reduced again.
+Reduce = Callable[[Any], Any]
 _NO_NUMBERS = np.zeros(0)
 
 
-def add_up(stacked: Tensor) -> Tensor:
+def add_up(stacked: Any) -> Any:
     return stacked.sum(0)
 
 
@@ -23,6 +24,8 @@ def combined(peers: Peers, topic: str, doubles: Tensor, reduce: Reduce = add_up)
     """Cards copy to and from the first, in their streams, so the host waits for none."""
 
     def combine(parts: list[tuple[Tensor, Stream]]) -> list[Tensor]:
+        if not peers.world.has_nccl and all(stream is None for _, stream in parts):
+            return [_on_host(peers.world, topic, [x for x, _ in parts], reduce)] * len(parts)
         with together([stream for _, stream in parts]):
             own = reduce(torch.stack([x.to(doubles.device) for x, _ in parts]))
             whole = own if peers.world.size == 1 else _of_ranks(peers.world, topic, own, reduce)
@@ -34,6 +37,15 @@ def combined(peers: Peers, topic: str, doubles: Tensor, reduce: Reduce = add_up)
 
     stream = torch.cuda.current_stream(doubles.device) if doubles.is_cuda else None
     return peers.gather(topic, (doubles, stream), combine)
+
+
+def _on_host(world: World, topic: str, parts: list[Tensor], reduce: Reduce) -> Tensor:
+    """For so few numbers NumPy is several times as fast."""
+    with np.errstate(all="ignore"):
+        own = reduce(np.array([x.numpy(force=True) for x in parts]))
+        if world.size > 1:
+            own = reduce(np.reshape(world.share_numbers(topic, own.ravel()), (-1, *own.shape)))
+    return torch.from_numpy(own)
 
 
 def _of_ranks(world: World, topic: str, own: Tensor, reduce: Reduce) -> Tensor:

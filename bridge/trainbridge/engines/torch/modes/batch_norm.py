@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainbridge.engines.torch import compat
-from trainbridge.engines.torch.ops.normalisation import Track, normalise, rounds_badly
+from trainbridge.engines.torch.ops.norm_on_host import rounds_badly
+from trainbridge.engines.torch.ops.normalisation import Track, follow, normalise
 
 # It takes a tensor of the layer's, and then ``normalise``'s first five. None is the usual way.
 Normaliser = Callable[[Any, Tensor, Any, Any, float, Track], Tensor | None]
@@ -35,13 +36,12 @@ def batch_norm(
 ) -> Tensor:
     """After ``function``, which it stands in for, it has that one's names for the arguments."""
 
-    def track(count: Tensor, mean: Tensor, variance: Tensor) -> None:
-        if count.is_cpu and count.item() == 1:
+    def track(count: float | None, mean: Tensor, _: Tensor, unbiased: Tensor) -> None:
+        if count == 1:
             raise ValueError("BatchNorm needs more than one value for each channel in training")
-        if running_mean is not None and running_var is not None and (count.is_cuda or count):
-            unbiased = variance * (count / (count - 1).clamp(min=1))
-            running_mean.lerp_(mean.to(running_mean.dtype), momentum)
-            running_var.lerp_(unbiased.to(running_var.dtype), momentum)
+        if running_mean is not None and running_var is not None:
+            follow(running_mean, mean, momentum)
+            follow(running_var, unbiased, momentum)
 
     if training and this_thread.normaliser:
         mark = weight if running_mean is None else running_mean

@@ -12,7 +12,8 @@ from trainbridge.engines.contract.operations import Window
 from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.modes.layout import with_channels_last
 from trainbridge.engines.torch.ops import onnx_recurrence
-from trainbridge.engines.torch.ops.normalisation import normalise, rounds_badly
+from trainbridge.engines.torch.ops.norm_on_host import rounds_badly
+from trainbridge.engines.torch.ops.normalisation import follow, normalise
 
 
 def convolution(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, window: Window) -> Tensor:
@@ -59,9 +60,9 @@ def batch_norm(
     if not training:
         return torch.batch_norm(x, gamma, beta, mean, variance, False, 0.0, epsilon, True)
 
-    def track(_: Tensor, batch_mean: Tensor, biased: Tensor) -> None:
-        mean.lerp_(batch_mean.to(mean.dtype), 1 - momentum)
-        variance.lerp_(biased.to(mean.dtype), 1 - momentum)
+    def track(count: float | None, batch_mean: Tensor, biased: Tensor, _: Tensor) -> None:
+        follow(mean, batch_mean, 1 - momentum)
+        follow(variance, biased, 1 - momentum)
 
     if peers is not None or rounds_badly(x):
         return normalise(x, gamma, beta, epsilon, track, peers)
