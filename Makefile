@@ -63,7 +63,7 @@ test-cards: $(JAR) .venv/installed
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --simulated-cards --numprocesses 2 --dist loadfile \
 		-m "gpu and not long" $(ARGS)
 
-test-long: $(JAR) .venv/installed
+test-long: $(JAR) .venv/installed build/djl build/djl-pytorch
 	$(BIN)/pytest -m long $(ARGS)
 
 test-free-threaded: .tools/free-threaded/installed
@@ -88,7 +88,7 @@ release: .tools/release/installed $(HAS_GRADLE)
 	$(GRADLE) --no-daemon --quiet -Pstaging=dist/maven $(STAGE)
 	.tools/release/bin/python java/check_release.py dist
 
-benchmark: $(JAR) .venv/installed build/djl
+benchmark: $(JAR) .venv/installed build/djl build/djl-pytorch
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 
 clean:
@@ -114,6 +114,9 @@ build/numpy-2: | .venv/installed
 
 build/djl: | $(HAS_GRADLE)
 	$(GRADLE) --no-daemon --quiet copyDjl
+
+build/djl-pytorch: | $(HAS_GRADLE)
+	$(GRADLE) --no-daemon --quiet copyDjlPytorch
 
 # Without its dependencies, so that the system's JDK is the one that builds and tests.
 .tools/gradle/bin/gradle:

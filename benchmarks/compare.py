@@ -10,7 +10,15 @@ from pathlib import Path
 
 from contenders import HERE, Running, compile_java, line_up
 from report import Measurement, draw_chart, require_same_loss, tables
-from workloads import BESIDE_DDP, BESIDE_PEERS, LARGE_ON_GPU, SMALL_ON_GPU, WORKLOADS, write_data
+from workloads import (
+    BESIDE_DDP,
+    BESIDE_PEERS,
+    DJL_PROGRAMS,
+    LARGE_ON_GPU,
+    SMALL_ON_GPU,
+    WORKLOADS,
+    write_data,
+)
 
 DESCRIBE_PYTHON = """
 import sys, torch
@@ -19,17 +27,23 @@ print(f"launch ran on Python {sys.version.split()[0]}, with the GIL {'on' if loc
 """
 
 
-def measure(name: str, folder: Path, options: argparse.Namespace) -> dict[str, Measurement]:
+def write_inputs(name: str, folder: Path, options: argparse.Namespace) -> int:
+    """Return the steps that suit a round of such batches."""
     workload = WORKLOADS[name]
+    write_data(workload, options.rows or options.batch_factor * workload.rows, folder)
+    if name in BESIDE_PEERS:  # Java and MXNet read the weights from a file.
+        subprocess.run([sys.executable, HERE / "on_torch.py", "weights", name, folder], check=True)
+    return max(1, workload.steps // options.batch_factor)
+
+
+def measure(name: str, folder: Path, options: argparse.Namespace) -> dict[str, Measurement]:
     everyone = line_up(name, folder, options.devices.split(","), options.python)
     chosen = {who: each for who, each in everyone.items() if who in (options.only or everyone)}
     if not chosen:
         return {}
     folder.mkdir()
-    write_data(workload, options.rows or options.batch_factor * workload.rows, folder)
-    if name in BESIDE_PEERS:  # Java and MXNet read the weights from a file.
-        subprocess.run([sys.executable, HERE / "on_torch.py", "weights", name, folder], check=True)
-    steps = options.steps or max(1, workload.steps // options.batch_factor)
+    usual_steps = DJL_PROGRAMS.get(name) or write_inputs(name, folder, options)
+    steps = options.steps or usual_steps
     with ExitStack() as stack:
         running = {
             who: Running(contender, folder / f"{who}.log", stack)
@@ -52,7 +66,7 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> dict[str, M
 
 def default_workloads(devices: list[str]) -> list[str]:
     if devices[0].startswith("cpu"):
-        return [*BESIDE_DDP, "resnet18", "tensors", "launch"]
+        return [*BESIDE_DDP, "resnet18", "tensors", "launch", *DJL_PROGRAMS]
     return [*SMALL_ON_GPU, *LARGE_ON_GPU, *(BESIDE_PEERS if len(devices) > 1 else ())]
 
 
@@ -60,7 +74,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--devices", default="cpu:0,cpu:1", help="such as gpu:0,gpu:1")
     parser.add_argument(
-        "--workloads", nargs="+", choices=WORKLOADS, help="by default, as suits the devices"
+        "--workloads",
+        nargs="+",
+        choices=[*WORKLOADS, *DJL_PROGRAMS],
+        help="by default, as suits the devices",
     )
     parser.add_argument("--only", nargs="+", metavar="CONTENDER", help="such as: ours ddp loop")
     parser.add_argument("--rounds", type=int, default=25)
@@ -74,7 +91,7 @@ def main() -> None:
     names = options.workloads or default_workloads(options.devices.split(","))
     with_java = not options.only or any("java" in who or "djl" in who for who in options.only)
     with tempfile.TemporaryDirectory() as scratch:
-        if with_java and set(names) & set(BESIDE_PEERS):
+        if with_java and set(names) & {*BESIDE_PEERS, *DJL_PROGRAMS}:
             compile_java(Path(scratch))
         measured = {name: measure(name, Path(scratch, name), options) for name in names}
     results = {name: column for name, column in measured.items() if column}

@@ -13,7 +13,7 @@ from typing import IO, cast
 
 from trainbridge.jvm.djl_jar import djl_jar_path
 from trainbridge.jvm.installation import jar_path
-from workloads import LARGE_ON_GPU, WORKLOADS
+from workloads import DJL_PROGRAMS, LARGE_ON_GPU, WORKLOADS
 
 HERE = Path(__file__).parent
 DJL = HERE.parent / "build/djl"
@@ -74,6 +74,8 @@ def line_up(
             for who in alone + many
         }
     classes = folder.parent
+    if workload in DJL_PROGRAMS:
+        return _ordinary_djl(workload, classes, every)
     hosted = [sys.executable, "-m", "trainbridge", "java", "-cp", str(classes / "ours")]
     on_djl = [*hosted[:-1], f"{jar_path()}:{classes}/trainbridge-djl.jar:{DJL}/*:{classes}/djl"]
     on_djl.append("-Dai.djl.default_engine=Trainbridge")
@@ -97,7 +99,7 @@ def line_up(
         "ours-java-by-hand-one-share": Contender(
             ["taskset", "-c", one_share, *hosted, "-Dby.hand=true", *java("PyTorch", first)]
         ),
-        "djl": Contender(
+        "djl-mxnet": Contender(
             [
                 "java",
                 "-cp",
@@ -128,6 +130,24 @@ def line_up(
     return contenders
 
 
+def _ordinary_djl(workload: str, classes: Path, devices: str) -> dict[str, Contender]:
+    """Both run under plain ``java``. DJL's engine has every core, and ours shares them out."""
+
+    def java(jars: str, engine: str, places: str) -> Contender:
+        options = ["-cp", f"{jars}:{classes}/djl", f"-Dai.djl.default_engine={engine}"]
+        environment = _offline_djl(DJL.with_name("djl-cache"))  # It unpacks 500 MB.
+        return Contender(
+            ["java", *options, "OrdinaryDjl", workload, places],
+            environment | {"TRAINBRIDGE_PYTHON": sys.executable},
+        )
+
+    ours = f"{jar_path()}:{classes}/trainbridge-djl.jar:{DJL}/*"
+    return {
+        "djl-pytorch": java(f"{DJL}-pytorch/*", "PyTorch", "cpu" if "cpu" in devices else devices),
+        "djl-on-ours-pytorch": java(ours, "Trainbridge", devices),
+    }
+
+
 def compile_java(classes: Path) -> None:
     source = (HERE / "OnJava.java").read_text()
     for name, package, jars in (
@@ -138,6 +158,8 @@ def compile_java(classes: Path) -> None:
         file.parent.mkdir()
         file.write_text(source.replace("dev.trainbridge.", package))
         subprocess.run(["javac", "-cp", jars, file], check=True)
+    ordinary = HERE / "OrdinaryDjl.java"
+    subprocess.run(["javac", "-cp", DJL / "*", "-d", classes / "djl", ordinary], check=True)
     shutil.copy(djl_jar_path(), classes)
 
 

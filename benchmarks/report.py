@@ -7,7 +7,7 @@ from statistics import geometric_mean, median
 import numpy as np
 
 from targets import TARGETS
-from workloads import BESIDE_PEERS, WORKLOADS
+from workloads import BESIDE_PEERS, DJL_PROGRAMS, DJL_TRAINING, WORKLOADS
 
 # Each is the first contender's time over the second's.
 RATIOS = [
@@ -21,9 +21,8 @@ RATIOS = [
     ("ours-java-child", "ours-java"),
     ("ours-java-by-hand", "ours-java"),
     ("ours-java-by-hand-one-share", "ours-java-by-hand"),
-    ("djl", "ours-java"),
-    ("djl", "djl-on-ours-pytorch"),
-    ("djl", "djl-on-ours-mxnet"),
+    ("djl-pytorch", "djl-on-ours-pytorch"),
+    ("djl-mxnet", "djl-on-ours-mxnet"),
     ("djl-on-ours-pytorch", "ours-java"),
     ("gluon", "ours-mxnet"),
     ("two-replicas", "one-replica"),
@@ -38,7 +37,7 @@ CHARTED = {
     "ours-java": "trainbridge, from Java",
     "ddp": "DDP",
     "loop": "one-device loop",
-    "djl": "DJL on MXNet",
+    "djl-mxnet": "DJL on MXNet",
 }
 
 
@@ -56,8 +55,11 @@ def require_same_loss(workload: str, results: dict[str, Measurement]) -> None:
     """Judge by how far the loss has fallen, so that a contender that learns nothing fails."""
     losses = {who: result.losses[-1] for who, result in results.items()}
     fall = median(abs(result.losses[0] - result.losses[-1]) for result in results.values())
-    tolerance = 0.25 if WORKLOADS[workload].bf16 else 0.05  # bf16 keeps under three digits.
-    if not np.ptp(list(losses.values())) < tolerance * fall:
+    if workload in DJL_PROGRAMS.keys() - DJL_TRAINING:  # Nothing learns, so it is a plain result.
+        slack = 1e-3 * abs(median(losses.values()))
+    else:  # bf16 keeps under three digits.
+        slack = fall * (0.25 if workload in WORKLOADS and WORKLOADS[workload].bf16 else 0.05)
+    if not np.ptp(list(losses.values())) < slack:
         raise SystemExit(f"On {workload} the losses differ, so the work does too: {losses}")
 
 

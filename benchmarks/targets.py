@@ -2,7 +2,14 @@
 
 from dataclasses import dataclass
 
-from workloads import BESIDE_DDP, BESIDE_PEERS, LARGE_ON_GPU, SMALL_ON_GPU
+from workloads import (
+    BESIDE_DDP,
+    BESIDE_PEERS,
+    DJL_PREDICTION,
+    DJL_TRAINING,
+    LARGE_ON_GPU,
+    SMALL_ON_GPU,
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,7 @@ def _each(
     return [Target(measure, above, below, (name,), bound, least) for name in names]
 
 
+_ON_PYTORCH = "djl-pytorch", "djl-on-ours-pytorch"
 TARGETS = [
     *_each("One GPU, graphs off", "ours-fit", "tuned-loop", (*SMALL_ON_GPU, *LARGE_ON_GPU), 1.10),
     *_each("One GPU, graphs on", "ours-graphs", "bare-graph", LARGE_ON_GPU, 1.05),
@@ -38,12 +46,11 @@ TARGETS = [
     Target("Two ranks", "ours-ranks", "ddp", ("mlp",), 1.1),
     Target("From Java", "ours-java", "ours", ("mlp",), 1.15),
     *_each("From Java", "ours-java", "ours", ("wide", "cnn", "transformer"), 1.05),
-    Target(
-        "A DJL program, unchanged", "djl", "djl-on-ours-mxnet", BESIDE_PEERS, 1.3, at_least=True
-    ),
-    Target(
-        "A DJL program, unchanged", "djl", "djl-on-ours-pytorch", BESIDE_PEERS, 1.8, at_least=True
-    ),
+    Target("DJL's training", *_ON_PYTORCH, (*DJL_TRAINING,), 1.2, at_least=True),
+    *_each("DJL's training", *_ON_PYTORCH, (*DJL_TRAINING,), 1.0, least=True),
+    Target("DJL's predictors", *_ON_PYTORCH, (*DJL_PREDICTION,), 0.7, at_least=True),
+    Target("DJL's loose arrays", *_ON_PYTORCH, ("djl-loose",), 0.5, at_least=True),
+    Target("DJL on MXNet", "djl-mxnet", "djl-on-ours-mxnet", BESIDE_PEERS, 1.3, at_least=True),
     *_each("DJL's API against ours", "djl-on-ours-pytorch", "ours-java", BESIDE_PEERS, 1.1),
     *_each("A Java loop by hand", "ours-java-by-hand", "ours-java", BESIDE_PEERS, 1.25),
     Target(

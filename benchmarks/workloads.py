@@ -49,6 +49,20 @@ BESIDE_PEERS = ("wide", "mlp", "cnn", "transformer")
 BESIDE_DDP = (*BESIDE_PEERS, "strided")
 SMALL_ON_GPU = ("gpu-mlp", "gpu-cnn", "gpu-transformer", "gpu-lstm")
 LARGE_ON_GPU = ("gpu-resnet50", "gpu-bert")
+# The steps in a round of each program in OrdinaryDjl.java, which makes its own data.
+DJL_TRAINING = {
+    "djl-train-mlp": 100,
+    "djl-train-resnet18": 2,
+    "djl-train-lstm": 40,
+    "djl-train-encoder": 15,
+}
+DJL_PREDICTION = {
+    "djl-predict-mlp": 1000,
+    "djl-predict-resnet18": 30,
+    "djl-predict-lstm": 400,
+    "djl-predict-encoder": 300,
+}
+DJL_PROGRAMS = {**DJL_TRAINING, **DJL_PREDICTION, "djl-loose": 100}
 
 
 def write_data(workload: Workload, rows: int, folder: Path) -> None:

@@ -12,11 +12,12 @@ from report import Measurement, require_same_loss, tables
 
 @pytest.mark.long
 def test_every_kind_of_contender_trains_to_the_same_loss():
-    kinds = ["ours", "ours-graphs", "ddp", "ours-java", "djl", "ours-mxnet", "gluon"]
-    kinds += "djl-on-ours-pytorch", "ours-ranks"
-    options = ["--workloads", "mlp", "--rounds", 1, "--steps", 8, "--only", *kinds]
+    kinds = ["ours", "ours-graphs", "ddp", "ours-java", "ours-mxnet", "gluon", "ours-ranks"]
+    kinds += "djl-mxnet", "djl-on-ours-mxnet", "djl-pytorch", "djl-on-ours-pytorch"
+    workloads = "mlp", "djl-train-mlp", "djl-predict-mlp", "djl-loose"
+    options = ["--workloads", *workloads, "--rounds", 1, "--steps", 8, "--only", *kinds]
     table = run(sys.executable, ROOT / "benchmarks/compare.py", *options).stdout
-    pairs = "ddp / ours", "djl / ours-java", "djl / djl-on-ours-pytorch"
+    pairs = "ddp / ours", "djl-mxnet / djl-on-ours-mxnet", "djl-pytorch / djl-on-ours-pytorch"
     assert all(f"| {pair} |" in table for pair in pairs)
 
 

@@ -53,6 +53,8 @@ def _of_ranks(world: World, topic: str, own: Tensor, reduce: Reduce) -> Tensor:
     if world.has_nccl and len(world.share_numbers(topic, _NO_NUMBERS)) == world.size:
         stacked = own.expand(world.size, *own.shape).to("cuda").contiguous()
         world.all_gather([stacked.view(-1)])
-        return reduce(stacked).to(own.device)
-    each = np.stack(world.share_numbers(topic, own.numpy(force=True).ravel()))
-    return reduce(torch.from_numpy(each).view(-1, *own.shape).to(own.device))
+    else:
+        each = np.stack(world.share_numbers(topic, own.numpy(force=True).ravel()))
+        stacked = torch.from_numpy(each).view(-1, *own.shape)
+    whole: Tensor = reduce(stacked.to(own.device))
+    return whole

@@ -82,10 +82,12 @@ def _affine(x: Tensor, slope: Tensor, shift: Any, mean: Tensor) -> Tensor:
 
 
 def _gain(weight: Any, scale: Tensor) -> Array:
-    if weight is None:
-        return scale.numpy()
-    gain: Array = (weight if weight.dtype == scale.dtype else weight.to(scale)).numpy(force=True)
-    return gain * scale.numpy()
+    gain: Array = scale.numpy()
+    if weight is not None:
+        gain = gain * (weight if weight.dtype == scale.dtype else weight.to(scale)).numpy(
+            force=True
+        )
+    return gain
 
 
 def _tensors(like: Tensor, *arrays: Any) -> tuple[Any, ...]:

@@ -64,7 +64,7 @@ def _suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
         return False
     rows = x.shape[:-1].numel()
-    return (
+    return bool(
         rows >= max(_LEAST_ROWS, _LEAST_PRODUCTS / weight.numel())
         and (bias is None or bias.shape == weight.shape[:1])
         and torch.backends.mkldnn.enabled
