@@ -18,8 +18,6 @@ import ai.djl.training.DefaultTrainingConfig;
 import ai.djl.training.EasyTrain;
 import ai.djl.training.Trainer;
 import ai.djl.training.dataset.ArrayDataset;
-import ai.djl.training.dataset.BatchSampler;
-import ai.djl.training.dataset.RandomSampler;
 import ai.djl.training.evaluator.Accuracy;
 import ai.djl.training.listener.TrainingListener;
 import ai.djl.training.loss.Loss;
@@ -27,6 +25,7 @@ import ai.djl.training.optimizer.Optimizer;
 import ai.djl.training.tracker.Tracker;
 import ai.djl.translate.Translator;
 import ai.djl.translate.TranslatorContext;
+import ai.djl.util.RandomUtils;
 import java.nio.charset.StandardCharsets;
 import java.util.Random;
 import java.util.Scanner;
@@ -49,6 +48,7 @@ public final class OrdinaryDjl {
     }
 
     public static void main(String[] args) throws Exception {
+        RandomUtils.RANDOM.setSeed(0); // It shuffles the data.
         String[] name = args[0].split("-");
         try (Model model = Model.newInstance(args[0])) {
             NDManager manager = model.getNDManager();
@@ -95,7 +95,7 @@ public final class OrdinaryDjl {
                 new ArrayDataset.Builder()
                         .setData(normal(manager, new Shape(rows).addAll(row), 1))
                         .optLabels(manager.create(RANDOM.ints(rows, 0, CLASSES).toArray()))
-                        .setSampling(new BatchSampler(new RandomSampler(0), BATCH, true))
+                        .setSampling(BATCH, true)
                         .build();
         return () -> {
             EasyTrain.fit(trainer, 1, data, null);
