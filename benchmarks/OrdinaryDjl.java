@@ -163,9 +163,7 @@ public final class OrdinaryDjl {
         if (name.equals("mlp")) {
             return new Mlp(784, CLASSES, new int[] {256, 128});
         } else if (name.equals("resnet18")) {
-            ResNetV1.Builder builder = ResNetV1.builder().setNumLayers(18).setOutSize(CLASSES);
-            // The zoo has 18 layers only for images over 32 pixels, and these pool to any size.
-            return builder.setImageShape(new Shape(3, 64, 64)).build();
+            return ResNetV1.builder().setImageShape(row).setNumLayers(18).setOutSize(CLASSES).build();
         }
         Block body =
                 name.equals("lstm")
