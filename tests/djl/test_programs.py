@@ -105,6 +105,7 @@ def test_unported_programs_print_what_djl_prints(java, engine, counts, release):
     djl = f"{RELEASES}/{release}/*" if release else DJL
     printed = java.on_ours(engine, "Shared", *counts, djl=djl).stdout
     expected = results((SHARED / "expected.txt").read_text())
+    expected |= results((PROGRAMS / "views-on-pytorch.txt").read_text())
     assert results(printed) == close_to(expected, times=len(counts))
     assert printed.count(": right") == 6
 

@@ -10,7 +10,8 @@ public final class Shared {
                             "ResidualConv",
                             "OwnBlockAndLoss",
                             "WideRegression",
-                            "HandLoop")) {
+                            "HandLoop",
+                            "Views")) {
                 Class.forName(program)
                         .getMethod("main", String[].class)
                         .invoke(null, (Object) new String[] {"Trainbridge", devices});

@@ -11,7 +11,10 @@ class Blocks(Service):
         block = self._held.off_java(lambda: PythonBlock(factory, arguments))
         weights = self._held.off_java(block.function.weights)
         self._held.add(self._held.blocks, new_handle, block)
-        return {"weights": [(weight.name, weight.role) for weight in weights]}
+        return {
+            "layers": " ".join(block.layers),
+            "weights": [(weight.name, weight.role) for weight in weights],
+        }
 
     def block_outputs(
         self, handle: int, engine: str | None, inputs: list[dict[str, Any]], training: bool

@@ -20,8 +20,12 @@ import java.util.List;
 /** Reads one of DJL's data sets for its marks. */
 record DatasetView(Trainer trainer, Dataset dataset) implements DataView {
     static long markOf(Batch batch) {
+        return partOf(batch).checksum();
+    }
+
+    private static DataMark.Part partOf(Batch batch) {
         NDList labels = batch.getLabels() == null ? new NDList() : batch.getLabels();
-        return DataMark.checksum(Across.ours(batch.getData()), Across.ours(labels));
+        return DataMark.Part.of(Across.ours(batch.getData()), Across.ours(labels));
     }
 
     @Override
@@ -52,7 +56,7 @@ record DatasetView(Trainer trainer, Dataset dataset) implements DataView {
     }
 
     @Override
-    public long markOfRow(long index) throws IOException, TranslateException {
+    public DataMark.Part markOfRow(long index) throws IOException, TranslateException {
         var alone = new BatchSampler(all -> List.of(index).iterator(), 1);
         RandomAccessDataset records = (RandomAccessDataset) dataset;
         try {
@@ -65,7 +69,7 @@ record DatasetView(Trainer trainer, Dataset dataset) implements DataView {
     @Override
     public long markOfFirstBatch() throws IOException, TranslateException {
         try {
-            return markOfFirst(dataset.getData(trainer.getManager()));
+            return markOfFirst(dataset.getData(trainer.getManager())).checksum();
         } catch (ai.djl.translate.TranslateException e) {
             throw new TranslateException(e);
         }
@@ -76,12 +80,12 @@ record DatasetView(Trainer trainer, Dataset dataset) implements DataView {
         RandomUtils.RANDOM.setSeed(seed);
     }
 
-    private static long markOfFirst(Iterable<Batch> batches) {
+    private static DataMark.Part markOfFirst(Iterable<Batch> batches) {
         for (Batch batch : batches) {
             try (batch) {
-                return markOf(batch);
+                return partOf(batch);
             }
         }
-        return 0;
+        return new DataMark.Part(0, 0);
     }
 }

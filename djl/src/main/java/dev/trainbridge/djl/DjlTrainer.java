@@ -107,6 +107,7 @@ final class DjlTrainer extends Trainer {
         BatchCollector collector = batch;
         if (collector != null && collector.recording() == recording) {
             collector.note(labels, outputs);
+            training().placement.session.notePass(Across.ours(outputs));
         }
         return outputs;
     }

@@ -56,7 +56,7 @@ final class ResumableFit {
 
     void fit(int epochs, Dataset train, Dataset validation) throws IOException, TranslateException {
         Session session = trainer.training().placement.session;
-        identity = new RunIdentity(session, path, subject(train, validation));
+        identity = new RunIdentity(session, path, subject(epochs, train, validation));
         folder = Faults.asDjls(() -> session.ranks().world().openFolder(path));
         boolean hasFailed = true;
         try (ShutdownSave guard = new ShutdownSave(() -> save(false), session.ranks())) {
@@ -80,9 +80,10 @@ final class ResumableFit {
         }
     }
 
-    private RunIdentity.Subject subject(Dataset train, Dataset validation) {
+    private RunIdentity.Subject subject(int epochs, Dataset train, Dataset validation) {
         return new RunIdentity.Subject(
                 "DJL",
+                epochs,
                 new DatasetView(trainer, train),
                 validation == null ? null : new DatasetView(trainer, validation),
                 trainer.getLoss(),

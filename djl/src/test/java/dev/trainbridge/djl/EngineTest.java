@@ -27,6 +27,7 @@ import ai.djl.repository.zoo.ZooModel;
 import ai.djl.training.DefaultTrainingConfig;
 import ai.djl.training.EasyTrain;
 import ai.djl.training.GradientCollector;
+import ai.djl.training.ParameterStore;
 import ai.djl.training.Trainer;
 import ai.djl.training.dataset.ArrayDataset;
 import ai.djl.training.dataset.Dataset;
@@ -79,6 +80,36 @@ class EngineTest {
     }
 
     @Test
+    void aLoopThatCallsTheBlockItselfUsesEveryDevice() throws Exception {
+        Path log = folder.resolve("log");
+        Block block = Trainbridge.fromPython("djl_models:witness", Map.of("log", log.toString()));
+        try (Trainer trainer = trainer(block, config(3))) {
+            trainer.initialize(ROW);
+            try (GradientCollector collector = manager.getEngine().newGradientCollector()) {
+                NDList input = new NDList(x.reshape(13, 2, 2).div(2).reshape(-1, 4));
+                NDList output = block.forward(new ParameterStore(manager, false), input, true);
+                collector.backward(trainer.getLoss().evaluate(new NDList(y), output));
+            }
+            trainer.step();
+        }
+        Stream<String> rows = Files.readAllLines(log).stream().map(line -> line.split(" ")[0]);
+        assertEquals(List.of("4", "4", "5"), rows.sorted().toList());
+    }
+
+    @Test
+    void anEditThatCouldNotReachWhatSharesItsElementsIsRefused() {
+        NDArray pretrained = manager.arange(8f);
+        Block layer = Linear.builder().setUnits(1).optBias(false).build();
+        layer.getParameters().valueAt(0).setArray(pretrained.get(":4").reshape(1, 4));
+        try (Trainer trainer = trainer(layer, config(1))) {
+            trainer.initialize(ROW);
+            assertThrows(UnsupportedOperationException.class, () -> pretrained.muli(2));
+        }
+        assertThrows(UnsupportedOperationException.class, () -> y.broadcast(2, 13).muli(2));
+        assertArrayEquals(new float[] {0, 1, 2, 3}, pretrained.get(":4").toFloatArray());
+    }
+
+    @Test
     void propertiesSetTheDevicesAndThePrecisionOfAProgramThatNamesOneDevice() throws Exception {
         System.setProperty("trainbridge.devices", "cpu:0,cpu:1");
         System.setProperty("trainbridge.precision", "bf16");
@@ -118,7 +149,8 @@ class EngineTest {
             w.stopGradient().subi(w.getGradient().mul(0.05)).muli(0.8 / 0.9);
         }
         assertArrayEquals(new float[] {0.512f, 1.024f}, w.toFloatArray(), 1e-6f);
-        assertThrows(IllegalStateException.class, () -> early.addi(1));
+        early.addi(1);
+        assertArrayEquals(new float[] {1.512f, 2.024f}, w.toFloatArray(), 1e-6f);
 
         try (Trainer trainer = trainer(Linear.builder().setUnits(1).build(), config(3))) {
             trainer.initialize(ROW);

@@ -102,6 +102,27 @@ class ResumableFitTest {
     }
 
     @Test
+    void otherLayersOnTheSameWeightsAreRefused() throws Exception {
+        fit(config(), 1, data(0), folder);
+        try (Trainer trainer = trainer(config())) {
+            ((SequentialBlock) model.getBlock()).addSingleton(NDArray::tanh);
+            assertRefused(
+                    "other layers", () -> Trainbridge.fit(trainer, 2, data(0), null, folder, 0));
+        }
+    }
+
+    @Test
+    void aProgramWhoseDataHasGrownCanStartAgain() throws Exception {
+        for (int epochs : new int[] {2, 3}) {
+            try (Trainer trainer = trainer(config())) {
+                Trainbridge.fit(trainer, 1, data(0, 8), null, folder, 0);
+                Trainbridge.fit(trainer, epochs, data(0), null, folder, 0);
+                assertEquals(epochs, trainer.getTrainingResult().getEpoch());
+            }
+        }
+    }
+
+    @Test
     void aTrackerThatCannotGoBackDoesNotTrainAtItsLaterRate() throws Exception {
         var falling = Tracker.multiFactor().setBaseValue(0.1f).optFactor(0.5f);
         Tracker rate = falling.setSteps(new int[] {4, 9}).build();
@@ -153,9 +174,13 @@ class ResumableFitTest {
     }
 
     private Dataset data(int shift) {
+        return data(shift, 13);
+    }
+
+    private Dataset data(int shift, int rows) {
         return new ArrayDataset.Builder()
-                .setData(manager.arange(52f).sin().reshape(13, 2, 2, 1))
-                .optLabels(manager.arange(13f).add(shift).mod(3))
+                .setData(manager.arange(4f * rows).sin().reshape(rows, 2, 2, 1))
+                .optLabels(manager.arange((float) rows).add(shift).mod(3))
                 .addTransform(new RandomFlipLeftRight())
                 .setSampling(5, true)
                 .build();

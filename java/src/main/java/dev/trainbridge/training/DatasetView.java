@@ -16,8 +16,9 @@ import java.util.List;
 /** Reads one of our data sets for its marks. */
 record DatasetView(Trainer trainer, Dataset dataset) implements DataView {
     static long markOf(Batch batch) {
-        return DataMark.checksum(
-                batch.getData(), batch.getLabels() == null ? List.of() : batch.getLabels());
+        return DataMark.Part.of(
+                        batch.getData(), batch.getLabels() == null ? List.of() : batch.getLabels())
+                .checksum();
     }
 
     @Override
@@ -35,10 +36,10 @@ record DatasetView(Trainer trainer, Dataset dataset) implements DataView {
     }
 
     @Override
-    public long markOfRow(long index) throws IOException {
+    public DataMark.Part markOfRow(long index) throws IOException {
         try (NDManager manager = trainer.getManager().newSubManager()) {
             Record row = Access.sharing().row((RandomAccessDataset) dataset, manager, index);
-            return DataMark.checksum(row.getData(), row.getLabels());
+            return DataMark.Part.of(row.getData(), row.getLabels());
         }
     }
 

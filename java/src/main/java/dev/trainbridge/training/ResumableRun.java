@@ -41,7 +41,7 @@ final class ResumableRun implements Run.Keeper {
     void fit(Path path, int epochs, Dataset train, Dataset validation)
             throws IOException, TranslateException {
         Run run = new Run(trainer, standing, this, train, validation);
-        identity = new RunIdentity(trainer.session(), path, subject(train, validation));
+        identity = new RunIdentity(trainer.session(), path, subject(epochs, train, validation));
         folder = trainer.session().ranks().world().openFolder(path);
         boolean hasFailed = true;
         try (ShutdownSave opened = new ShutdownSave(() -> save(false), trainer.session().ranks())) {
@@ -59,9 +59,10 @@ final class ResumableRun implements Run.Keeper {
         }
     }
 
-    private RunIdentity.Subject subject(Dataset train, Dataset validation) {
+    private RunIdentity.Subject subject(int epochs, Dataset train, Dataset validation) {
         return new RunIdentity.Subject(
                 "Java",
+                epochs,
                 new DatasetView(trainer, train),
                 validation == null ? null : new DatasetView(trainer, validation),
                 trainer.getLoss(),

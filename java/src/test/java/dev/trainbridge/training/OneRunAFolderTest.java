@@ -3,14 +3,20 @@ package dev.trainbridge.training;
 import static dev.trainbridge.Rig.assertRefused;
 import static org.junit.jupiter.api.Assertions.assertArrayEquals;
 import static org.junit.jupiter.api.Assertions.assertEquals;
+import static org.junit.jupiter.api.Assertions.assertFalse;
 import static org.junit.jupiter.api.Assertions.assertNotEquals;
 
 import dev.trainbridge.Rig;
 import dev.trainbridge.engine.CheckpointException;
+import dev.trainbridge.ndarray.NDArray;
+import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
+import dev.trainbridge.nn.SequentialBlock;
 import dev.trainbridge.training.dataset.ArrayDataset;
 import dev.trainbridge.training.dataset.Batch;
 import dev.trainbridge.training.dataset.Dataset;
+import dev.trainbridge.training.dataset.RandomAccessDataset;
+import dev.trainbridge.training.dataset.Record;
 import dev.trainbridge.training.loss.Loss;
 import dev.trainbridge.util.Progress;
 import java.io.IOException;
@@ -75,6 +81,34 @@ class OneRunAFolderTest {
         return new Fit(train, USUAL, LOSS);
     }
 
+    /** Three batches of rows that are made as they are read, of which one may be unlike. */
+    private static Dataset lazy(int rows, int unlike) {
+        return new RandomAccessDataset(new ArrayDataset.Builder().setSampling(rows / 3 + 1, true)) {
+            @Override
+            public Record get(NDManager manager, long index) {
+                float[] row = {index % 7, index % 5, index % 3, index == unlike ? 1 : 0};
+                return new Record(
+                        new NDList(manager.create(row)), new NDList(manager.create(index % 3)));
+            }
+
+            @Override
+            protected long availableSize() {
+                return rows;
+            }
+
+            @Override
+            public void prepare(Progress progress) {}
+        };
+    }
+
+    private void fitWith(Function<NDArray, NDArray> activation, int epochs, boolean strict)
+            throws Exception {
+        SequentialBlock block = Rig.network().addSingleton(activation);
+        try (Rig rig = new Rig("PyTorch", block, Rig.config(LOSS, 1).optStrictResume(strict))) {
+            EasyTrain.fit(rig.trainer, epochs, USUAL.apply(rig), null, folder, 0);
+        }
+    }
+
     static Stream<Case> others() {
         Function<Rig, Dataset> relabelled = rig -> arrays(rig, 12, 1).build();
         Function<Rig, Dataset> stream = rig -> new Batches(rig, 3);
@@ -87,6 +121,10 @@ class OneRunAFolderTest {
                         "or on a split",
                         FIRST,
                         on(rig -> arrays(rig, 12, 0).addTransform(x -> x.neg()).build())),
+                new Case(
+                        "trained on other data",
+                        on(rig -> lazy(100, -1)),
+                        on(rig -> lazy(100, 98))),
                 new Case("began with another batch", on(stream), on(otherStream)),
                 new Case("validated on other data", FIRST, new Fit(USUAL, relabelled, LOSS)),
                 new Case(
@@ -110,9 +148,11 @@ class OneRunAFolderTest {
         byte[] latest = bytesOf("batch-000000006");
         assertRefused(
                 CheckpointException.class, other.words, () -> other.second.run(folder, 6, true));
+        // A stream cannot be proved the same, so the first run has kept its models once already.
+        String kept = Files.exists(folder.resolve("earlier-1")) ? "earlier-2/" : "earlier-1/";
         int steps = other.second.run(folder, 6, false);
-        assertArrayEquals(best, bytesOf("earlier-1/best"));
-        assertArrayEquals(latest, bytesOf("earlier-1/batch-000000006"));
+        assertArrayEquals(best, bytesOf(kept + "best"));
+        assertArrayEquals(latest, bytesOf(kept + "batch-000000006"));
         assertNotEquals(steps, other.second.run(folder, 7, true));
     }
 
@@ -125,9 +165,42 @@ class OneRunAFolderTest {
     }
 
     @Test
-    void dataThatHasOnlyGrownGoesOn() throws Exception {
+    void dataThatHasOnlyGrownGoesOnAndItsProgramCanStartAgain() throws Exception {
+        Fit grown = on(rig -> arrays(rig, 20, 0).build());
         FIRST.run(folder, 1, true);
-        assertEquals(3 + 5, on(rig -> arrays(rig, 20, 0).build()).run(folder, 2, true));
+        assertEquals(3 + 5, grown.run(folder, 2, true));
+
+        assertEquals(3 + 5, FIRST.run(folder, 1, true));
+        assertEquals(3 + 5 + 5, grown.run(folder, 3, true));
+        assertRefused(CheckpointException.class, "20 rows", () -> FIRST.run(folder, 4, true));
+    }
+
+    @Test
+    void otherLayersOnTheSameWeightsAreRefusedAndOtherNumbersDeleteNoModel() throws Exception {
+        fitWith(x -> x.mul(2), 1, true);
+        fitWith(x -> x.mul(2), 2, true);
+        assertFalse(Files.exists(folder.resolve("earlier-1")));
+        byte[] latest = bytesOf("batch-000000006");
+
+        assertRefused(
+                CheckpointException.class, "other layers", () -> fitWith(NDArray::tanh, 6, true));
+        fitWith(x -> x.mul(3), 6, true);
+        assertArrayEquals(latest, bytesOf("earlier-1/batch-000000006"));
+
+        latest = bytesOf("batch-000000018");
+        fitWith(NDArray::tanh, 10, false);
+        assertArrayEquals(latest, bytesOf("earlier-2/batch-000000018"));
+        fitWith(NDArray::tanh, 11, true);
+    }
+
+    @Test
+    void dataThatIsTooLargeToCompareDeletesNoModel() throws Exception {
+        on(rig -> lazy(4100, -1)).run(folder, 1, true);
+        byte[] latest = bytesOf("batch-000000003");
+
+        on(rig -> lazy(4100, 1)).run(folder, 4, true);
+
+        assertArrayEquals(latest, bytesOf("earlier-1/batch-000000003"));
     }
 
     @Test

@@ -35,12 +35,13 @@ public final class DjlArray extends ShapedArray {
                 "An array of shape "
                         + getShape()
                         + " is not complex numbers. Give it a last axis of 2.");
-        return complexOf(this::ours);
+        NDArray pairs = complexOf(this::ours);
+        return getDataType() == DataType.FLOAT32 ? viewing(pairs) : pairs;
     }
 
     @Override
     public NDArray real() {
-        return result(isComplex() ? stored() : ours());
+        return viewing(result(isComplex() ? stored() : ours()));
     }
 
     @Override

@@ -30,7 +30,7 @@ import java.util.Objects;
 import java.util.function.UnaryOperator;
 import java.util.stream.DoubleStream;
 
-/** Puts DJL's indices into our words. What is got belongs to one manager, and is never a view. */
+/** Puts DJL's indices into our words. What is got belongs to one manager. */
 final class Indexer extends NDArrayIndexer {
     private final NDManager manager;
 
@@ -86,7 +86,11 @@ final class Indexer extends NDArrayIndexer {
                 return get(array, pick);
             }
         }
-        return select(array, entries(index, array.getShape())::applyTo);
+        Index entries = entries(index, array.getShape());
+        NDArray selected = select(array, entries::applyTo);
+        return array instanceof DjlArray source && selected instanceof DjlArray
+                ? source.viewing(selected, entries::viewOf)
+                : selected;
     }
 
     @Override

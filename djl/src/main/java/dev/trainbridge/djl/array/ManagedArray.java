@@ -12,7 +12,9 @@ import dev.trainbridge.internal.array.Assignment;
 import dev.trainbridge.internal.array.Elementwise;
 import dev.trainbridge.internal.array.Fourier;
 import dev.trainbridge.internal.array.HostArray;
+import dev.trainbridge.internal.array.Layout;
 import dev.trainbridge.internal.array.Values;
+import dev.trainbridge.internal.array.View;
 import java.nio.Buffer;
 import java.nio.ByteBuffer;
 import java.nio.charset.Charset;
@@ -90,6 +92,18 @@ abstract class ManagedArray implements NDArray {
      */
     final DjlArray move(UnaryOperator<dev.trainbridge.ndarray.NDArray> steps) {
         return result(Elementwise.fused(() -> steps.apply(ours())), type);
+    }
+
+    /** Has the result of a selection share this array's elements, as it does on PyTorch. */
+    final DjlArray viewing(NDArray selected, UnaryOperator<Layout> selection) {
+        View.link(values, ((DjlArray) selected).stored(), selection);
+        return (DjlArray) selected;
+    }
+
+    /** Does the same for a selection of all the elements, in their order. */
+    final DjlArray viewing(NDArray reshaped) {
+        return viewing(
+                reshaped, layout -> layout.reshape(((DjlArray) reshaped).stored().getShape()));
     }
 
     /** Takes the values of operations on itself. */
@@ -217,9 +231,7 @@ abstract class ManagedArray implements NDArray {
 
     @Override
     public NDArray stopGradient() {
-        DjlArray stopped = result(ours().stopGradient(), type);
-        stopped.stored().passEditsTo(values); // On DJL's engines the two share their memory.
-        return stopped;
+        return viewing(result(ours().stopGradient(), type), Layout::stopGradient);
     }
 
     @Override
@@ -321,6 +333,9 @@ abstract class ManagedArray implements NDArray {
         ManagedArray other = (ManagedArray) manager.from(replaced);
         if (other == this) {
             return;
+        }
+        if (!values.isVariable()) {
+            values.stopSharing();
         }
         // Written in place where it can be, since a trainer knows its weights by identity.
         if (other.type == type && other.values.getShape().equals(values.getShape())) {

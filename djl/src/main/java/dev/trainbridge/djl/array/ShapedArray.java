@@ -30,42 +30,49 @@ abstract class ShapedArray extends ReducingArray {
 
     @Override
     public NDArray reshape(Shape shape) {
-        return move(x -> x.reshape(shape.getShape()));
+        return viewing(move(x -> x.reshape(shape.getShape())));
     }
 
     @Override
     public NDArray flatten() {
-        return move(x -> x.flatten());
+        return viewing(move(x -> x.flatten()));
     }
 
     @Override
     public NDArray flatten(int startDim, int endDim) {
-        return isScalar() ? flatten() : move(x -> Rearranging.flatten(x, startDim, endDim));
+        return isScalar()
+                ? flatten()
+                : viewing(move(x -> Rearranging.flatten(x, startDim, endDim)));
     }
 
     @Override
     public NDArray expandDims(int axis) {
-        return move(x -> x.expandDims(axis));
+        return viewing(move(x -> x.expandDims(axis)));
     }
 
     @Override
     public NDArray squeeze(int[] axes) {
-        return move(x -> isScalar() && Arrays.equals(axes, new int[] {0}) ? x : x.squeeze(axes));
+        return viewing(
+                move(x -> isScalar() && Arrays.equals(axes, new int[] {0}) ? x : x.squeeze(axes)));
     }
 
     @Override
     public NDArray swapAxes(int axis1, int axis2) {
-        return move(x -> x.swapAxes(axis1, axis2));
+        int[] order = IntStream.range(0, getShape().dimension()).toArray();
+        order[Shapes.axis(ours().getShape(), axis1)] = axis2;
+        order[Shapes.axis(ours().getShape(), axis2)] = axis1;
+        return transpose(order);
     }
 
     @Override
     public NDArray transpose() {
-        return move(x -> x.transpose());
+        int rank = getShape().dimension();
+        return transpose(IntStream.range(0, rank).map(axis -> rank - 1 - axis).toArray());
     }
 
     @Override
     public NDArray transpose(int... axes) {
-        return move(x -> x.transpose(axes));
+        return viewing(move(x -> x.transpose(axes)), layout -> layout.transpose(axes));
     }
 
     @Override
@@ -80,7 +87,9 @@ abstract class ShapedArray extends ReducingArray {
 
     @Override
     public NDArray broadcast(Shape shape) {
-        return move(x -> x.broadcast(shape.getShape()));
+        return viewing(
+                move(x -> x.broadcast(shape.getShape())),
+                layout -> layout.broadcast(Types.ours(shape)));
     }
 
     @Override
@@ -90,7 +99,15 @@ abstract class ShapedArray extends ReducingArray {
 
     @Override
     public NDList split(long[] indices, int axis) {
-        return results(Dispatch.together(() -> ours().split(indices, axis)));
+        NDList parts = results(Dispatch.together(() -> ours().split(indices, axis)));
+        int along = Shapes.axis(ours().getShape(), axis);
+        long next = 0;
+        for (NDArray part : parts) {
+            long start = next;
+            viewing(part, layout -> layout.slice(along, start, part.size(along), 1));
+            next += part.size(along);
+        }
+        return parts;
     }
 
     @Override
@@ -105,7 +122,10 @@ abstract class ShapedArray extends ReducingArray {
 
     @Override
     public NDArray diagonal(int offset, int axis1, int axis2) {
-        return move(x -> Rearranging.diagonal(x, offset, axis1, axis2));
+        DjlArray diagonal = move(x -> Rearranging.diagonal(x, offset, axis1, axis2));
+        return viewing(
+                diagonal,
+                layout -> layout.diagonal(offset, axis1, axis2, diagonal.stored().getShape()));
     }
 
     @Override

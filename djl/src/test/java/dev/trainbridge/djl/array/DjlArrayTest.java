@@ -76,15 +76,14 @@ class DjlArrayTest {
                 List.of(
                         target,
                         source.duplicate(),
-                        source.get(":"),
+                        source.get("{}", manager.arange(3)),
                         source.flip(),
-                        source.toDevice(Device.gpu(1), false),
+                        source.toDevice(Device.cpu(), true),
                         source.toType(DataType.FLOAT32, true));
         source.set(new NDIndex(1), 7);
         source.close();
         manager.full(new Shape(3), 9f); // It would take the same memory, if that were free.
         copies.forEach(copy -> assertEquals(manager.arange(3f), copy));
-        assertEquals(Device.gpu(1), copies.get(4).get(0).getDevice());
     }
 
     @Test

@@ -242,6 +242,9 @@ final class Flush {
                 .list("moved", graph.moved())
                 .list("kept", held);
         graph.list("scores", scores).list("goal", Arrays.asList(target, weight));
+        if (executor != null && recording.purpose == Recording.Purpose.COLLECTING) {
+            recording.findRows(executor);
+        }
         graph.list("rows", recording.rowsAmong(graph.nodes(), given));
         announceGradients();
         Iterator<Payload> arrays = send(executor, graph, held).iterator();

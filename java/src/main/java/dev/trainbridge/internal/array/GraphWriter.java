@@ -117,6 +117,7 @@ final class GraphWriter {
     private static Map<String, ?> withSpares(Node node, List<Node> moving, Executor executor) {
         Map<String, Object> attributes = new TreeMap<>(node.attributes);
         attributes.remove("moves");
+        attributes.remove("layers");
         for (Node operand : node.operands) {
             HostArray.Keeper keeper = Flush.isStatistic(operand) ? operand.variable.keeper() : null;
             if (keeper != null && executor != null && executor.indexOf(operand.variable) < 0) {

@@ -35,7 +35,8 @@ public final class HostArray implements NDArray {
     private volatile boolean closed;
     private volatile Role role = Role.PLAIN;
     private volatile Gradient gradient; // Null unless it takes one.
-    private volatile Node.Origin editsReach; // The variable that it stands for, if any.
+    private volatile View view; // Null unless it shares another array's elements.
+    private volatile View.Original viewed; // Null unless others share its own.
 
     /** What an array is to a block. */
     public enum Role {
@@ -49,6 +50,9 @@ public final class HostArray implements NDArray {
         Executor executor();
 
         int steps();
+
+        /** Returns a number that grows whenever the devices' values change. */
+        long revision();
 
         /** Tells whether its BatchNorms take their statistics from the whole batch. */
         boolean synchronises();
@@ -153,8 +157,12 @@ public final class HostArray implements NDArray {
 
     /** Makes it a parameter's. */
     public void setRole(Role role) {
+        node();
         becomeVariable();
         this.role = role;
+        if (view != null) {
+            stopSharing();
+        }
     }
 
     /** Makes it a batch statistic, unless it is one. */
@@ -185,10 +193,22 @@ public final class HostArray implements NDArray {
         return copy;
     }
 
-    /** Has edits in place reach the variable that this array was taken from, if that is one. */
-    public void passEditsTo(HostArray source) {
-        editsReach =
-                source.isVariable() ? new Node.Origin(source, source.version()) : source.editsReach;
+    /** Has it share its elements with no other array from now on. */
+    public void stopSharing() {
+        View left;
+        View.Original original;
+        synchronized (this) {
+            left = view;
+            original = viewed;
+            view = null;
+            viewed = null;
+        }
+        if (left != null) {
+            left.leave(this);
+        }
+        if (original != null) {
+            original.outliveArray();
+        }
     }
 
     /** Returns where its gradient gathers, or null if it takes none. */
@@ -287,6 +307,9 @@ public final class HostArray implements NDArray {
         if (!closed && isVariable()) {
             Recording.beforeChanging(variable -> variable == this);
         }
+        if (view != null || viewed != null) {
+            stopSharing();
+        }
         Node released;
         synchronized (this) {
             closed = true;
@@ -322,12 +345,16 @@ public final class HostArray implements NDArray {
         return role;
     }
 
-    boolean isVariable() {
+    public boolean isVariable() {
         return role != Role.PLAIN || gradient != null;
     }
 
     /** Returns what it points to now, or throws if it is closed. */
     Node node() {
+        View shared = view;
+        if (shared != null) {
+            shared.follow(this);
+        }
         Node value =
                 closed
                         ? null
@@ -343,26 +370,35 @@ public final class HostArray implements NDArray {
         return node;
     }
 
-    /** Gives it the values of a temporary array of its shape and type. */
+    /** Gives it, and all that share its elements, the values of a temporary array of its kind. */
     void assign(HostArray values) {
         node();
-        if (editsReach != null && !editsReach.variable().closed) {
-            passOn(values);
+        if (viewed != null) {
+            viewed.requireNoParameter();
         }
+        if (view != null) {
+            view.passOn(values);
+        }
+        store(values);
+        if (gradient != null) {
+            gradient.noteUsed();
+        }
+    }
+
+    /** Gives the values to this array alone. */
+    void store(HostArray values) {
         if (gradientOf != null) {
             gradientOf.requireGradient().edit(values);
         } else if (isVariable()) {
             ByteBuffer newer = values.bytes();
             Recording.beforeChanging(variable -> variable == this);
             write(newer);
-            if (gradient != null) {
-                gradient.noteUsed();
-            }
         } else {
-            Node old = node;
-            node = values.node().hold();
-            if (node.recording != null && (node.recording != old.recording || !old.needsGradient)) {
-                node.recording.keep(this);
+            Node fresh = values.node();
+            Node old = swap(fresh);
+            if (fresh.recording != null
+                    && (fresh.recording != old.recording || !old.needsGradient)) {
+                fresh.recording.keep(this);
             }
             old.release();
         }
@@ -370,19 +406,58 @@ public final class HostArray implements NDArray {
 
     /** Overwrites a variable's values, which a keeper then takes to its devices. */
     void write(ByteBuffer values) {
-        bytes().put(values);
+        Keeper current = keeper;
+        if (current != null) {
+            current.refresh();
+        }
+        Buffers.view(node.payload().buffer(), byteCount()).put(values);
         edits.incrementAndGet();
     }
 
-    private void passOn(HostArray values) {
-        if (editsReach.hasMoved()) {
-            throw new IllegalStateException(
-                    "The array that stopGradient() was called on has changed since, and an edit of"
-                            + " its older values would undo that. Call stopGradient() again, or"
-                            + " edit a duplicate.");
+    View view() {
+        return view;
+    }
+
+    void setView(View view) {
+        this.view = view;
+    }
+
+    synchronized View.Original asOriginal() {
+        if (viewed == null) {
+            viewed = new View.Original(this);
         }
-        editsReach.variable().assign(values);
-        passEditsTo(editsReach.variable());
+        return viewed;
+    }
+
+    boolean isGradient() {
+        return gradientOf != null;
+    }
+
+    boolean canBeViewed() {
+        return !closed && (gradientOf == null || gradientOf.hasGradient() && !gradientOf.closed);
+    }
+
+    /** Returns an object that is equal to an earlier one only if the values are the same. */
+    Object stamp() {
+        Keeper current = keeper;
+        if (!isVariable()) {
+            return node();
+        }
+        return current == null ? changes(true) : List.of(edits.get(), current, current.revision());
+    }
+
+    /** Returns an array of no manager's that goes on in its place. Not for a variable. */
+    HostArray standIn() {
+        return new HostArray(new Manager(manager.getEngine(), null), node, shape, type, gradientOf);
+    }
+
+    private synchronized Node swap(Node fresh) {
+        Node old = node;
+        if (old == null) {
+            throw closedError();
+        }
+        node = fresh.hold();
+        return old;
     }
 
     /** A variable is written where it lies, so it needs memory that no graph refers to. */
@@ -391,7 +466,6 @@ public final class HostArray implements NDArray {
             throw new IllegalStateException(
                     "A gradient cannot itself be trained. Use a duplicate of it.");
         }
-        editsReach = null;
         if (!isVariable()) {
             try (HostArray copy = Copies.duplicate(this, manager)) {
                 Node old = node;

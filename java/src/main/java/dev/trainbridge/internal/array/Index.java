@@ -27,7 +27,16 @@ public final class Index {
     private int ellipsis = -1;
 
     /** One entry, which uses up this many of the array's axes and leaves that many. */
-    private record Step(int uses, int leaves, BiFunction<NDArray, Integer, NDArray> apply) {}
+    private record Step(
+            int uses,
+            int leaves,
+            BiFunction<NDArray, Integer, NDArray> apply,
+            BiFunction<Layout, Integer, Layout> view) {
+        /** Makes one that copies. */
+        Step(int uses, int leaves, BiFunction<NDArray, Integer, NDArray> apply) {
+            this(uses, leaves, apply, (layout, axis) -> null);
+        }
+    }
 
     /** Appends entries as NumPy writes them, with each {} standing for the next argument. */
     public void parse(String text, Object... arguments) {
@@ -70,7 +79,14 @@ public final class Index {
                             }
                             long start = Math.floorMod(position, size);
                             return Shapes.narrow(x, axis, start, start + 1).squeeze(axis);
-                        }));
+                        },
+                        (layout, axis) ->
+                                layout.slice(
+                                                axis,
+                                                Math.floorMod(position, layout.shape().get(axis)),
+                                                1,
+                                                1)
+                                        .reshape(Shapes.without(layout.shape(), axis))));
     }
 
     /** Appends a range, whose null ends are open. */
@@ -98,6 +114,12 @@ public final class Index {
                                                     i -> i + step)
                                             .toArray();
                             return Shapes.take(x, x.getManager().create(positions), axis);
+                        },
+                        (layout, axis) -> {
+                            long size = layout.shape().get(axis);
+                            long start = bound(from, size, step, 0);
+                            long count = (bound(to, size, step, size) - start + step - 1) / step;
+                            return step < 0 ? null : layout.slice(axis, start, count, step);
                         }));
     }
 
@@ -127,7 +149,17 @@ public final class Index {
 
     /** Appends a new axis of size 1. */
     public void insert() {
-        steps.add(new Step(0, 1, NDArray::expandDims));
+        steps.add(
+                new Step(
+                        0,
+                        1,
+                        NDArray::expandDims,
+                        (layout, axis) ->
+                                layout.reshape(
+                                        layout.shape()
+                                                .slice(0, axis)
+                                                .add(1)
+                                                .addAll(layout.shape().slice(axis)))));
     }
 
     /** Returns its mask, if it is nothing but one over the first axes of a shape, and else null. */
@@ -170,6 +202,19 @@ public final class Index {
                     result = takings.isEmpty() ? result : takeTogether(result, takings);
                     return result == only.head() ? result.duplicate() : result;
                 });
+    }
+
+    /** Returns where the indexed elements lie, or null if it is an index that copies them. */
+    public Layout viewOf(Layout whole) {
+        int spare = whole.shape().dimension() - steps.stream().mapToInt(Step::uses).sum();
+        Layout layout = steps.isEmpty() ? whole.reshape(whole.shape()) : whole;
+        int axis = 0;
+        for (int i = 0; i < steps.size() && layout != null; i++) {
+            axis += i == ellipsis ? spare : 0;
+            layout = steps.get(i).view.apply(layout, axis);
+            axis += steps.get(i).leaves;
+        }
+        return layout;
     }
 
     private void parseEntry(String entry, Iterator<Object> arguments) {

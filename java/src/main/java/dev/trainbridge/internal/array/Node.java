@@ -98,6 +98,11 @@ public final class Node {
         return buffer != null || held != null;
     }
 
+    /** Tells whether its recording has ended without it. */
+    boolean isLost() {
+        return operands == null && !hasValue();
+    }
+
     boolean isVariableOrItsView() {
         return variable != null || viewsVariable;
     }

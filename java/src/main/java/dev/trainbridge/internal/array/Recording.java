@@ -16,6 +16,7 @@ import java.util.HashSet;
 import java.util.IdentityHashMap;
 import java.util.List;
 import java.util.Map;
+import java.util.Optional;
 import java.util.Queue;
 import java.util.Set;
 import java.util.concurrent.atomic.AtomicLong;
@@ -217,11 +218,12 @@ public final class Recording implements AutoCloseable {
 
     /** Runs the library's own code, none of whose arrays the user can hold. */
     public <T> T unseen(Supplier<T> code) {
+        boolean before = ours;
         ours = true;
         try {
             return code.get();
         } finally {
-            ours = false;
+            ours = before;
         }
     }
 
@@ -350,6 +352,12 @@ public final class Recording implements AutoCloseable {
         return OPENED.get();
     }
 
+    /** Returns the number of this thread's recording, or 0. */
+    static long currentNumber() {
+        Recording recording = CURRENT.get();
+        return recording == null ? 0 : recording.number;
+    }
+
     boolean isOpen() {
         return open;
     }
@@ -386,6 +394,17 @@ public final class Recording implements AutoCloseable {
             }
         }
         return found;
+    }
+
+    /** Marks the input of the executor's first layer, unless rows have been marked. */
+    void findRows(Executor executor) {
+        if (open && rows.isEmpty()) {
+            Predicate<Node> isWeight =
+                    node -> node.viewed() != null && executor.indexOf(node.viewed()) >= 0;
+            List<Node> layers = new ArrayList<>(readers);
+            layers.removeIf(layer -> Stream.of(layer.operands).noneMatch(isWeight));
+            Optional.ofNullable(BatchAxis.find(layers)).ifPresent(rows::add);
+        }
     }
 
     /** Brings nodes of this recording to the host. */

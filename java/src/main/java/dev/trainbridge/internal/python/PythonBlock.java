@@ -165,6 +165,8 @@ public final class PythonBlock extends AbstractBlock {
                                 remote.handle(),
                                 "names",
                                 names,
+                                "layers",
+                                remote.layers(),
                                 "training",
                                 training,
                                 "moves",

@@ -11,8 +11,12 @@ import java.util.Map;
 import java.util.Objects;
 import java.util.stream.LongStream;
 
-/** A PyTorch module or a Gluon block that a Python factory has made. */
-public record RemoteBlock(long handle, List<Weight> weights) {
+/**
+ * A PyTorch module or a Gluon block that a Python factory has made.
+ *
+ * @param layers names the kinds of stock layer in it
+ */
+public record RemoteBlock(long handle, String layers, List<Weight> weights) {
     /** The role is "trainable", "frozen" or "statistic". */
     public record Weight(String name, String role) {}
 
@@ -25,6 +29,7 @@ public record RemoteBlock(long handle, List<Weight> weights) {
                 Bridge.open("block", Map.of("factory", factory, "arguments", arguments), List.of());
         return new RemoteBlock(
                 made.number("handle"),
+                made.text("layers"),
                 made.list("weights").stream()
                         .map(weight -> (List<?>) weight)
                         .map(weight -> new Weight((String) weight.get(0), (String) weight.get(1)))

@@ -7,6 +7,7 @@ import dev.trainbridge.translate.TranslateException;
 import java.io.IOException;
 import java.nio.ByteBuffer;
 import java.util.List;
+import java.util.stream.Stream;
 import java.util.zip.CRC32;
 
 /**
@@ -15,17 +16,26 @@ import java.util.zip.CRC32;
  * @param rows -1 without random access
  * @param inMemory of an ArrayDataset's arrays
  * @param sample of some rows after their transforms, or else of a first batch
+ * @param all of every row of a small data set that is not in memory, and else {@link #UNREAD}
  */
-public record DataMark(long rows, long inMemory, long sample) {
+public record DataMark(long rows, long inMemory, long sample, long all) {
+    private static final long UNREAD = -1;
     private static final int SAMPLED_ROWS = 32;
+    private static final int MOST_ROWS_READ = 4096;
+    private static final int MOST_VALUES_READ = 4 << 20;
     private static final long SEED = 0;
 
-    /** Returns the checksum of a batch's or a row's arrays. */
-    public static long checksum(List<? extends NDArray> data, List<? extends NDArray> labels) {
-        CRC32 sum = new CRC32();
-        data.forEach(array -> sum.update(HostArray.of(array).bytes().duplicate()));
-        labels.forEach(array -> sum.update(HostArray.of(array).bytes().duplicate()));
-        return sum.getValue();
+    /** A batch or a row, with the number of values in it. */
+    public record Part(long checksum, long values) {
+        public static Part of(List<? extends NDArray> data, List<? extends NDArray> labels) {
+            CRC32 sum = new CRC32();
+            long values = 0;
+            for (NDArray array : Stream.concat(data.stream(), labels.stream()).toList()) {
+                sum.update(HostArray.of(array).bytes());
+                values += array.size();
+            }
+            return new Part(sum.getValue(), values);
+        }
     }
 
     /** A pass over training data is never begun for this, since a stream would lose a batch. */
@@ -35,7 +45,7 @@ public record DataMark(long rows, long inMemory, long sample) {
         if (rows >= 0) {
             return upTo(rows, data);
         }
-        return new DataMark(rows, 0, mayBeginAPass ? ofFirstBatch(data, SEED) : 0);
+        return new DataMark(rows, 0, mayBeginAPass ? ofFirstBatch(data, SEED) : 0, UNREAD);
     }
 
     static DataMark upTo(long rows, DataView data) throws IOException, TranslateException {
@@ -46,15 +56,32 @@ public record DataMark(long rows, long inMemory, long sample) {
             whole.update(bytes.limit((int) (bytes.limit() / held * Math.min(rows, held))));
         }
         long sample = 0;
+        long values = 0;
+        long all = UNREAD;
         long count = Math.min(rows, SAMPLED_ROWS);
         Randomness.Aside aside = Randomness.aside(SEED);
         try (aside) {
             data.seed(SEED);
             for (long i = 0; i < count; i++) {
-                sample = 31 * sample + data.markOfRow(i * rows / count) & 0xffffffffL;
+                Part row = data.markOfRow(i * rows / count);
+                sample = 31 * sample + row.checksum() & 0xffffffffL;
+                values += row.values();
+            }
+            boolean isSmall = rows <= MOST_ROWS_READ && values * rows <= count * MOST_VALUES_READ;
+            if (isSmall && data.arrays().isEmpty()) {
+                all = ofEveryRow(rows, data);
             }
         }
-        return new DataMark(rows, whole.getValue(), sample);
+        return new DataMark(rows, whole.getValue(), sample, all);
+    }
+
+    private static long ofEveryRow(long rows, DataView data)
+            throws IOException, TranslateException {
+        long all = 0;
+        for (long i = 0; i < rows; i++) {
+            all = 31 * all + data.markOfRow(i).checksum() & 0xffffffffL;
+        }
+        return all;
     }
 
     static long ofFirstBatch(DataView data, long seed) throws IOException, TranslateException {
@@ -67,14 +94,27 @@ public record DataMark(long rows, long inMemory, long sample) {
 
     /** Returns null for the empty list, which stands for no data. */
     static DataMark from(Object stored) {
-        List<?> parts = (List<?>) stored;
-        return parts.isEmpty()
+        long[] parts = ((List<?>) stored).stream().mapToLong(Long.class::cast).toArray();
+        return parts.length == 0
                 ? null
-                : new DataMark((Long) parts.get(0), (Long) parts.get(1), (Long) parts.get(2));
+                : new DataMark(parts[0], parts[1], parts[2], parts.length > 3 ? parts[3] : UNREAD);
+    }
+
+    /** Tells whether nothing that both have read differs. */
+    boolean isLike(DataMark other) {
+        return rows == other.rows
+                && inMemory == other.inMemory
+                && sample == other.sample
+                && (all == other.all || all == UNREAD || other.all == UNREAD);
+    }
+
+    /** Tells whether it covers every row. */
+    boolean isWhole() {
+        return inMemory != 0 || all != UNREAD;
     }
 
     List<Long> plain() {
-        return List.of(rows, inMemory, sample);
+        return List.of(rows, inMemory, sample, all);
     }
 
     /** Says how this differs from what a run had. */

@@ -15,8 +15,8 @@ public interface DataView {
     /** Returns the arrays of an ArrayDataset, and none for any other. */
     List<NDArray> arrays();
 
-    /** Returns the checksum of one row, after its transforms. */
-    long markOfRow(long index) throws IOException, TranslateException;
+    /** Reads one row, after its transforms. */
+    DataMark.Part markOfRow(long index) throws IOException, TranslateException;
 
     /** Begins a pass, and returns the checksum of its first batch. */
     long markOfFirstBatch() throws IOException, TranslateException;

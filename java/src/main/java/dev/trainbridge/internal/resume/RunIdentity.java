@@ -1,6 +1,7 @@
 package dev.trainbridge.internal.resume;
 
 import dev.trainbridge.engine.CheckpointException;
+import dev.trainbridge.internal.array.Fingerprint;
 import dev.trainbridge.internal.files.Home;
 import dev.trainbridge.internal.remote.RemoteFolder;
 import dev.trainbridge.internal.training.Ranks;
@@ -14,9 +15,10 @@ import java.util.List;
 import java.util.Map;
 
 /**
- * The one rule by which a fit is the run in its folder: the same data, validation and loss. The
- * model is compared as its weights are loaded. What a checkpoint does not record is taken to be the
- * same. In a job, rank 0 decides.
+ * The one rule by which a fit is the run in its folder: the same model, data, validation and loss.
+ * Weights are compared as they are loaded, and layers in the first pass. Where nothing differs but
+ * not all could be compared, the run goes on, and its models so far are kept. In a job, rank 0
+ * decides.
  */
 public final class RunIdentity {
     /** For {@link #warn}. */
@@ -27,6 +29,8 @@ public final class RunIdentity {
     private static final int REFUSED = 1;
     private static final int OTHER_SCORES = 2;
     private static final int OTHER_BATCHES = 4;
+    // After so many passes that were all alike, a block is taken to have no branches.
+    private static final int STEADY_PASSES = 16;
 
     private final Session session;
     private final Ranks ranks;
@@ -34,6 +38,10 @@ public final class RunIdentity {
     private final Path path;
     private final Map<String, String> loss;
     private final List<String> changes = new ArrayList<>();
+    private final List<DataMark> outgrown = new ArrayList<>();
+    private ModelMark model = new ModelMark();
+    private boolean awaitsFirstPass;
+    private boolean wasSteady;
     private RemoteFolder folder;
     private DataMark train;
     private DataMark validation;
@@ -48,6 +56,7 @@ public final class RunIdentity {
      * What a fit was asked for.
      *
      * @param loop the name by which a checkpoint knows the loop that wrote it
+     * @param epochs after how many it ends
      * @param validation null if there is none
      * @param monitor the result that chooses the best, or null for the loss
      * @param criterion that with its direction, or ""
@@ -55,6 +64,7 @@ public final class RunIdentity {
      */
     public record Subject(
             String loop,
+            int epochs,
             DataView train,
             DataView validation,
             Object loss,
@@ -92,6 +102,7 @@ public final class RunIdentity {
             awaitsFirstBatch &= !beginsAgain;
         }
         hasBegun = true;
+        session.watchPasses(this::notePass);
         return beginsAgain;
     }
 
@@ -137,6 +148,8 @@ public final class RunIdentity {
         Map<String, Object> own = new HashMap<>();
         own.putAll(Map.of("loss", loss, "train", train.plain(), "ranks", ranks.size()));
         own.put("validation", validation == null ? List.of() : validation.plain());
+        own.put("outgrown", outgrown.stream().map(DataMark::plain).toList());
+        own.put("model", model.plain());
         own.put("first_batch", firstBatch);
         own.put("first_batch_seed", firstBatchSeed);
         return Map.of("loop", subject.loop(), "best_by", subject.criterion(), "identity", own);
@@ -145,6 +158,7 @@ public final class RunIdentity {
     /** Lets the trainer's next fit know that the folder's run is its own. */
     public void leave(boolean hasFailed) {
         if (hasBegun) {
+            session.watchPasses(null);
             Object trained = subject.train().dataset();
             Object validated = validation == null ? null : subject.validation().dataset();
             session.setLastFit(new LastFit(path, session.steps(), hasFailed, trained, validated));
@@ -179,14 +193,24 @@ public final class RunIdentity {
         compareValidation(DataMark.from(then.get("validation")), own);
         boolean isInsideAnEpoch = (Long) position.get("batch") > 0;
         boolean isLive = own != null && own.train() == subject.train().dataset();
+        model = ModelMark.from(then.get("model"));
+        awaitsFirstPass = ranks.rank() == 0 && own == null;
+        wasSteady = (Long) position.get("batch") >= STEADY_PASSES || epochsIn(position) > 0;
         DataMark trained = DataMark.from(then.get("train"));
+        keepUnlessProved(trained, train, isLive);
         train = isLive ? withSampleOf(trained, train) : train;
         if ((Long) then.get("ranks") == ranks.size()) {
             firstBatch = (Long) then.get("first_batch");
             firstBatchSeed = (Long) then.get("first_batch_seed");
         }
         awaitsFirstBatch = isInsideAnEpoch && firstBatch != null;
-        if (!trained.equals(train)) {
+        if (then.get("outgrown") instanceof List<?> marks) {
+            marks.forEach(mark -> outgrown.add(DataMark.from(mark)));
+        }
+        if (epochsIn(position) >= subject.epochs() && outgrown.stream().anyMatch(train::isLike)) {
+            return; // An earlier fit of this program, with nothing left to do.
+        }
+        if (!trained.isLike(train)) {
             compareTraining(trained, isInsideAnEpoch);
         } else if (train.rows() < 0
                 && !(isInsideAnEpoch || isLive || firstBatch == null)
@@ -200,11 +224,14 @@ public final class RunIdentity {
         boolean hasGrown =
                 then.rows() > 0
                         && train.rows() > then.rows()
-                        && then.equals(DataMark.upTo(then.rows(), subject.train()));
+                        && then.isLike(DataMark.upTo(then.rows(), subject.train()));
         if (!hasGrown) {
             note("it was trained on " + train.changeFrom(then), judgesTraining());
         } else if (isInsideAnEpoch) {
             note("it stopped inside an epoch, and the data has grown since", judgesTraining());
+        }
+        if (hasGrown) {
+            outgrown.add(then);
         }
         boolean mayBeNoise = then.rows() == train.rows() && then.inMemory() == train.inMemory();
         found |= (mayBeNoise ? 0 : OTHER_BATCHES) | (judgesTraining() ? OTHER_SCORES : 0);
@@ -217,17 +244,45 @@ public final class RunIdentity {
             }
             return;
         }
-        if (own != null && own.validation() == subject.validation().dataset()) {
+        boolean isLive = own != null && own.validation() == subject.validation().dataset();
+        keepUnlessProved(then, validation, isLive);
+        if (isLive) {
             validation = withSampleOf(then, validation);
         }
-        if (!then.equals(validation)) {
+        if (!then.isLike(validation)) {
             note("it was validated on " + validation.changeFrom(then), !judgesTraining());
         }
     }
 
+    private void keepUnlessProved(DataMark then, DataMark now, boolean isLive) {
+        if (!isLive && !(then.isWhole() && now.isWhole())) {
+            folder.keepEarlier(false);
+        }
+    }
+
+    /** Takes each training pass, before it has had any effect. */
+    private void notePass(Fingerprint pass) {
+        ModelMark.Match match = awaitsFirstPass ? model.compare(pass) : ModelMark.Match.SAME;
+        awaitsFirstPass = false;
+        if (match == ModelMark.Match.OTHER_LAYERS && wasSteady) {
+            note("its model had other layers", false);
+            settle(false, " The trainer now holds that run's weights.");
+            model = new ModelMark();
+        } else if (match != ModelMark.Match.SAME) {
+            folder.keepEarlier(false);
+        }
+        model.add(pass);
+    }
+
+    private static long epochsIn(Map<?, ?> position) {
+        return position.get("epoch") instanceof Long epochs
+                ? epochs
+                : ((List<?>) position.get("history")).size();
+    }
+
     /** The very same data set may have noise of its own, which has gone on. */
     private static DataMark withSampleOf(DataMark then, DataMark now) {
-        DataMark same = new DataMark(now.rows(), now.inMemory(), then.sample());
+        DataMark same = new DataMark(now.rows(), now.inMemory(), then.sample(), then.all());
         return same.equals(then) ? then : now;
     }
 

@@ -86,6 +86,9 @@ final class Batches {
                                 : model.getBlock().forward(store, new NDList(data), false);
                 session.followBlock();
                 recording.handOut(predictions);
+                if (training) {
+                    session.notePass(predictions);
+                }
                 Rows.Whole whole =
                         gathers ? gather(data.getManager(), labels, predictions, rows) : null;
                 seen = whole == null ? new Rows.Whole(labels, predictions, rows, true) : whole;

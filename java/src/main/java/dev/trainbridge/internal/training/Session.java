@@ -9,6 +9,7 @@ import dev.trainbridge.engine.WorkerException;
 import dev.trainbridge.internal.Access;
 import dev.trainbridge.internal.Structure;
 import dev.trainbridge.internal.array.Executor;
+import dev.trainbridge.internal.array.Fingerprint;
 import dev.trainbridge.internal.array.Goal;
 import dev.trainbridge.internal.array.HostArray;
 import dev.trainbridge.internal.array.Manager;
@@ -36,6 +37,7 @@ import java.util.IdentityHashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Set;
+import java.util.function.Consumer;
 import java.util.function.Function;
 import java.util.function.Supplier;
 import java.util.stream.LongStream;
@@ -75,6 +77,8 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
     private volatile String endedBecause;
     private boolean hasEnded;
     private Cleaner.Cleanable leftBehind;
+    private volatile Consumer<Fingerprint> passWatcher;
+    private volatile long revision;
     private volatile Runnable beforeHandOver = () -> {};
 
     /**
@@ -328,6 +332,7 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
                 bringGradients();
             }
             gradients.sendBack(weights);
+            revision++;
             hostIsStale = true;
             RemoteTrainer.Stepped reply = remote.step(terms, timed, ifAny, patient);
             if (reply.counts().skipped() == skippedSteps && !reply.totals().isEmpty()) {
@@ -407,6 +412,7 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
         sendChangedWeights();
         catchUp();
         RemoteTrainer.Restored reply = remote.restore(file, weightsOnly);
+        revision++;
         hostIsStale = true;
         endStep();
         if (resuming) {
@@ -434,6 +440,24 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
 
     public void setLastFit(LastFit fit) {
         lastFit = fit;
+    }
+
+    /** Sets who is shown each training pass, or null for nobody. */
+    public void watchPasses(Consumer<Fingerprint> watcher) {
+        passWatcher = watcher;
+    }
+
+    /** Takes the outputs of a training pass that this thread is recording. */
+    public void notePass(NDList predictions) {
+        Consumer<Fingerprint> watcher = passWatcher;
+        if (watcher != null) {
+            watcher.accept(Fingerprint.of(predictions));
+        }
+    }
+
+    @Override
+    public long revision() {
+        return revision;
     }
 
     /** Writes the block as ONNX. */
@@ -640,6 +664,7 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
             if (!goal.scores().isEmpty()) {
                 scoreboard.batchTrained();
             }
+            revision++;
             hostIsStale = true; // Batch statistics move before any step.
         }
     }

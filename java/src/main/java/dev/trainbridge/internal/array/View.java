@@ -1,0 +1,160 @@
+package dev.trainbridge.internal.array;
+
+import dev.trainbridge.ndarray.NDArray;
+import dev.trainbridge.ndarray.NDList;
+import java.lang.ref.WeakReference;
+import java.util.List;
+import java.util.function.Supplier;
+import java.util.function.UnaryOperator;
+import java.util.stream.Stream;
+
+/**
+ * Makes an array share its elements with the one that it was taken from, as a view does on DJL's
+ * PyTorch engine. Values never change here. So an edit of a view gives the original new values at
+ * once, and a view whose original has changed selects its own again when it is next used.
+ */
+public final class View {
+    private final Original original;
+    private final Layout layout;
+    private final long madeIn = Recording.currentNumber();
+    private volatile Object seen;
+
+    /** The array that views were taken from. Its values outlive it while they need them. */
+    static final class Original {
+        private volatile HostArray array; // Null once the views have only their own values.
+        private boolean isStandIn;
+        private int views;
+        private Object seenByAll;
+        private List<WeakReference<HostArray>> parameters = List.of();
+
+        Original(HostArray array) {
+            this.array = array;
+        }
+
+        /** Is told that the array is about to close, or to get values that are not shared. */
+        synchronized void outliveArray() {
+            boolean isNeeded =
+                    views > 0
+                            && array.canBeViewed()
+                            && !array.isVariable()
+                            && (views > 1
+                                    || array.isGradient()
+                                    || !array.stamp().equals(seenByAll));
+            array = isNeeded ? array.standIn() : null;
+            isStandIn = isNeeded;
+        }
+
+        /** Throws if an edit would have to reach a parameter, which has values of its own. */
+        void requireNoParameter() {
+            for (WeakReference<HostArray> reference : parameters) {
+                HostArray parameter = reference.get();
+                if (parameter != null && !parameter.isReleased()) {
+                    throw new UnsupportedOperationException(
+                            "A parameter was made of this array's elements, by get or reshape, and"
+                                    + " an edit here would not reach it. Edit the parameter's own"
+                                    + " array, or make it of a duplicate.");
+                }
+            }
+        }
+
+        private synchronized void addView(Object seen) {
+            seenByAll = views++ == 0 ? seen : seenByAll;
+        }
+
+        private synchronized void removeView() {
+            if (--views == 0) {
+                seenByAll = null;
+                if (isStandIn) {
+                    array.close();
+                }
+            }
+        }
+
+        private synchronized void addParameter(HostArray parameter) {
+            parameters =
+                    Stream.concat(parameters.stream(), Stream.of(new WeakReference<>(parameter)))
+                            .toList();
+        }
+    }
+
+    private View(Original original, Layout layout, Object seen) {
+        this.original = original;
+        this.layout = layout;
+        this.seen = seen;
+        original.addView(seen);
+    }
+
+    /**
+     * Makes the result of a selection a view of its source.
+     *
+     * @param step the selection, which gives null if it is one that copies
+     */
+    public static void link(HostArray source, HostArray result, UnaryOperator<Layout> step) {
+        if (result.size() == 0) {
+            return;
+        }
+        View outer = source.view();
+        HostArray shared = outer == null ? null : outer.arrayOrNull();
+        Layout layout = step.apply(shared == null ? Layout.whole(source.getShape()) : outer.layout);
+        if (layout != null) {
+            result.setView(
+                    shared == null
+                            ? new View(source.asOriginal(), layout, source.stamp())
+                            : new View(outer.original, layout, outer.seen));
+        }
+    }
+
+    /** Gives the view the original's present values, if it lacks them. */
+    void follow(HostArray view) {
+        HostArray array = arrayOrNull();
+        Object now = array == null ? seen : array.stamp();
+        if (now.equals(seen)) {
+            return;
+        }
+        // Only a view that this collector has made passes a gradient on to a variable.
+        boolean isConstant = array.isVariable() && madeIn != Recording.currentNumber();
+        try (HostArray values =
+                computed(() -> layout.select(isConstant ? array.stopGradient() : array), false)) {
+            seen = now;
+            view.store(values);
+        }
+    }
+
+    /** Gives the original the values that the view is about to get. */
+    void passOn(HostArray values) {
+        HostArray array = arrayOrNull();
+        if (array == null || array.node().isLost()) {
+            return;
+        }
+        try (HostArray whole = computed(() -> layout.putBack(array, values), array.isVariable())) {
+            original.requireNoParameter();
+            whole.node().used = true; // Nobody need ever read it.
+            array.assign(whole);
+        }
+        seen = array.stamp();
+    }
+
+    /** Ends the sharing. */
+    void leave(HostArray view) {
+        if (view.role() != HostArray.Role.PLAIN && !view.isReleased()) {
+            original.addParameter(view);
+        }
+        original.removeView();
+    }
+
+    private HostArray arrayOrNull() {
+        HostArray array = original.array;
+        return array != null && array.canBeViewed() ? array : null;
+    }
+
+    private static HostArray computed(Supplier<NDArray> operations, boolean atOnce) {
+        Supplier<NDList> listed = () -> new NDList(operations.get());
+        Recording recording = Recording.current();
+        if (recording == null) {
+            return HostArray.of(Dispatch.together(listed).head());
+        }
+        boolean isRecorded = Dispatch.isDeferred() && !atOnce;
+        return HostArray.of(
+                (isRecorded ? recording.unseen(listed) : Dispatch.atOnce(listed)).head());
+    }
+}
