@@ -23,13 +23,13 @@ STEPS, RANKS = 1000, 4
 
 
 def share_of_audits(name: str) -> float:
-    """Return the time in deciding how to cut the batches, over all the rest."""
+    """Return the time in audits, and in deciding whether one is due, over all the rest."""
     keep_freed_memory()
-    workload, cut, auditing = WORKLOADS[name], Splitter.cut, [0.0]
+    workload, audit, auditing = WORKLOADS[name], Splitter._audit, [0.0]
 
-    def timed_cut(*arguments: Any) -> Any:
+    def timed_audit(*arguments: Any) -> Any:
         began = time.perf_counter()
-        made = cut(*arguments)
+        made = audit(*arguments)
         auditing[0] += time.perf_counter() - began
         return made
 
@@ -39,7 +39,7 @@ def share_of_audits(name: str) -> float:
     optimizer = tb.Adam(workload.rate) if workload.adam else tb.SGD(workload.rate)
     with (
         tb.Trainer(network(name), "cross_entropy", optimizer, "cpu:0,cpu:1") as trainer,
-        mock.patch.object(Splitter, "cut", timed_cut),
+        mock.patch.object(Splitter, "_audit", timed_audit),
     ):
         began = time.perf_counter()
         trainer.fit(batches, progress=False)

@@ -101,8 +101,7 @@ def is_in_backward() -> bool:
 def is_transformed() -> bool:
     """Tell whether something is at work that knows only PyTorch's own functions."""
     return bool(
-        torch.compiler.is_compiling()
-        or torch._C._is_tracing()
+        torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         # Checkpointing may compute a layer again where our function modes are suspended.

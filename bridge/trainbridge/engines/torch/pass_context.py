@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any
 
@@ -66,11 +66,15 @@ class ReplicaContext:
         self.has_batch_norm = any(map(normalises_batches, modules))
         self.recurrent = [m for m in modules if isinstance(m, nn.RNNBase)]
         self.dropouts = [m for m in modules if isinstance(m, compat.Dropout)]
-        self.convolves = not self.setup.compile and layout.can_change_layout(self.module)
         self.has_cards = any(slot.streams.is_async for slot in self.slots)
         is_plain = not (self.has_cards or self.setup.compile) and self.setup.precision == "fp32"
         self.multiplies = is_plain and onednn.would_gain(modules)
         self._names: dict[int, str] = {}
+
+    @cached_property
+    def convolves(self) -> bool:
+        """It walks the model's objects, which an audit has no need of."""
+        return not self.setup.compile and layout.can_change_layout(self.module)
 
     @property
     def normalises(self) -> bool:

@@ -56,6 +56,11 @@ def pool(x: Tensor, window: Window, average: bool, sizes: Sequence[int]) -> Tens
 def batch_norm(
     x: Tensor, *weights: Tensor, momentum: float, epsilon: float, training: bool, peers: Any = None
 ) -> Tensor:
+    if x.ndim == 3 and x.stride(1) == 1 and x.numel() and not torch.compiler.is_compiling():
+        # DJL's transformer turns its tokens for this layer, and back. As rows they need no copy.
+        tokens = x.mT
+        rows = batch_norm(tokens.flatten(0, 1), *weights, momentum=momentum, epsilon=epsilon, training=training, peers=peers)
+        return rows.view(tokens.shape).mT
     gamma, beta, mean, variance = weights
     if not training:
         return torch.batch_norm(x, gamma, beta, mean, variance, False, 0.0, epsilon, True)

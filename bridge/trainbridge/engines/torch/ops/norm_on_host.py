@@ -7,6 +7,7 @@ The stock kernel rounds the sums of a large image badly if its channels are last
 are taken as channels of their own, and pooled.
 """
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from trainbridge.engines.common.statistics import pool_moments
 from trainbridge.values.trees import Array
 
 _MOST_IN_ONE_SUM = 4096
+_IN_NUMPY = {torch.float32: np.float32, torch.float64: np.float64}
 _OF_WEIGHTS = [False, True, True]  # Which gradients the stock backward is to make.
 
 
@@ -32,8 +34,10 @@ def rounds_badly(x: Tensor) -> bool:
 def moments(x: Tensor, epsilon: float) -> Tensor:
     columns = _in_columns(x, x)
     mean, variance = torch.batch_norm_update_stats(columns, None, None, 0.0)
-    table = np.empty((3, len(mean)))
-    table[0], table[1], table[2] = x.numel() // len(mean), mean.numpy(), variance.numpy()
+    table = np.empty((3, columns.shape[1]))
+    table[0], table[1], table[2] = x.numel() // columns.shape[1], mean.numpy(), variance.numpy()
+    if columns is x:
+        return torch.from_numpy(table)
     with np.errstate(all="ignore"):  # The gradient check reports NaN.
         return torch.from_numpy(pool_moments(table.reshape(3, -1, x.shape[1]).swapaxes(0, 1)))
 
@@ -54,13 +58,14 @@ def gradient_sums(
     gradient: Tensor, x: Tensor, weight: Any, mean: Tensor, scale: Tensor
 ) -> tuple[Tensor, ...]:
     columns = _in_columns(x, x)
-    means = np.tile(mean.numpy(), columns.shape[1] // len(mean))
-    mean, ones = _tensors(x, means, np.ones_like(means))
+    if columns is not x:
+        mean = torch.from_numpy(np.tile(mean.numpy(), x.shape[3]))
+    ones = _ones(columns.shape[1], x.dtype)
     _, centred, plain = torch.ops.aten.native_batch_norm_backward.default(
         _in_columns(gradient, x), columns, ones, None, None, mean, ones, True, 0.0, _OF_WEIGHTS
     )
     with np.errstate(all="ignore"):
-        sums = np.array([plain.numpy(), centred.numpy()], float).reshape(2, -1, len(scale)).sum(1)
+        sums = np.array([plain.numpy(), centred.numpy()], float).reshape(2, -1, x.shape[1]).sum(1)
         return torch.from_numpy(sums), *_tensors(x, sums[1] * scale.numpy(), sums[0])
 
 
@@ -77,8 +82,13 @@ def input_gradient(
 
 
 def _affine(x: Tensor, slope: Tensor, shift: Any, mean: Tensor) -> Tensor:
-    (ones,) = _tensors(x, np.ones(len(mean)))
+    ones = _ones(x.shape[1], x.dtype)
     return torch.native_batch_norm(x, slope, shift, mean, ones, False, 0.0, 0.0)[0]
+
+
+@cache
+def _ones(count: int, dtype: torch.dtype) -> Tensor:
+    return torch.from_numpy(np.ones(count, _IN_NUMPY[dtype]))
 
 
 def _gain(weight: Any, scale: Tensor) -> Array:
@@ -91,8 +101,8 @@ def _gain(weight: Any, scale: Tensor) -> Array:
 
 
 def _tensors(like: Tensor, *arrays: Any) -> tuple[Any, ...]:
-    dtype = np.float64 if like.dtype is torch.float64 else np.float32
-    return tuple(torch.from_numpy(array.astype(dtype)) for array in arrays)
+    dtype = _IN_NUMPY[like.dtype]
+    return tuple([torch.from_numpy(array.astype(dtype)) for array in arrays])
 
 
 def _in_columns(x: Tensor, like: Tensor) -> Tensor:

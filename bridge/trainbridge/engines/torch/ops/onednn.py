@@ -10,7 +10,8 @@ from torch.nn import functional
 from trainbridge.engines.torch import compat
 
 # oneDNN compiles a kernel for each new shape, in about 1 ms, and gains nothing on a few rows.
-_LEAST_WEIGHTS, _LEAST_ROWS, _LEAST_PRODUCTS = 1 << 16, 4, 1 << 22
+_LEAST_ROWS, _LEAST_PRODUCTS = 4, 1 << 22
+_LEAST_WEIGHTS = 1 << 16  # In some layer of a model, to pay for watching all its functions.
 # An old PyTorch does not say.
 _CPU: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 IS_FASTER = "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_f", False)
@@ -57,15 +58,15 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     # A size is looked at only once the tensor is known to be real, and not an export's symbol.
-    if type(x) is not Tensor or weight.numel() < _LEAST_WEIGHTS:
+    if type(x) is not Tensor or torch.compiler.is_compiling() or weight.ndim != 2:
+        return False
+    if x.numel() * weight.shape[0] < _LEAST_PRODUCTS:
         return False
     if not all(map(_is_plain, (x, weight) if bias is None else (x, weight, bias))):
         return False
-    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
-        return False
-    rows = x.shape[:-1].numel()
     return bool(
-        rows >= max(_LEAST_ROWS, _LEAST_PRODUCTS / weight.numel())
+        x.shape[:-1].numel() >= _LEAST_ROWS
+        and x.shape[-1] == weight.shape[1]
         and (bias is None or bias.shape == weight.shape[:1])
         and torch.backends.mkldnn.enabled
         and not (torch.is_autocast_enabled("cpu") or compat.is_transformed())
