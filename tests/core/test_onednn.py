@@ -29,9 +29,9 @@ def learning(*shape, **options):
     return torch.randn(shape, requires_grad=True, **options)
 
 
-def assert_same_as_pytorch(function, *leaves):
+def assert_same_as_pytorch(function, *leaves, ours=onednn.linear):
     found = []
-    for linear in (onednn.linear, functional.linear):
+    for linear in (ours, functional.linear):
         output = function(linear, *leaves)
         seed = torch.linspace(-1, 1, output.numel()).reshape(output.shape).to(output.dtype)
         found.append((output, torch.autograd.grad(output, leaves, seed)))
@@ -54,12 +54,20 @@ USES = {
         linear(x, w, b).tanh().sum(), x, create_graph=True
     )[0],
 }
+NOT_IN_JAVA = {"gradient penalty", "frozen, input written over"}  # Its graphs edit nothing.
 
 
 @pytest.mark.parametrize("use", USES)
 def test_values_and_gradients_are_those_of_pytorch(use, products_made):
     assert_same_as_pytorch(USES[use], learning(8, 8), learning(6, 8), learning(6))
     assert products_made
+
+
+@pytest.mark.parametrize("use", sorted(USES.keys() - NOT_IN_JAVA))
+def test_so_are_those_of_the_layer_for_javas_graphs(use):
+    given = learning(8, 8), learning(6, 8), learning(6)
+    assert "ToDense" in onednn.linear_of_first_order(*given).grad_fn.name()
+    assert_same_as_pytorch(USES[use], *given, ours=onednn.linear_of_first_order)
 
 
 def in_bfloat16(linear, *operands):

@@ -2,11 +2,12 @@
 
 import json
 import os
+import sys
 
 import numpy as np
 import pytest
 
-from commands import ENGINES, compile_java, trainbridge
+from commands import ENGINES, TRAINBRIDGE, compile_java, run
 from jvm.operations_table import DIFFERENTIABLE, INPUTS, OTHERS, in_numpy
 
 TABLE = DIFFERENTIABLE | OTHERS
@@ -30,6 +31,18 @@ public class Table {{
     }}
 }}
 """
+# On zeros, so that a value which has slipped into a trace shows.
+TRACING_AT_ONCE = """
+import os, runpy, torch
+from trainbridge.engines.torch import compat
+from trainbridge.java_graphs import stretches
+stretches._LEAST_STEPS = stretches._RUNS_BEFORE_TRACING = 1
+def on_zeros(function, examples, traced=compat.traced):
+    os.write(2, b"traced\\n")
+    return traced(function, [torch.zeros_like(x) for x in examples])
+compat.traced = on_zeros
+runpy.run_module("trainbridge", run_name="__main__")
+"""
 
 
 def in_java(array):
@@ -49,10 +62,15 @@ def class_path(classes, tmp_path_factory):
     return os.pathsep.join(map(str, [compile_java([source], source.parent, classes), classes]))
 
 
-@pytest.fixture(scope="module", params=ENGINES)
+@pytest.fixture(scope="module", params=[*ENGINES, "PyTorch, traced"])
 def printed(class_path, request):
     """By operation, three lines: its result on the host and in a block, and its gradient."""
-    lines = trainbridge("java", "-cp", class_path, "Table", request.param).stdout.splitlines()
+    engine, _, is_traced = request.param.partition(", ")
+    command = [sys.executable, "-c", TRACING_AT_ONCE] if is_traced else TRAINBRIDGE
+    done = run(*command, "java", "-cp", class_path, "Table", engine)
+    assert "Warning" not in done.stderr
+    assert done.stderr.count("traced") >= (len(TABLE) if is_traced else 0)
+    lines = done.stdout.splitlines()
     return dict(zip(TABLE, zip(*3 * [iter(lines)], strict=True), strict=True))
 
 

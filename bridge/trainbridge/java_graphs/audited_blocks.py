@@ -14,8 +14,9 @@ from trainbridge.errors import UnsplittableError
 from trainbridge.java_graphs.host import leaf_values
 from trainbridge.java_graphs.nodes import Graph
 from trainbridge.java_graphs.python_block import PythonBlock
-from trainbridge.java_graphs.replay import Replay, run
+from trainbridge.java_graphs.replay import Replay
 from trainbridge.java_graphs.split import Split
+from trainbridge.java_graphs.stretches import run
 from trainbridge.scoring.audited import MIXES_ROWS
 from trainbridge.values.outputs import Path
 from trainbridge.values.trees import Tree

@@ -9,8 +9,9 @@ from trainbridge.engines.contract.engine import Engine
 from trainbridge.engines.contract.operations import Tensor
 from trainbridge.java_graphs.nodes import Graph, Node
 from trainbridge.java_graphs.python_block import PythonBlock
-from trainbridge.java_graphs.replay import Replay, check_inputs, index_ranges, run
+from trainbridge.java_graphs.replay import Replay, check_inputs, index_ranges
 from trainbridge.java_graphs.split import Split
+from trainbridge.java_graphs.stretches import run
 from trainbridge.values.trees import Array
 
 

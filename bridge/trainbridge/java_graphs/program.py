@@ -17,10 +17,11 @@ from trainbridge.java_graphs.audited_blocks import AuditedBlocks, Body
 from trainbridge.java_graphs.host import leaf_values
 from trainbridge.java_graphs.nodes import RANDOM, VIEWS, Graph
 from trainbridge.java_graphs.python_block import PythonBlock
-from trainbridge.java_graphs.replay import Replay, index_ranges, run
+from trainbridge.java_graphs.replay import Replay, index_ranges
 from trainbridge.java_graphs.results import Results
 from trainbridge.java_graphs.rules import HEAD, PARTIAL, WHOLE
 from trainbridge.java_graphs.split import Split, split
+from trainbridge.java_graphs.stretches import run
 from trainbridge.values.batch import Batch, Shared
 from trainbridge.values.trees import Array
 
@@ -177,7 +178,7 @@ class GraphProgram:
             values[position] = ops.copy(values[position])
         for position in graph.watched:
             values[position] = ops.watch(values[position])
-        run(replay.body, values)
+        replay.run_body(values)
 
     def _fed_scalars(self, context: PassContext) -> list[Tensor]:
         """A number that a kernel was given would be frozen into a captured graph."""

@@ -1,37 +1,24 @@
 """Running a graph's operations, for one shard, on an engine's table."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from trainbridge.engines.contract.operations import Operations, Tensor
-from trainbridge.java_graphs.nodes import LEAVES, Graph, Node
+from trainbridge.java_graphs.nodes import LEAVES, RANDOM, Graph, Node
 from trainbridge.java_graphs.python_block import PythonBlock
-from trainbridge.java_graphs.rules import HEAD, PARTIAL, Layout
+from trainbridge.java_graphs.rules import HEAD, PARTIAL, RECURRENT, Layout
 from trainbridge.java_graphs.split import Split, resized
+from trainbridge.java_graphs.stretches import Function, Step, in_stretches
 from trainbridge.scoring.labels import check_classes
 from trainbridge.values.trees import Array
 
-Function = Callable[..., Tensor]
 # These index their first operand by their second. Engines clip a bad index, or crash.
 _INDEXING = ("pick", "take", "gather", "cross_entropy")
 _KEEPING_VALUES = ("reshape", "transpose", "broadcast", "flip", "detach", "copy")
-
-
-class Step(NamedTuple):
-    position: int
-    function: Function
-    operands: Sequence[int]
-    spent: Sequence[int]  # The values that it is the last to use.
-
-
-def run(steps: Sequence[Step], values: list[Tensor]) -> None:
-    """Fill in ``values``, which holds the leaves, and last of all a tensor of the device."""
-    for position, function, operands, spent in steps:
-        values[position] = function(*[values[operand] for operand in operands])
-        for operand in spent:
-            values[operand] = None
+# They draw, keep a state, run users' code, may raise for a value, or go round the engine's kernels.
+_IMPURE = (*RANDOM, *RECURRENT, "batch_norm", "call", "output", "inverse", "mod", "detach")
 
 
 def index_ranges(graph: Graph) -> list[tuple[int, int]]:
@@ -73,6 +60,7 @@ class Replay:
         lasting = graph.results() | set(split.crossing(graph))
         self.body = self._steps([i for i in operations if split.layouts[i] is not HEAD], lasting)
         self.head = self._steps([i for i in operations if split.layouts[i] is HEAD], lasting)
+        self.run_body = in_stretches(ops, self.body)
 
     def _steps(self, positions: Sequence[int], lasting: set[int]) -> list[Step]:
         steps, needed = [], set(lasting)
@@ -83,8 +71,13 @@ class Replay:
             needed.update(operands)
             function = _as_it_is if position in idle else self._function(position)
             # An operation without operands draws random numbers, and needs to know the device.
-            steps.append(Step(position, function, operands or [-1], spent))
+            is_pure = self._is_pure(self._graph.nodes[position])
+            steps.append(Step(position, function, operands or [-1], spent, is_pure))
         return steps[::-1]
+
+    def _is_pure(self, node: Node) -> bool:
+        is_checked = node.operation in _INDEXING and self._needs_checking(node)
+        return not (is_checked or node.operation in _IMPURE)
 
     def _idle_reshapes(self, lasting: set[int]) -> set[int]:
         """Find those that change nothing, or whose result is only reshaped again."""
@@ -144,11 +137,15 @@ class Replay:
         return partial(self._ops.narrow, axis=needed, start=start, stop=stop)
 
     def _index_fitters(self, node: Node) -> Iterable[Function]:
-        source, classes = _index_source(self._graph, node), _classes(self._graph, node)
-        if not (self._exported or source.operation == "input" or self._is_within(source, classes)):
-            yield partial(self._checked, classes)
+        if self._needs_checking(node):
+            yield partial(self._checked, _classes(self._graph, node))
         if self._graph.nodes[node.operands[1]].dtype != "int64":
             yield partial(self._ops.cast, dtype="int64")
+
+    def _needs_checking(self, node: Node) -> bool:
+        source, classes = _index_source(self._graph, node), _classes(self._graph, node)
+        is_safe = source.operation == "input" or self._is_within(source, classes)
+        return not (self._exported or is_safe)
 
     def _is_within(self, index: Node, classes: int) -> bool:
         while index.operation == "narrow":

@@ -5,7 +5,7 @@ operation share a type, and the second operand of a binary one may be a Python n
 NumPy's names. Axes are never negative. Where an engine has no rank 0, a scalar has shape ``(1,)``.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypedDict
 
@@ -52,6 +52,11 @@ class Operations(Protocol):
 
     def copy_into(self, buffer: Tensor | None, x: Tensor) -> Tensor:
         """Write ``x``, without its history, to a buffer, or else to a new one. Return that."""
+
+    def trace(
+        self, function: Callable[..., tuple[Tensor, ...]], examples: Sequence[Tensor]
+    ) -> Callable[..., tuple[Tensor, ...]] | None:
+        """Return what calls the same kernels without the GIL, if this engine and device can."""
 
     # Gradients of what is no trainer's weight.
     def detach(self, x: Tensor) -> Tensor: ...

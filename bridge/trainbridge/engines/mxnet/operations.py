@@ -175,6 +175,10 @@ def pick(x: Tensor, index: Tensor, axis: int) -> Tensor:
     return nd.pick(x, index.detach(), axis)
 
 
+def trace(function: object, examples: Sequence[Tensor]) -> None:
+    """Its operations only join a queue, so there is little to gain."""
+
+
 def cross_entropy(logits: Tensor, classes: Tensor, axis: int) -> Tensor:
     return nd.negative(nd.sum(pick(nd.log_softmax(logits, axis), classes, axis)))
 

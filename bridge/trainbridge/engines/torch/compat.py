@@ -1,6 +1,6 @@
 """Every private name of PyTorch that the engine uses, so that a new release is checked here."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from operator import attrgetter
 from typing import Any
@@ -18,6 +18,8 @@ foreach_clamp_min_, foreach_clamp_max_ = torch._foreach_clamp_min_, torch._forea
 foreach_norm = torch._foreach_norm
 fused_sgd_, fused_adam_, fused_adamw_ = torch._fused_sgd_, torch._fused_adam_, torch._fused_adamw_
 flatten, unflatten = torch._C._nn.flatten_dense_tensors, torch._C._nn.unflatten_dense_tensors
+
+linear_of_onednn_tensor = torch._C._nn.mkldnn_linear
 
 without_function_modes = torch._C.DisableTorchFunction
 without_dispatch_modes = _python_dispatch._disable_current_modes
@@ -108,6 +110,29 @@ def is_transformed() -> bool:
         or torch._C._autograd._top_saved_tensors_default_hooks(False)
         or torch.autograd.forward_ad._current_level >= 0
     )
+
+
+def traced(function: Callable[..., Any], examples: Sequence[Tensor]) -> Callable[..., Any]:
+    """TorchScript's interpreter, without its optimiser, whose fused kernels round differently."""
+
+    def run(*tensors: Tensor) -> Any:
+        with torch.jit.optimized_execution(False):
+            return recorded(*tensors)
+
+    # The tracer tells tensors apart by identity, so each must be an object of its own.
+    apart = tuple(x.detach() for x in examples)
+    recorded = torch._C._create_function_from_trace("f", function, apart, lambda _: "", True, False)  # type: ignore[call-overload]
+    return run
+
+
+def untraced(function: Callable[..., Any], *arguments: Any) -> Any:
+    """In this call sizes are plain numbers, even while a tracer records."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        return function(*arguments)
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -59,7 +59,14 @@ def batch_norm(
     if x.ndim == 3 and x.stride(1) == 1 and x.numel() and not torch.compiler.is_compiling():
         # DJL's transformer turns its tokens for this layer, and back. As rows they need no copy.
         tokens = x.mT
-        rows = batch_norm(tokens.flatten(0, 1), *weights, momentum=momentum, epsilon=epsilon, training=training, peers=peers)
+        rows = batch_norm(
+            tokens.flatten(0, 1),
+            *weights,
+            momentum=momentum,
+            epsilon=epsilon,
+            training=training,
+            peers=peers,
+        )
         return rows.view(tokens.shape).mT
     gamma, beta, mean, variance = weights
     if not training:

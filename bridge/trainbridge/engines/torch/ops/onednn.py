@@ -29,6 +29,15 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return rows if input.ndim == 2 else rows.unflatten(0, input.shape[:-1])
 
 
+def linear_of_first_order(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """It has no second derivative, but needs no Python in backward, and can be traced."""
+    if not (IS_FASTER and compat.untraced(_suits, x, weight, bias)):
+        return functional.linear(x, weight, bias)
+    rows, bias = x.flatten(0, -2).to_mkldnn(), None if bias is None else bias.contiguous()
+    product: Tensor = compat.linear_of_onednn_tensor(rows, weight.contiguous(), bias).to_dense()
+    return product if x.ndim == 2 else product.unflatten(0, x.shape[:-1])
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

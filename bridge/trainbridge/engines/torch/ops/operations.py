@@ -1,14 +1,16 @@
 """The table of operations on PyTorch."""
 
 import builtins
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.modes.randomness import replica_generator
 from trainbridge.engines.torch.ops import layers, onednn
 from trainbridge.values.sources import Source, source_of
@@ -28,7 +30,7 @@ rnn_tanh, rnn_relu = partial(layers.rnn, torch.rnn_tanh), partial(layers.rnn, to
 copy, differentiating, backward = torch.clone, torch.enable_grad, torch.autograd.backward
 batch_norm, layer_norm, lstm, gru = layers.batch_norm, layers.layer_norm, layers.lstm, layers.gru
 _NARROW = (torch.bfloat16, torch.float16)
-softplus, linear = functional.softplus, onednn.linear
+softplus, linear = functional.softplus, onednn.linear_of_first_order
 
 
 # Nearly every call into PyTorch hands the GIL to another device's thread, and then has to wait for
@@ -197,6 +199,12 @@ def dropout_mask(like: Tensor, rate: float) -> Tensor:
 
 def copy_into(buffer: Tensor | None, x: Tensor) -> Tensor:
     return x.detach().clone() if buffer is None else buffer.copy_(x.detach())
+
+
+def trace(function: Callable[..., Any], examples: Sequence[Tensor]) -> Callable[..., Any] | None:
+    """Cards have CUDA's graphs for this."""
+    is_plain = examples and all(x.is_cpu for x in examples) and not torch.is_autocast_enabled("cpu")
+    return compat.traced(function, examples) if is_plain else None
 
 
 def watch(x: Tensor) -> Tensor:
