@@ -116,12 +116,13 @@ def traced(function: Callable[..., Any], examples: Sequence[Tensor]) -> Callable
     """TorchScript's interpreter, without its optimiser, whose fused kernels round differently."""
 
     def run(*tensors: Tensor) -> Any:
-        with torch.jit.optimized_execution(False):
+        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
             return recorded(*tensors)
 
     # The tracer tells tensors apart by identity, so each must be an object of its own.
     apart = tuple(x.detach() for x in examples)
-    recorded = torch._C._create_function_from_trace("f", function, apart, lambda _: "", True, False)  # type: ignore[call-overload]
+    trace: Any = torch._C._create_function_from_trace
+    recorded = trace("stretch", function, apart, lambda _: "", True, False, [])
     return run
 
 
