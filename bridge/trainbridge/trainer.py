@@ -133,7 +133,7 @@ class Trainer:
         except BaseException:
             world.close()
             raise
-        self._programs = Programs.of(model, objective, validation)
+        self._programs = Programs.of(options, objective, validation)
 
     @property
     def devices(self) -> list[str]:

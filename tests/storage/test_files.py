@@ -1,5 +1,7 @@
 """The checkpoint file: damage, failed writes, and files from elsewhere."""
 
+import errno
+import fcntl
 import os
 import resource
 import signal
@@ -241,6 +243,26 @@ def test_a_save_clears_the_draft_of_a_killed_one_and_leaves_a_live_ones(trainer,
         other.wait()
     trainer.save(tmp_path / "model")
     assert sorted(file.name for file in tmp_path.iterdir()) == [".mine.partial", "model"]
+
+
+@pytest.mark.filterwarnings("ignore:flock not supported")
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS], ids=["NFS", "Lustre"])
+def test_saves_on_a_file_system_without_locks_leave_each_other_alone(
+    trainer, tmp_path, monkeypatch, code
+):
+    def flock(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    with replacing(tmp_path / "other") as draft:
+        draft.write_text("half")
+        trainer.save(tmp_path / "model")
+    assert (tmp_path / "other").read_text() == "half"
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["model", "other"]
+    trainer.load(tmp_path / "model")
+    if code == errno.ENOLCK:  # For the other, filelock has a way of its own.
+        with pytest.raises(tb.CheckpointError, match=r"without locks.*Mount it"):
+            trainer.fit([rows(8)], checkpoint_dir=tmp_path / "run")
 
 
 def test_a_url_is_not_taken_for_a_local_folder(trainer, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import warnings
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 import trainbridge as tb
 from reference import assert_identical, rows, train
-from storage.test_same_run import KillAt, KilledError
+from storage.test_same_run import KillAt, KilledError, Stateful
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 X, Y = rows(24)
@@ -154,6 +155,61 @@ def test_another_run_is_refused_by_name_and_if_let_in_deletes_no_model(
         max(before.keys() - {max(before)}),
     }
     assert len(fit(tmp_path, 7, **second)) == 7
+
+
+@pytest.mark.parametrize("role", ["data", "validation"])
+def test_a_loader_with_a_state_is_told_from_one_of_other_data(tmp_path, role):
+    for epochs in 1, 2:
+        history = fit(tmp_path, epochs, **{role: Stateful()})
+    assert history == fit(None, 2, **{role: Stateful()})
+    assert not list(tmp_path.glob("earlier-*"))
+    with pytest.raises(tb.CheckpointError, match="began with another batch"):
+        fit(tmp_path, 6, **{role: Stateful(first_seed=50)})
+
+
+def test_data_that_cannot_be_compared_keeps_the_earlier_models(tmp_path):
+    with pytest.raises(KilledError):  # One batch leaves nothing to go back to.
+        fit(tmp_path, 2, Stateful(), checkpoint_every=1, listeners=[KillAt(5)])
+    before = files_in(tmp_path)
+    fit(tmp_path, 6, Stateful(first_seed=50))
+    kept = "batch-000000004.safetensors", "best.safetensors"
+    assert files_in(tmp_path / "earlier-1") == {name: before[name] for name in kept}
+
+
+def test_batches_that_are_objects_are_compared_by_the_arrays_in_them(tmp_path):
+    class Model(nn.Linear):
+        def forward(self, graph):
+            return cross_entropy(super().forward(graph.x), graph.y)
+
+    def fit_on(labels):
+        with tb.Trainer(Model(4, 3), None) as trainer:
+            graphs = [SimpleNamespace(x=torch.tensor(X), y=torch.tensor(labels))]
+            trainer.fit(graphs, checkpoint_dir=tmp_path)
+
+    fit_on(Y)
+    with pytest.raises(tb.CheckpointError, match="trained on other data"):
+        fit_on(OTHER_Y)
+
+
+@pytest.mark.parametrize(
+    ("words", "first", "second"),
+    [
+        ("lr=0.1, not 0.5", tb.SGD(0.1), tb.SGD(0.5)),
+        ("weight_decay=0, not 0.1", tb.Adam(), tb.Adam(weight_decay=0.1)),
+        ("base=0.1, not 0.2", *(tb.SGD(tb.schedules.cosine(rate, 3)) for rate in (0.1, 0.2))),
+    ],
+)
+def test_an_ended_run_does_not_pass_for_one_of_other_settings(tmp_path, words, first, second):
+    def fit_with(optimizer, epochs):
+        with tb.Trainer(nn.Linear(4, 3), "cross_entropy", optimizer) as trainer:
+            return trainer.fit(arrays(), epochs=epochs, checkpoint_dir=tmp_path)
+
+    fit_with(first, 1)
+    with pytest.raises(tb.CheckpointError, match=f"has ended.*{words}.*new folder"):
+        fit_with(second, 1)
+    assert len(fit_with(second, 2)) == 2
+    with pytest.warns(RuntimeWarning, match="nothing was trained"):  # As when run again.
+        fit_with(first, 1)
 
 
 def test_a_new_rate_that_the_checkpoint_would_override_is_refused(tmp_path):
@@ -300,7 +356,7 @@ def test_a_run_that_a_listener_stopped_goes_on_under_other_scores(tmp_path):
 class Curriculum(tb.Listener):
     """It is also the data set that it changes."""
 
-    scale = 1.0
+    scale = np.ones(4, "f4")
 
     def __len__(self):
         return 12
@@ -309,13 +365,22 @@ class Curriculum(tb.Listener):
         return X[index] * self.scale, Y[index]
 
     def on_epoch(self, progress):
-        self.scale += 0.5
+        self.scale = self.scale + 0.5
 
     def state_dict(self):
         return {"scale": self.scale}
 
     def load_state_dict(self, state):
         self.scale = state["scale"]
+
+
+def test_a_listener_that_changes_the_data_and_keeps_no_state_is_named(tmp_path):
+    class Forgetful(Curriculum):
+        state_dict = None
+
+    fit(tmp_path, 2, DataLoader(data := Forgetful(), 4), listeners=[data])
+    with pytest.raises(tb.CheckpointError, match="as Forgetful may, needs a state_dict"):
+        fit(tmp_path, 3, DataLoader(data := Forgetful(), 4), listeners=[data])
 
 
 class Noisy(Lazy):

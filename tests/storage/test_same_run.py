@@ -126,15 +126,15 @@ def test_a_run_by_steps_resumes_anywhere_though_all_its_parts_draw_random_number
 class Stateful:
     """A loader that goes back to its start only when it is asked for a batch too many."""
 
-    def __init__(self):
+    def __init__(self, first_seed=0):
         self.epoch = self.index = 0
-        self.read = []
+        self.read, self.first_seed = [], first_seed
 
     def __iter__(self):
         while self.index < 3:
             self.read.append(3 * self.epoch + self.index)
             self.index += 1
-            yield rows(4, self.read[-1])
+            yield rows(4, self.first_seed + self.read[-1])
         self.epoch, self.index = self.epoch + 1, 0
 
     def state_dict(self):
@@ -144,7 +144,7 @@ class Stateful:
         self.epoch, self.index = state["place"]
 
 
-def test_a_loader_with_a_state_resumes_without_reading_its_batches_again(tmp_path, torch_kit):
+def test_a_loader_with_a_state_resumes_by_reading_at_most_one_batch_again(tmp_path, torch_kit):
     read = []
 
     def run(_seed, listeners, **options):
@@ -154,7 +154,7 @@ def test_a_loader_with_a_state_resumes_without_reading_its_batches_again(tmp_pat
             return trainer.state_dict()
 
     assert_resumes(run, tmp_path, [3, 4, 5])
-    assert read == [list(range(start, 9)) for start in (0, 2, 3, 4)]
+    assert read == [[*range(9)], [1, *range(2, 9)], [1, *range(3, 9)], [*range(4, 9)]]
 
 
 def fit(folder, epochs, data=THREE, rate=0.1, **options):

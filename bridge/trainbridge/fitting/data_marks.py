@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trainbridge.audit.object_graph import inside
 from trainbridge.fitting.passes import Dataset, batches_of
-from trainbridge.values.batch import Batch, arrays_of, is_array, on_host
+from trainbridge.values.batch import Batch, is_array, on_host, unpacked
 from trainbridge.values.data import ArrayDataset, rows_in
 from trainbridge.values.trees import leaves
 
@@ -51,9 +52,7 @@ def begins_with(dataset: Dataset, earlier: DataMark) -> bool:
 
 def holds_its_rows(dataset: Dataset) -> bool:
     """Tell whether its mark is of the rows themselves, and not just of a subset's indices."""
-    rows: Any = getattr(dataset, "dataset", None)
-    while type(rows).__name__ == "Subset":
-        rows = rows.dataset
+    _, rows = _under_subsets(dataset)
     return is_read_whole(dataset) or any(map(is_array, _held_by(rows, 1)))
 
 
@@ -74,7 +73,19 @@ def _checksum_up_to(dataset: Any, end: DataMark) -> int:
         return checksum(
             x for batch in batches_of(part, "training", slice) for x in _arrays_in(batch)
         )
-    return checksum(_held_by(getattr(dataset, "dataset", None), end.rows))
+    chosen, rows = _under_subsets(dataset)
+    if not chosen:
+        return checksum(_held_by(rows, end.rows))
+    return checksum([*map(np.asarray, [chosen[0][: end.rows], *chosen[1:]]), *_held_by(rows, None)])
+
+
+def _under_subsets(loader: Dataset) -> tuple[list[Any], Any]:
+    """Return the indices of each Subset, the outermost first, and the data set under them all."""
+    chosen: list[Any] = []
+    rows: Any = getattr(loader, "dataset", None)
+    while type(rows).__name__ == "Subset":
+        chosen, rows = [*chosen, rows.indices], rows.dataset
+    return chosen, rows
 
 
 def _held_by(rows: Any, count: int | None) -> Iterable[Any]:
@@ -82,10 +93,16 @@ def _held_by(rows: Any, count: int | None) -> Iterable[Any]:
         return leaves(tuple(rows[:count]))
     if isinstance(tensors := getattr(rows, "tensors", None), tuple):  # A TensorDataset's.
         return [x[:count] if is_array(x) else x for x in tensors]
-    if type(rows).__name__ == "Subset":
-        return [np.asarray(rows.indices)[:count], *_held_by(rows.dataset, None)]
     return ()
 
 
 def _arrays_in(batch: Batch | None) -> list[Any]:
-    return arrays_of((batch.inputs, batch.labels)) if batch else []
+    found: list[Any] = []
+
+    def look_into(value: object) -> None:
+        held = inside(value)
+        found.extend((*held.tensors, *held.arrays))
+
+    if batch:
+        unpacked(found.append, (batch.inputs, batch.labels), look_into)
+    return found

@@ -8,10 +8,13 @@ import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
+from numbers import Real
 from types import CodeType, FunctionType
 from typing import Any, TypedDict
 
+from trainbridge import schedules
 from trainbridge.fitting.data_marks import checksum
+from trainbridge.optimizers import Optimizer
 from trainbridge.values.batch import is_array
 
 Description = dict[str, Any]
@@ -32,6 +35,17 @@ def define(
 ) -> Definition:
     """Call it before any training, which may anneal a loss's numbers or swap a layer."""
     return {"layers": _kinds_of_layer(model), "scores": _scores(training, validation)}
+
+
+def recipe_of(optimizer: object, **settings: object) -> Description:
+    """Describe the settings that no checkpoint brings back, and that a run may therefore change."""
+    ours = vars(optimizer) if isinstance(optimizer, Optimizer) else {}
+    found: Description = {"name": ""}
+    for name, x in (ours | settings).items():
+        found[f".{name}"] = f"{float(x):.12g}" if isinstance(x, Real) else str(x)
+    if callable(rate := ours.get("lr")):
+        found |= {".lr": "a schedule"} | _settings({"lr": rate}, set())
+    return found
 
 
 def without_state(
@@ -113,7 +127,8 @@ def _of_function(given: Any, seen: set[int]) -> Description:
             used[name] = cell.cell_contents
     parameters = inspect.signature(function).parameters.items()
     used |= {name: parameter.default for name, parameter in parameters}
-    return {_CODE: _checksum_of(code)} | _settings(used, seen)
+    is_ours = function.__module__ == schedules.__name__
+    return ({} if is_ours else {_CODE: _checksum_of(code)}) | _settings(used, seen)
 
 
 def _checksum_of(code: CodeType) -> int:
@@ -149,4 +164,5 @@ def _is_part_of_a_score(x: object) -> bool:
 def _is_of_a_library(function: FunctionType) -> bool:
     """Its code changes with its version, and still means the same."""
     file = function.__code__.co_filename
-    return "-packages" in file or file.startswith(_STANDARD_LIBRARY)
+    is_installed = "-packages" in file or file.startswith(_STANDARD_LIBRARY)
+    return is_installed and function.__module__ != schedules.__name__  # Its numbers are the user's.

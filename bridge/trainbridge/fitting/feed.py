@@ -10,11 +10,18 @@ from typing import Any, NamedTuple
 
 from trainbridge.errors import CheckpointError
 from trainbridge.fitting import data_random
-from trainbridge.fitting.data_marks import length_of, mark_of_batch
+from trainbridge.fitting.data_marks import is_read_whole, length_of, mark_of_batch
 from trainbridge.fitting.interrupts import Interrupts
 from trainbridge.fitting.listeners import keeps_state
 from trainbridge.fitting.passes import Dataset, batches_of
-from trainbridge.fitting.replay import begins_as_before, can_be_replayed, start_workers
+from trainbridge.fitting.replay import (
+    Bookmark,
+    begins_as_before,
+    bookmark,
+    goes_on_as_before,
+    has_mark,
+    start_workers,
+)
 from trainbridge.fitting.samplers import Samplers
 from trainbridge.step.core import Core
 from trainbridge.storage.packing import pack
@@ -34,6 +41,13 @@ class DataPosition:
     random: data_random.State | None = None  # Before the next fetch.
     later_random: data_random.State | None = None  # Now, if that fetch has been made ahead.
     last_epoch: dict[str, Any] | None = None  # Until this one's first batch: how that one began.
+    bookmark: Bookmark | None = None  # In this epoch, of a loader that has a state.
+
+    def without_marks(self) -> "DataPosition":
+        """Leave out what holds only for the very batches that the run had."""
+        return replace(
+            self, first_batch=None, loader=None, later_random=None, last_epoch=None, bookmark=None
+        )
 
 
 class _Fetched(NamedTuple):
@@ -73,6 +87,9 @@ class Feed:
             if self._resumable and not self.taken:
                 mark = mark_of_batch(fetched.batch)
                 self._place = replace(self._place, first_batch=mark, last_epoch=None)
+            elif self._has_state and self.taken == 1:
+                noted = bookmark(self._loader, fetched.random_before, fetched.batch)
+                self._place = replace(self._place, bookmark=noted)
             self.taken, self._loader, self._ahead = self.taken + 1, fetched.loader, None
         return fetched.batch
 
@@ -102,10 +119,11 @@ class Feed:
     def end_epoch(self) -> None:
         ended = self._place
         began = {"random": ended.epoch_random, "first_batch": ended.first_batch}
+        began["bookmark"] = ended.bookmark
         self._place = DataPosition(
             ended.epoch + 1,
             sampler_epoch=ended.sampler_epoch,
-            last_epoch=began if self._resumable and can_be_replayed(self._data) else None,
+            last_epoch=began if self._resumable and not is_read_whole(self._data) else None,
         )
         self.taken, self._batches, self._ahead = 0, None, None
 
@@ -117,8 +135,8 @@ class Feed:
             place, taken=self.taken, loader=self._loader, random=before, later_random=later
         )
 
-    def resume(self, place: DataPosition, *, is_live: bool, has_work: bool) -> bool:
-        """Come back to a place. Return False if the data does not give the batches that it gave.
+    def resume(self, place: DataPosition, *, is_live: bool, has_work: bool) -> bool | None:
+        """Come back to a place. Tell whether the data gives the batches that it gave, if known.
 
         ``is_live`` says that the place is where this very data was left.
         """
@@ -128,7 +146,10 @@ class Feed:
         first_to_read = place.epoch - 1 if last_epoch else place.epoch
         if first_to_read > 0:
             start_workers(self._data)
-        is_same = last_epoch is None or self._repeats_last_epoch(last_epoch)
+        is_same = self._repeats_last_epoch(last_epoch) if last_epoch else None
+        if place.bookmark and self._has_state and not is_live:
+            data_random.restore(self._data, place.epoch_random)
+            is_same = self._goes_on_from(place.bookmark, back=0)
         if self._loader is not None and not place.taken and has_work:
             self._finish_last_epoch()
         self._core.shuffling.bit_generator.state = place.shuffling
@@ -144,17 +165,22 @@ class Feed:
             data_random.restore(self._data, place.later_random)
         return is_same
 
-    def _repeats_last_epoch(self, began: dict[str, Any]) -> bool:
-        if began["first_batch"] is None or not can_be_replayed(self._data):
-            return True
+    def _repeats_last_epoch(self, began: dict[str, Any]) -> bool | None:
+        if began["first_batch"] is None or is_read_whole(self._data):
+            return None
         data_random.restore(self._data, began["random"])
+        if self._has_state:  # It does not go back by itself.
+            return self._goes_on_from(began["bookmark"], back=1) if began.get("bookmark") else None
         batches = self._begin_epoch(None, back=1)
         return begins_as_before(self._data, batches, began["first_batch"], self._place.epoch == 1)
 
-    def _pass_over(self, batches: Iterator[Batch | None], count: int) -> bool:
+    def _goes_on_from(self, noted: Bookmark, back: int) -> bool | None:
+        return goes_on_as_before(self._data, self._begin_epoch(noted["loader"], back), noted)
+
+    def _pass_over(self, batches: Iterator[Batch | None], count: int) -> bool | None:
         first = list(islice(batches, 1))
-        is_same = self._place.first_batch in (None, *map(mark_of_batch, first))
-        if is_same or self.length is not None:
+        is_same = has_mark(next(iter(first), None), self._place.first_batch)
+        if is_same is not False or self.length is not None:
             deque(islice(batches, count - 1), maxlen=0)
         else:  # A stream has moved on, so these batches are new ones.
             self._batches, self.taken = chain(first, batches), 0

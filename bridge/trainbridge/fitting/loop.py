@@ -15,6 +15,7 @@ from trainbridge.fitting.plan import Plan
 from trainbridge.fitting.programs import Programs
 from trainbridge.fitting.replay import Batches
 from trainbridge.fitting.run_checkpointer import RunCheckpointer
+from trainbridge.fitting.run_memory import RunMemory
 from trainbridge.fitting.run_state import RunState
 from trainbridge.fitting.tensorboard import TensorBoard
 from trainbridge.step.core import Core
@@ -52,8 +53,9 @@ class Run:
         plan, progress = self._plan, self._progress
         with self._world.announcing(), ExitStack() as ending:
             if plan.folder is not None:
-                parts = self._state, self._feed, self._interrupts, self._listeners
-                self._checkpointer = RunCheckpointer(self._core, self._programs, plan, *parts)
+                run = self._core, self._programs, plan
+                memory = RunMemory(*run, self._state, self._feed, self._listeners)
+                self._checkpointer = RunCheckpointer(*run, memory, self._interrupts)
                 ending.enter_context(self._checkpointer.holding(plan.folder))
             self._agree_on_listeners()
             for listener in self._listeners:
@@ -250,7 +252,7 @@ class Run:
             )
             state.totals = {}
             if self._checkpointer:
-                self._checkpointer.listeners.note_before_results()
+                self._checkpointer.memory.note_results()
             for listener in self._listeners:
                 listener.on_epoch(progress)
         # Judged only now, since a listener may add results of its own.
@@ -271,7 +273,7 @@ class Run:
         with self._returnable():
             through: Callable[[Batches], Batches] = self._interrupts.during
             if self._checkpointer:
-                through = self._checkpointer.validation.watching(
+                through = self._checkpointer.memory.validation.watching(
                     through, not self._progress.history
                 )
             found = run_pass(validation, "validation", self._world, self._evaluate, through)

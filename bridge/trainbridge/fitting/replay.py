@@ -1,76 +1,120 @@
-"""Reading a pass's first batch again, which shows whether lazy data and its noise come back."""
+"""Reading the start of a pass again, which shows whether lazy data and its noise come back.
+
+Each comparison gives True or False, or None if there was nothing to compare.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from typing import Any
 
+from trainbridge.errors import CheckpointError
 from trainbridge.fitting import data_random
 from trainbridge.fitting.data_marks import is_read_whole, length_of, mark_of_batch
 from trainbridge.fitting.listeners import keeps_state
 from trainbridge.fitting.passes import Dataset, batches_of
+from trainbridge.storage.packing import pack
 from trainbridge.values.batch import Batch
 
 Batches = Iterator[Batch | None]
-
-
-def can_be_replayed(data: object) -> bool:
-    """Data in memory has no need, and a loader with a state of its own does not go back."""
-    return not (is_read_whole(data) or keeps_state(data))
-
-
-def _has_persistent_workers(data: object) -> bool:
-    return bool(getattr(data, "persistent_workers", False))
+# A pass's second batch, with the loader's state and the generators' just before it. A loader's
+# state can be trusted only once it has begun, so the first batch would not do.
+Bookmark = dict[str, Any]
 
 
 def start_workers(data: Dataset) -> None:
     """Persistent workers draw their seed in the first pass alone, which must not shift a later."""
-    if _has_persistent_workers(data):
+    if getattr(data, "persistent_workers", False):
         iter(data)
 
 
-def begins_as_before(data: Dataset, batches: Batches, mark: int, is_first_pass: bool) -> bool:
-    is_same = mark_of_batch(next(batches, None)) == mark
-    if is_same and is_first_pass and not isinstance(data, Iterator):
+def has_mark(batch: Batch | None, mark: int | None) -> bool | None:
+    """A batch of nothing but text, say, has the mark 0."""
+    if mark is None:
+        return None
+    return mark_of_batch(batch) == mark and (True if mark else None)
+
+
+def begins_as_before(
+    data: Dataset, batches: Batches, mark: int, is_first_pass: bool
+) -> bool | None:
+    is_same = has_mark(next(batches, None), mark)
+    if is_same is not False and is_first_pass and not isinstance(data, Iterator):
         # A generator that we cannot restore has passed for one, so bring it to where it was.
         deque(batches, maxlen=0)
     return is_same
+
+
+def bookmark(loader: Any, random: data_random.State | None, batch: Batch | None) -> Bookmark:
+    return {"loader": loader, "random": random, "mark": mark_of_batch(batch)}
+
+
+def goes_on_as_before(data: Dataset, batches: Batches, bookmark: Bookmark) -> bool | None:
+    """``batches`` have been begun from the bookmark's state."""
+    data_random.restore(data, bookmark["random"])
+    return has_mark(next(batches, None), bookmark["mark"])
 
 
 class ValidationWitness:
     """Notes how each validation pass began."""
 
     def __init__(self, data: Dataset | None) -> None:
-        self._data = data
+        self._data: Any = data
         self.last: dict[str, Any] | None = None
 
     def watching(
         self, through: Callable[[Batches], Batches], is_first: bool
     ) -> Callable[[Batches], Batches]:
         """Call it just before the pass."""
-        if not can_be_replayed(self._data):
+        data = self._data
+        if is_read_whole(data):
             return through
-        begun = {"random": data_random.capture(self._data), "is_first": is_first}
-        begun["batches"] = length_of(self._data)
+        begun = {"random": data_random.capture(data), "is_first": is_first}
+        begun["batches"] = length_of(data)
 
         def watched(batches: Batches) -> Batches:
+            loader = random = None
             for index, batch in enumerate(through(batches)):
                 if index == 0:
                     self.last = begun | {"first_batch": mark_of_batch(batch)}
+                elif index == 1 and self.last and loader is not None:
+                    self.last = self.last | {"bookmark": bookmark(loader, random, batch)}
                 yield batch
-            self.last = self.last and self.last | {"random_after": data_random.capture(self._data)}
+                if index == 0:
+                    loader, random = _storable_state(data), data_random.capture(data)
+            self.last = self.last and self.last | {"random_after": data_random.capture(data)}
 
         return watched
 
-    def repeats(self, own: Callable[[int], slice]) -> bool:
+    def repeats(self, own: Callable[[int], slice]) -> bool | None:
         """It moves the global generators, so restore them afterwards."""
         data, last = self._data, self.last
-        if data is None or last is None or not can_be_replayed(data) or isinstance(data, Iterator):
-            return True
+        if last is None or is_read_whole(data) or isinstance(data, Iterator):
+            return None
+        if keeps_state(data) and "bookmark" not in last:
+            return None
         if not last["is_first"]:
             start_workers(data)
         data_random.restore(data, last["random"])
-        batches = batches_of(data, "validation", own)
-        is_same = begins_as_before(data, batches, last["first_batch"], last["is_first"])
-        data_random.restore(data, last.get("random_after"))
         # Data with another number of batches has been compared by its rows.
-        return is_same or last.get("batches", length_of(data)) != length_of(data)
+        is_rebatched = last.get("batches", length_of(data)) != length_of(data)
+        if not keeps_state(data):
+            batches = batches_of(data, "validation", own)
+            is_same = begins_as_before(data, batches, last["first_batch"], last["is_first"])
+        elif not is_rebatched:
+            data.load_state_dict(deepcopy(last["bookmark"]["loader"]))
+            batches = batches_of(data, "validation", own)
+            is_same = goes_on_as_before(data, batches, last["bookmark"])
+            deque(batches, maxlen=0)  # Else its next pass would begin here.
+        data_random.restore(data, last.get("random_after"))
+        return None if is_rebatched else is_same
+
+
+def _storable_state(data: Any) -> Any:
+    if not keeps_state(data):
+        return None
+    try:
+        pack(state := data.state_dict(), "")
+    except CheckpointError:
+        return None
+    return deepcopy(state)

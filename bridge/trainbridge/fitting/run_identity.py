@@ -29,6 +29,7 @@ class Changes:
     has_other_scores: bool = False  # Than those that chose the best so far.
     has_other_batches: bool = False
     has_other_loss: bool = False
+    is_unproven: bool = False  # Something could not be compared, so it may be another run.
 
     def add(self, change: str, *, of_scores: bool) -> None:
         self.refused.append(change)
@@ -47,6 +48,16 @@ class RunIdentity:
     @property
     def judges_training(self) -> bool:
         return not self._best.monitor.startswith("validate_")
+
+    @property
+    def knows_training(self) -> bool:
+        """Whether the data's mark alone shows that it is the same."""
+        return bool(self._train.checksum) and holds_its_rows(self._plan.train)
+
+    @property
+    def knows_validation(self) -> bool:
+        data, mark = self._plan.validation, self._validation
+        return data is not None and bool(mark and mark.checksum) and holds_its_rows(data)
 
     def of_rank(self) -> dict[str, Any]:
         return {"data": self._train, "outgrown": self._outgrown, "validation": self._validation}

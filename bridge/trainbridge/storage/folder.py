@@ -1,5 +1,6 @@
 """The folder of one run: its last few checkpoints and its best, for one live process at a time."""
 
+import errno
 import itertools
 import os
 import re
@@ -15,6 +16,7 @@ from trainbridge.ranks.world import World
 from trainbridge.storage.atomic import clear_drafts, replacing
 
 _KEPT = 3
+_NO_LOCKS = errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP
 _BEST = "best.safetensors"
 _NUMBERED = re.compile(r"batch-(\d+)\.safetensors")
 
@@ -29,9 +31,15 @@ def lock_folder(path: Path) -> Any:
         lock.acquire(blocking=False)
     except Timeout as error:
         raise CheckpointError(
-            f"{path} is in use by another live run. Stop that one, or name another folder."
+            f"{path} is in use by another live run. Stop that one, or name another folder. On "
+            f"a file system without locks, a killed run may have left {path / '.lock'} to delete."
         ) from error
-    except OSError as error:
+    except (OSError, NotImplementedError) as error:
+        if getattr(error, "errno", errno.ENOSYS) in _NO_LOCKS:
+            raise CheckpointError(
+                f"{path} is on a file system without locks, so a second run could not be kept out "
+                "of it. Mount it with locks, or name a folder on another."
+            ) from error
         raise CheckpointError(f"{path} cannot be written: {error}. Name another folder.") from error
     return lock
 
