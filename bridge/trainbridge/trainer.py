@@ -28,7 +28,7 @@ from trainbridge.step.records import StepRequest
 from trainbridge.storage import checkpoints
 from trainbridge.storage.atomic import replacing
 from trainbridge.values.batch import Batch
-from trainbridge.values.reading import read_batch, read_rows
+from trainbridge.values.reading import read_rows
 from trainbridge.values.settings import a_path, positive
 from trainbridge.values.timings import Timings
 from trainbridge.values.totals import StepResult, Totals
@@ -47,6 +47,7 @@ class Trainer:
         model: A ``torch.nn.Module`` or a Gluon block.
         loss: A name such as ``"cross_entropy"``, an engine's loss object, a function of
             ``(prediction, label)``, which sees the whole batch, or None for the model's own loss.
+            The last two may give a dict of terms, which are added up and each reported.
         optimizer: ``SGD``, ``Adam`` (the default) or ``AdamW``, one of the engine's own
             optimizers, or a function from the parameters to one.
         devices: Names such as ``"cpu:1"`` or ``"gpu:0"``. The default is every visible GPU (in
@@ -172,7 +173,7 @@ class Trainer:
         """
         with self._core.turn():
             with self._core.failing_together():
-                batch = read_batch(x, y)
+                batch = self._programs.read(x, y)
             self._core.train(batch, self._programs.training)
             self._core.group.guard_gradients()
 
@@ -232,18 +233,23 @@ class Trainer:
             trained_only=trained_only,
             strict_resume=strict_resume,
         )
+        if validation is not None:
+            self._programs.require_a_validation_loss()
         hearing = [*([Display()] if progress and self.rank == 0 else []), *listeners]
         return Run(self, self._core, self._programs, plan, hearing).go()
 
     def evaluate(self, dataset: Dataset) -> dict[str, float]:
         """Return the loss and the metrics over all rows. A pending step is left as it is."""
         self._require_open()
-        return run_pass(dataset, "evaluation", self._core.world, self._evaluate)
+        self._programs.require_a_validation_loss()
+        world, read = self._core.world, self._programs.read
+        return run_pass(dataset, "evaluation", world, self._evaluate, read)
 
     def predict(self, x: object) -> Tree:
         """Return the model's output as NumPy arrays, in row order. ``x`` may be a data set."""
         self._require_open()
-        return predict(self._core, x)
+        detector = self._programs.detector
+        return detector.predict(self._core, x) if detector else predict(self._core, x)
 
     def state_dict(self) -> dict[str, Array]:
         """Return host copies of the weights and the statistics, under the model's own names."""

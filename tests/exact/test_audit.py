@@ -343,6 +343,26 @@ def test_a_loss_that_reads_an_iterator_is_not_audited_and_runs_whole():
     assert_runs_whole("uses an iterator", make)
 
 
+@pytest.mark.parametrize("view", [torch.Tensor.numpy, np.asarray])
+def test_a_write_through_numpy_is_taken_back_and_seen(view):
+    def writing(name, value):
+        def make():
+            model = nn.Linear(8, 4)
+            model.register_buffer("kept", torch.zeros(4))
+
+            def write(module, _, output):
+                view(getattr(module, name).detach())[:] += value(output.detach())
+
+            model.register_forward_hook(write)
+            return model, functional.cross_entropy
+
+        return make
+
+    assert_exact(writing("kept", lambda _: 1), devices=1)
+    assert_exact(writing("bias", lambda _: 0.1))
+    assert_runs_whole("writes kept", writing("kept", lambda output: output.mean(0).numpy()))
+
+
 def test_an_audit_leaves_no_trace_in_the_generators():
     def states():
         return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()

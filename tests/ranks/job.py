@@ -207,6 +207,21 @@ def a_models_own_loss_of_several_terms_is_that_of_all_the_ranks_rows(kit, rank):
         assert_close(trainer.state_dict(), reference.weights)
 
 
+def named_losses_reach_a_rank_that_has_no_rows(kit, rank):
+    def terms(scores, y):
+        return {"fit": kit.mean_cross_entropy(scores, y), "size": scores[y > 0].square().mean()}
+
+    x, y = rows(11)
+    with (
+        classifier(kit, 1, loss=tb.RowWise(terms)) as trainer,
+        classifier(kit, 1, loss=terms, distributed=False) as alone,
+    ):
+        for cut in (4, 11):
+            if len(own := np.split(np.arange(11), [cut])[rank]):
+                trainer.train_batch(x[own], y[own])
+            assert trainer.step().metrics == pytest.approx(train(alone, x, y).metrics, 1e-5)
+
+
 def a_model_that_mixes_rows_is_refused_unless_it_is_always_to_be_split(kit, rank):
     def forward(w, x):
         return classify(kit)(w, x - x.mean(0))
@@ -305,6 +320,7 @@ CASES = {
         a_rank_that_fails_while_summing_stalls_nobody,
         *([a_sparse_gradient_has_the_rows_of_all_ranks] if kit == "torch" else []),
         *([a_models_own_loss_of_several_terms_is_that_of_all_the_ranks_rows] * (kit == "torch")),
+        *([named_losses_reach_a_rank_that_has_no_rows] if kit == "torch" else []),
         *([a_lazy_update_has_the_rows_of_all_ranks] if kit == "mxnet" else []),
     )
 }

@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from trainbridge.errors import TrainBridgeError
 
 # With torchmetrics' names, such as MeanSquaredError and MulticlassF1Score.
-_LOWER_IS_BETTER = re.compile(r"(train|validate)_(.*(loss|error)|mae|mse|rmse|perplexity)", re.I)
+_LOWER_IS_BETTER = re.compile(
+    r"(train|validate)_(.*(loss|error)|loss_.*|mae|mse|rmse|perplexity)", re.I
+)
 _HIGHER_IS_BETTER = re.compile(
     r"(train|validate)_(.*(accuracy|precision|recall|auroc|f1score)|auc|top[_-]?\d+"
     r"|(f1|precision|recall)(_(macro|weighted|micro))?)",

@@ -14,6 +14,7 @@ from trainbridge.fitting.data_marks import is_read_whole, length_of, mark_of_bat
 from trainbridge.fitting.interrupts import Interrupts
 from trainbridge.fitting.listeners import keeps_state
 from trainbridge.fitting.passes import Dataset, batches_of
+from trainbridge.fitting.programs import Programs
 from trainbridge.fitting.replay import (
     Bookmark,
     begins_as_before,
@@ -22,7 +23,6 @@ from trainbridge.fitting.replay import (
     has_mark,
     start_workers,
 )
-from trainbridge.fitting.samplers import Samplers
 from trainbridge.step.core import Core
 from trainbridge.storage.packing import pack
 from trainbridge.values.batch import Batch
@@ -60,15 +60,15 @@ class _Fetched(NamedTuple):
 
 class Feed:
     def __init__(
-        self, core: Core, data: Dataset, samplers: Samplers, interrupts: Interrupts, resumable: bool
+        self, core: Core, data: Dataset, programs: Programs, interrupts: Interrupts, resumable: bool
     ) -> None:
         self._core, self._interrupts = core, interrupts
         self._data: Any = data
         self._resumable = resumable
         self._has_state = resumable and keeps_state(data)
         self.length = length_of(data)
-        self._samplers = samplers
-        self._place = DataPosition(sampler_epoch=samplers.first_epoch(data))
+        self._samplers, self._read = programs.samplers, programs.read
+        self._place = DataPosition(sampler_epoch=self._samplers.first_epoch(data))
         self.taken = 0
         self._loader: Any = None
         self._batches: Iterator[Batch | None] | None = None
@@ -208,8 +208,10 @@ class Feed:
         self._samplers.tell(self._data, self._place.sampler_epoch, self._place.epoch - back)
         if loader is not None:
             self._data.load_state_dict(deepcopy(loader))
-        batches = batches_of(self._data, "training", self._core.own_rows, self._core.shuffling)
-        return self._interrupts.during(batches)
+        own, shuffling = self._core.own_rows, self._core.shuffling
+        return self._interrupts.during(
+            batches_of(self._data, "training", own, shuffling, self._read)
+        )
 
     def _finish_last_epoch(self) -> None:
         """The state is from after an epoch's last batch, so let the loader reach its end again."""

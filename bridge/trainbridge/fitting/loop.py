@@ -39,7 +39,7 @@ class Run:
         self._plan, self._listeners = plan, listeners
         self._interrupts = Interrupts(has_ranks=self._world.size > 1)
         resumable = plan.folder is not None
-        self._feed = Feed(core, plan.train, programs.samplers, self._interrupts, resumable)
+        self._feed = Feed(core, plan.train, programs, self._interrupts, resumable)
         self._progress = Progress(trainer, plan.epochs, self._feed.length, max_steps=plan.max_steps)
         loss = "train_loss" if plan.validation is None else "validate_loss"
         self._state = RunState(self._progress, Best(plan.monitor or loss, plan.maximize))
@@ -276,7 +276,8 @@ class Run:
                 through = self._checkpointer.memory.validation.watching(
                     through, not self._progress.history
                 )
-            found = run_pass(validation, "validation", self._world, self._evaluate, through)
+            read = self._programs.read
+            found = run_pass(validation, "validation", self._world, self._evaluate, read, through)
         return results | {f"validate_{name}": value for name, value in found.items()}
 
     def _evaluate(self, batch: Batch | None) -> Totals:

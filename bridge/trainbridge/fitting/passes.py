@@ -14,6 +14,7 @@ from trainbridge.values.reading import is_an_object, read_batch
 from trainbridge.values.totals import Totals, add_up, values
 
 Dataset = Iterable[Any]
+Reader = Callable[[Any, Any], Batch]  # Of x and y.
 
 
 def batches_of(
@@ -21,14 +22,15 @@ def batches_of(
     role: str,
     own: Callable[[int], slice],
     random: np.random.Generator | None = None,
+    read: Reader = read_batch,
 ) -> Iterator[Batch | None]:
     """Our data sets are shared out among the ranks. Any other is taken for this rank's own."""
     if isinstance(dataset, ArrayDataset):
         return batches_in(dataset, random, own)
-    return _read(iter(dataset), role)  # Begun now, so that a loader draws its seeds now.
+    return _read(iter(dataset), role, read)  # Begun now, so that a loader draws its seeds now.
 
 
-def _read(items: Iterator[Any], role: str) -> Iterator[Batch]:
+def _read(items: Iterator[Any], role: str, read: Reader) -> Iterator[Batch]:
     for item in items:
         if isinstance(item, Mapping) or is_an_object(item):  # With any labels inside it.
             item = item, None
@@ -39,7 +41,7 @@ def _read(items: Iterator[Any], role: str) -> Iterator[Batch]:
                 "an ArrayDataset, a DataLoader or a list of pairs; several inputs go in x as a "
                 "tuple."
             )
-        yield read_batch(*item)
+        yield read(*item)
 
 
 def run_pass(
@@ -47,13 +49,15 @@ def run_pass(
     role: str,
     world: World,
     evaluate: Callable[[Batch | None], Totals],
+    read: Reader,
     through: Callable[[Iterator[Batch | None]], Iterator[Batch | None]] = iter,
 ) -> dict[str, float]:
     """Return the loss and the metrics over all the batches of all the ranks."""
     totals: Totals = {}
     with world.announcing():
         check_dataset(dataset, role, is_read_again=False)
-        batches = through(batches_of(dataset, role, partial(world.own_rows, least_rows=1)))
+        own = partial(world.own_rows, least_rows=1)
+        batches = through(batches_of(dataset, role, own, read=read))
         while more := evaluate(next(batches, None)):
             totals = add_up([totals, more])
     require_batches(bool(totals), role)

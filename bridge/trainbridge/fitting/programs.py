@@ -4,10 +4,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from trainbridge.errors import TrainBridgeError
 from trainbridge.fitting.definition import Definition, Description, define, recipe_of, without_state
+from trainbridge.fitting.detectors import Detector
 from trainbridge.fitting.samplers import Samplers
 from trainbridge.scoring.objective import Objective
 from trainbridge.step.options import Options
+from trainbridge.values.batch import Batch
+from trainbridge.values.reading import read_batch
 
 
 class LastFit(NamedTuple):
@@ -27,6 +31,7 @@ class Programs:
     validation: Objective
     definition: Definition
     recipe: Description
+    detector: Detector | None
     samplers: Samplers = field(default_factory=Samplers)
     last_fit: LastFit | None = None
 
@@ -34,7 +39,21 @@ class Programs:
     def of(cls, options: Options, training: Objective, validation: Objective) -> "Programs":
         definition = define(options.model, _by_name(training), _by_name(validation))
         settings = {name: getattr(options, name) for name in ("seed", "precision", "clip_norm")}
-        return cls(training, validation, definition, recipe_of(options.optimizer, **settings))
+        recipe = recipe_of(options.optimizer, **settings)
+        detector = Detector.of(options.model, options.split == "always")
+        return cls(training, validation, definition, recipe, detector)
+
+    def read(self, x: object, y: object) -> Batch:
+        return self.detector.read(x, y) if self.detector else read_batch(x, y)
+
+    def require_a_validation_loss(self) -> None:
+        """Say so now, and not after an epoch's work."""
+        if self.detector and self.validation is self.training:
+            raise TrainBridgeError(
+                "In evaluation a torchvision detector returns its detections, and no loss. Give "
+                "the trainer a validation_loss: a function of (detections, targets) that returns "
+                "(sum, weight), such as the objects that were missed and all that there were."
+            )
 
     def steady_definition(self) -> Definition:
         return without_state(self.definition, _by_name(self.training), _by_name(self.validation))

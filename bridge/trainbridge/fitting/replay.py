@@ -12,7 +12,7 @@ from trainbridge.errors import CheckpointError
 from trainbridge.fitting import data_random
 from trainbridge.fitting.data_marks import is_read_whole, length_of, mark_of_batch
 from trainbridge.fitting.listeners import keeps_state
-from trainbridge.fitting.passes import Dataset, batches_of
+from trainbridge.fitting.passes import Dataset, Reader, batches_of
 from trainbridge.storage.packing import pack
 from trainbridge.values.batch import Batch
 
@@ -58,8 +58,9 @@ def goes_on_as_before(data: Dataset, batches: Batches, bookmark: Bookmark) -> bo
 class ValidationWitness:
     """Notes how each validation pass began."""
 
-    def __init__(self, data: Dataset | None) -> None:
+    def __init__(self, data: Dataset | None, read: Reader) -> None:
         self._data: Any = data
+        self._read = read
         self.last: dict[str, Any] | None = None
 
     def watching(
@@ -99,11 +100,11 @@ class ValidationWitness:
         # Data with another number of batches has been compared by its rows.
         is_rebatched = last.get("batches", length_of(data)) != length_of(data)
         if not keeps_state(data):
-            batches = batches_of(data, "validation", own)
+            batches = batches_of(data, "validation", own, read=self._read)
             is_same = begins_as_before(data, batches, last["first_batch"], last["is_first"])
         elif not is_rebatched:
             data.load_state_dict(deepcopy(last["bookmark"]["loader"]))
-            batches = batches_of(data, "validation", own)
+            batches = batches_of(data, "validation", own, read=self._read)
             is_same = goes_on_as_before(data, batches, last["bookmark"])
             deque(batches, maxlen=0)  # Else its next pass would begin here.
         data_random.restore(data, last.get("random_after"))

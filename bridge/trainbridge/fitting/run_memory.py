@@ -34,7 +34,7 @@ class RunMemory:
         self.state, self.feed = state, feed
         self.listeners = ListenerStates(listeners)
         self.identity = RunIdentity(plan, programs.definition, state.best)
-        self.validation = ValidationWitness(plan.validation)
+        self.validation = ValidationWitness(plan.validation, programs.read)
         self.first_settings = self._store.plain_state().settings
         self.flipped: dict[str, Any] = {}  # The switches that the run itself has flipped.
         self.recipe = programs.recipe | {".accumulate": plan.accumulate}

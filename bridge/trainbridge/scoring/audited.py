@@ -19,7 +19,7 @@ from trainbridge.errors import TrainBridgeError, UnsplittableError, is_fatal_to_
 from trainbridge.scoring.conventions import find_convention
 from trainbridge.scoring.functions import Function
 from trainbridge.scoring.gathering import LEFT_BEHIND, RAGGED, WITHHELD
-from trainbridge.scoring.labels import own_loss
+from trainbridge.scoring.named_losses import own_loss
 from trainbridge.scoring.weighing import pass_weight
 from trainbridge.values.outputs import Path, parts_of, with_parts
 from trainbridge.values.trees import Tree
@@ -53,8 +53,8 @@ class AuditedObjective:
 
     def loss(self, context: PassContext, output: Tree) -> Sequence[Any]:
         if not isinstance(self._loss, Function):
-            return () if self._loss else (own_loss(context.ops, output),)
-        value, *weight = self._loss.values(context, output, None)
+            return () if self._loss else (own_loss(context, output).total,)
+        (value, _), *weight = self._loss.values(context, output, None)
         if not weight or weight[0] is None:
             return value, *weight
         (count,) = weight
@@ -174,7 +174,7 @@ class AuditedObjective:
                     pass
             with rehearsal.running(comparison.sample, rows, comparison.coin) as context:
                 ops = context.ops
-                values = (function.values(context, output, None)[0] for function in functions)
+                values = (each.values(context, output, None)[0].total for each in functions)
                 return [np.ravel(ops.to_numpy(x) if ops.is_tensor(x) else x) for x in values]
         finally:
             rehearsal.restore()

@@ -16,6 +16,7 @@ from trainbridge.engines.contract.scores import Score
 from trainbridge.engines.contract.terms import ByTerms
 from trainbridge.errors import TrainBridgeError, UnsplittableError, is_fatal_to_card
 from trainbridge.scoring.functions import Function
+from trainbridge.scoring.named_losses import joined_scores
 from trainbridge.scoring.weighing import share_of
 from trainbridge.values.batch import Batch, RowList, is_array
 from trainbridge.values.outputs import Path, parts_of, with_parts
@@ -93,7 +94,7 @@ def _run_head(
             joined[path] = _joined(context, [each[path] for each in taken], join, rows)
         whole = with_parts(output, joined)
         try:
-            scores = {name: f.score(context, whole, batch) for name, f in functions.items()}
+            scores = joined_scores(f.scores(n, context, whole, batch) for n, f in functions.items())
         except Exception as error:
             is_ours = isinstance(error, TrainBridgeError) or is_fatal_to_card(error)
             if is_ours or not any(x is WITHHELD for x in joined.values()):

@@ -28,18 +28,6 @@ def single_prediction(ops: Operations, output: Tree) -> Tensor:
     return prediction
 
 
-def own_loss(ops: Operations, output: Tree) -> Tensor:
-    """Return the loss that a model has computed itself, as Hugging Face's do."""
-    first = output[0] if isinstance(output, (tuple, list)) and output else None
-    for value in (output, None if ops.is_tensor(output) else named_part(output, "loss"), first):
-        if ops.is_tensor(value) and ops.is_scalar(value):
-            return value
-    raise DataError(
-        f"loss=None takes the model's own loss, but its {type(output).__name__} holds none. Put "
-        "the labels in the batch's dict, or give the trainer a loss."
-    )
-
-
 def labels_of(batch: Batch) -> Array:
     """Return the one array of labels: y, or else what a dict of inputs calls its labels."""
     if isinstance(batch.labels, np.ndarray):

@@ -14,9 +14,10 @@ from trainbridge.errors import TrainBridgeError
 from trainbridge.scoring.audited import AuditedObjective
 from trainbridge.scoring.functions import Function, RowWise
 from trainbridge.scoring.gathering import score_gathered
-from trainbridge.scoring.labels import labels_of, own_loss, single_prediction
+from trainbridge.scoring.labels import labels_of, single_prediction
 from trainbridge.scoring.losses import LOSSES
 from trainbridge.scoring.metrics import NAMES, StockMetric, named_metric
+from trainbridge.scoring.named_losses import joined_scores, own_loss
 from trainbridge.scoring.weighing import weigh_shard, weigh_whole
 from trainbridge.values.outputs import map_tensors
 from trainbridge.values.trees import Tree
@@ -52,15 +53,17 @@ class Objective:
             found = score_gathered(context, peers, output, gathered)
             scores, gathered = (scores, {}) if found is None else (found, gathered)
         if "loss" not in gathered:
-            scores["loss"] = self._loss_of(context, output)
+            of_loss = self._loss_of(context, output)
+            scores = joined_scores((of_loss, scores)) if scores else of_loss
             if plan.training and plan.waits_for_all and peers:
                 peers.gather("the end of forward", None, lambda each: each)
             if plan.training:
                 context.backward(scores["loss"])
         if rest := {name: each for name, each in self._metrics.items() if name not in gathered}:
             output = map_tensors(context.ops.detach, output, context.ops.is_tensor)
-            scores |= {name: self._measure(each, context, output) for name, each in rest.items()}
-        return {name: scores[name] for name in self.names if name in scores}
+            measured = {name: self._measure(each, context, output) for name, each in rest.items()}
+            scores = joined_scores((scores, measured))
+        return {name: scores[name] for name in self.names if name in scores} | scores
 
     def _gathered(self, findings: Findings) -> dict[str, Function]:
         """Return the functions that are to see the whole batch."""
@@ -69,15 +72,15 @@ class Objective:
             return {"loss": self._loss, **whole}
         return whole
 
-    def _loss_of(self, context: PassContext, output: Tree) -> Score:
+    def _loss_of(self, context: PassContext, output: Tree) -> dict[str, Score]:
         if isinstance(self._loss, Scorer):
-            return self._loss.score(context, output)
+            return {"loss": self._loss.score(context, output)}
         if self._loss is not None:
-            return self._loss.score(context, output, None)
-        value = own_loss(context.ops, output)
+            return self._loss.scores("loss", context, output, None)
+        loss = own_loss(context, output)
         if context.plan.is_split:
-            return weigh_shard(context, value)
-        return weigh_whole(context, value, context.shard.rows)
+            return weigh_shard(context, loss)
+        return weigh_whole(context, loss, context.shard.rows)
 
     def _measure(
         self, metric: StockMetric | Scorer | Function, context: PassContext, output: Tree
@@ -85,7 +88,7 @@ class Objective:
         if isinstance(metric, Scorer):
             return metric.score(context, output)
         if isinstance(metric, Function):
-            return metric.score(context, output, None)
+            return metric.scores("", context, output, None)[""]
         stock = self._loss.convention if isinstance(self._loss, Scorer) else None
         convention = stock or context.plan.findings.convention
         if convention is None:  # No audit could run, and only sequences are ever shifted.

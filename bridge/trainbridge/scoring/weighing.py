@@ -1,7 +1,8 @@
 """A scalar loss as a sum and a weight, so that a mean stays a mean and a sum a sum."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -20,30 +21,42 @@ from trainbridge.engines.contract.program import PassContext
 from trainbridge.engines.contract.scores import Score
 from trainbridge.engines.contract.terms import ByTerms, Term, TermRule, form_of
 from trainbridge.errors import UnsplittableError
+from trainbridge.scoring.named_losses import Loss
+from trainbridge.scoring.rowless import rules_for
 
 Ruled = Sequence[tuple[Term, TermRule]]
 
 
-def weigh_whole(context: PassContext, value: Tensor, rows: int) -> Score:
-    """Weigh a whole batch's loss. Its gradient is the plain loop's, whatever the rules say."""
-    ruled = _as_audited(context, context.plan.findings.loss, value) or _guessed(context, value)
-    weight = pass_weight(ruled, rows)
-    value = context.ops.widened(value) if context.ops.is_tensor(value) else value
-    return Score(value if weight is None else times(context.ops, value, weight), weight)
+def weigh_whole(context: PassContext, loss: Loss, rows: int) -> dict[str, Score]:
+    """Weigh a whole batch's loss. Its gradient is the plain loop's, whatever the rules say.
+
+    Its named terms get the same weight, so that over any batches they still add up to it.
+    """
+    ops, audited = context.ops, _as_audited(context, context.plan.findings.loss, loss.total)
+    weight = pass_weight(audited or _guessed(context, loss.total), rows)
+
+    def score(value: Tensor) -> Score:
+        value = ops.widened(value) if ops.is_tensor(value) else value
+        return Score(value if weight is None else times(ops, value, weight), weight)
+
+    return {name: score(value) for name, value in {"loss": loss.total, **loss.named}.items()}
 
 
-def weigh_shard(context: PassContext, value: Tensor) -> Score:
+def weigh_shard(context: PassContext, loss: Loss) -> dict[str, Score]:
     findings, rows = context.plan.findings, context.shard.rows
     if not findings.is_proven:
-        return weigh_whole(context, value, rows)  # The mean of the shards' losses, as DDP takes.
-    ruled = _required(context, findings.loss, value)
+        return weigh_whole(context, loss, rows)  # The mean of the shards' losses, as DDP takes.
+    ruled = _required(context, findings.loss, loss.total)
     weight = pass_weight(ruled, rows)
+    ruled, places = _by_name(context, ruled, loss.named) if loss.named else (ruled, {})
     if findings.loss and findings.loss.needs_peers:
-        share, total = _share(context, ruled, "the loss", weight)
-        return Score(share if weight is None else share * total, weight)
-    numerators = ((numerator_of(context.ops, *pair), pair[1].kind) for pair in ruled)
-    addends = [x if kind in ("mean", "sum") else x * weight for x, kind in numerators]
-    return Score(_added(addends), weight)
+        shares, total = _shares(context, ruled, "the loss", weight)
+        addends = shares if weight is None else [share * total for share in shares]
+    else:
+        numerators = ((numerator_of(context.ops, *pair), pair[1].kind) for pair in ruled)
+        addends = [x if kind in ("mean", "sum") else x * weight for x, kind in numerators]
+    named = {name: Score(_added(addends[place] or [0.0]), weight) for name, place in places.items()}
+    return {"loss": Score(_added(addends), weight), **named}
 
 
 def share_of(context: PassContext, join: ByTerms, value: Tensor, name: str) -> Tensor:
@@ -53,7 +66,7 @@ def share_of(context: PassContext, join: ByTerms, value: Tensor, name: str) -> T
     else:
         ruled = _as_audited(context, join, value) or _guessed(context, value)
         ruled = [(Term(value), TermRule("sum" if pass_weight(ruled, 1) is None else "rows"))]
-    share, _ = _share(context, ruled, name)
+    share = _added(_shares(context, ruled, name)[0])
     return share if context.ops.is_tensor(share) else context.put(lambda _: np.float32(share))
 
 
@@ -65,7 +78,24 @@ def pass_weight(ruled: Ruled, rows: int) -> Any:
     return weight_of(*averaged[0], rows) if len(averaged) == 1 else rows
 
 
-def _share(context: PassContext, ruled: Ruled, name: str, weight: Any = None) -> tuple[Any, Any]:
+def _by_name(
+    context: PassContext, ruled: Ruled, named: Mapping[str, Tensor]
+) -> tuple[Ruled, dict[str, slice]]:
+    """Find each named value among the terms of their sum, which has left plain zeros out."""
+    each = [context.terms_of(x) if context.ops.is_tensor(x) or x else () for x in named.values()]
+    if sum(counts := list(map(len, each))) != len(ruled):
+        if len(ruled) > 1:
+            raise UnsplittableError("the loss has too many terms to follow")
+        as_one = ByTerms({None: (ruled[0][1],)})  # As the sum was taken, so is each of its parts.
+        ruled = [pair for terms in each for pair in matched(as_one, terms) or ()]
+        counts = [1] * len(each)
+    ends = pairwise([0, *accumulate(counts)])
+    return ruled, {name: slice(*end) for name, end in zip(named, ends, strict=True)}
+
+
+def _shares(
+    context: PassContext, ruled: Ruled, name: str, weight: Any = None
+) -> tuple[list[Any], Any]:
     rows = context.shard.rows
     own = [weight_of(*pair, rows) for pair in ruled]
     kinds = [rule.kind if rule.kind in ("mean", "sum") else "" for _, rule in ruled]
@@ -77,7 +107,7 @@ def _share(context: PassContext, ruled: Ruled, name: str, weight: Any = None) ->
         part = numerator_of(context.ops, term, rule)
         part = part if rule.kind in ("mean", "sum") else part * count
         addends.append(part if rule.kind == "sum" else part / (of_all + (of_all == 0)))
-    return _added(addends), total
+    return addends, total
 
 
 def _required(context: PassContext, join: ByTerms | None, value: Tensor) -> Ruled:
@@ -106,7 +136,10 @@ def _as_audited(context: PassContext, join: ByTerms | None, value: Tensor) -> Ru
 
 
 def _guessed(context: PassContext, value: Tensor) -> Ruled:
-    return [(term, guess(term)) for term in context.terms_of(value)]
+    terms, batch = context.terms_of(value), context.plan.batch
+    # Where there are rows, the next audit will tell.
+    rules = map(guess, terms) if batch.has_rows or batch.why_whole else rules_for(terms, batch)
+    return list(zip(terms, rules, strict=True))
 
 
 def _added(addends: Sequence[Any]) -> Any:

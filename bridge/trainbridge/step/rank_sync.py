@@ -1,6 +1,7 @@
 """What the ranks of a job tell each other in a step, beside the gradients: plain numbers."""
 
 import io
+import json
 import math
 import zlib
 from collections.abc import Callable, Sequence
@@ -143,6 +144,8 @@ def _as_numbers(totals: Totals, names: Sequence[str]) -> tuple[list[float], Arra
         packed = pack(total.tally) if total and total.tally else b""
         numbers += (0, 0, 0, 0) if total is None else (1, total.sum, weight, len(packed))
         tallies += packed
+    if terms := {name: total for name, total in totals.items() if name not in names}:
+        tallies += json.dumps(to_plain(terms)).encode()  # A rank with no rows has not met them.
     # A message that is longer than the last step's costs a second round, so lengths are rounded.
     return numbers, np.frombuffer(tallies and tallies.ljust(1 << len(tallies).bit_length()))
 
@@ -156,7 +159,7 @@ def _as_totals(numbers: Array, tallies: Array, names: Sequence[str]) -> Totals:
             raise TrainBridgeError(f"The ranks differ in {name}. Give them all the same metrics.")
         if present:
             totals[name] = Total(summed, None if math.isnan(weight) else weight, tally)
-    return totals
+    return totals | from_plain(json.loads(terms)) if (terms := packed.read().strip()) else totals
 
 
 def _combined(reached: Sequence[Array]) -> Array:

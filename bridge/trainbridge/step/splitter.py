@@ -161,7 +161,7 @@ class Splitter:
         findings = schedule.findings
         if with_ranks and training and not (findings.is_stateless or self._setup.always_splits):
             raise refusal_between_ranks(f"{_NO_ROWS}, and forward keeps a state")
-        cause = _NO_ROWS if is_shared and self._devices > 1 else None
+        cause = (batch.why_whole or _NO_ROWS) if is_shared and self._devices > 1 else None
         return Cut([batch], findings, False, schedule, cause)
 
     def _auditor(

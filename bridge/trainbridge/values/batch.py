@@ -57,6 +57,7 @@ class Batch:
     carried_a_graph: bool = False
     is_divisible: bool = True
     has_rows: bool = True  # If not, ``rows`` is that of the labels, or 1.
+    why_whole: str | None = None  # If it has rows, and is to be treated as though it had none.
 
     def take(self, rows: slice | Array) -> "Batch":
         count = len(range(self.rows)[rows]) if isinstance(rows, slice) else len(rows)

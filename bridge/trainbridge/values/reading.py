@@ -86,6 +86,8 @@ class _Reader:
         if type(value) is not np.ndarray:
             if value is None:
                 return None
+            if isinstance(value, RowList):
+                return self._row_list(value.items, name)
             if is_an_object(value):
                 self.has_object = True
                 return Opaque(value)

@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 
 from trainbridge.engines.contract.operations import Tensor
 
+UNSEEN = "unseen"  # The origin of every term, on an engine that does not show its operations.
+
 
 class Factor(NamedTuple):
     """Something that a term was divided or multiplied by."""
@@ -25,6 +27,7 @@ class Term(NamedTuple):
     origin: str = ""  # The reduction that made the core, if that is known.
     size: int = 0  # How many elements that took.
     factors: tuple[Factor, ...] = ()
+    length: int = 0  # Of the first axis of what it took.
 
 
 def form_of(terms: Sequence[Term]) -> Hashable:

@@ -15,7 +15,7 @@ from trainbridge.engines.contract.operations import Tensor
 from trainbridge.engines.contract.program import Pass, Peers
 from trainbridge.engines.contract.scores import Score, SeenLoss
 from trainbridge.engines.contract.step import Setup
-from trainbridge.engines.contract.terms import Term
+from trainbridge.engines.contract.terms import UNSEEN, Term
 from trainbridge.engines.mxnet import operations, sync_norm
 from trainbridge.engines.mxnet.habits import Habits
 from trainbridge.engines.mxnet.inputs import run_block
@@ -143,7 +143,7 @@ class MxnetPassContext:
             return map_tensors(for_us, result, operations.is_tensor)
 
     def terms_of(self, scalar: Tensor) -> Sequence[Term]:
-        return [Term(scalar)]
+        return [Term(scalar, UNSEEN)]
 
     def all_sum(self, topic: str, counts: Sequence[float]) -> Sequence[float]:
         return (

@@ -33,6 +33,7 @@ from trainbridge.values.batch import Batch, arrays_of
 from trainbridge.values.trees import Array
 
 _NARROW = (torch.float16, torch.bfloat16)
+_WAYS_OUT = Tensor.numpy, Tensor.__array__, Tensor.__dlpack__  # Each shares a tensor's memory.
 
 
 @contextmanager
@@ -107,7 +108,8 @@ class TorchRehearsal:
         self.collectives, self._sums, calls = [], {}, Counter[str]()
         takes_gradients = any(getattr(x, "requires_grad", False) for x in arrays_of(shard.inputs))
         records = self._training or self._habits.differentiates or takes_gradients
-        handlers = dict.fromkeys(intercept.DROPOUTS, self._dropout)
+        handlers: dict[Any, Any] = dict.fromkeys(intercept.DROPOUTS, self._dropout)
+        handlers |= dict.fromkeys(_WAYS_OUT, self._expose)
         try:
             with (
                 torch.set_grad_enabled(records),
@@ -147,11 +149,18 @@ class TorchRehearsal:
 
     def trace(self) -> Trace:
         with compat.without_dispatch_modes(), compat.without_function_modes():
+            self._state.stillness.find_unseen_writes()
             trace = self._state.trace(_read, self._habits)
         return trace._replace(written={**trace.written, **self._sums})
 
     def restore(self) -> None:
         self._state.restore()
+
+    def _expose(self, function: Any, x: Tensor, *arguments: Any, **named: Any) -> Any:
+        if x.is_cpu:
+            with compat.without_dispatch_modes():
+                self._state.stillness.expose(x)
+        return function(x, *arguments, **named)
 
     def _dropout(
         self, _: Any, input: Tensor, p: float = 0.5, training: bool = True, **__: Any

@@ -24,6 +24,7 @@ class Stillness(compat.DispatchMode):
         self.meddle: Callable[[], None] | None = None
         self._held: set[int] = set()
         self._saved: dict[int, tuple[Any, Any]] = {}
+        self._exposed: dict[int, tuple[Any, Any]] = {}  # To NumPy, whose writes nobody sees.
         self._generators: dict[Any, Tensor] = {}
         self._lengths: set[int] = set()  # Of the whole sample's draws that may be for its rows.
         self.hold(tensors)
@@ -37,6 +38,16 @@ class Stillness(compat.DispatchMode):
         if len(rows) == of:
             self._lengths.clear()
 
+    def expose(self, x: Tensor) -> None:
+        if (at := memory_of(x)) in self._held and at not in self._saved | self._exposed:
+            self._exposed[at] = x.untyped_storage(), x.untyped_storage().clone()
+
+    def find_unseen_writes(self) -> None:
+        for at, pair in self._exposed.items():
+            now, before = (torch.empty(0, dtype=torch.uint8).set_(each) for each in pair)
+            if at in self._saved or not torch.equal(now, before):
+                self._saved[at] = pair
+
     def was_written(self, x: Tensor) -> bool:
         return memory_of(x) in self._saved
 
@@ -45,6 +56,8 @@ class Stillness(compat.DispatchMode):
         return bool(self._saved)
 
     def restore(self) -> None:
+        self.find_unseen_writes()
+        self._exposed.clear()
         for storage, before in self._saved.values():
             storage.copy_(before)
         for generator, state in self._generators.items():

@@ -126,7 +126,7 @@ class TermTape(TorchFunctionMode):
             *(theirs if kind == "mul" and type(theirs) is tuple else ()),
             *factors,
         )
-        note = factors if result.ndim else [Term(_copy(result), kind, x.numel(), factors)]
+        note = factors if result.ndim else [Term(_copy(result), kind, x.numel(), factors, len(x))]
         return self._with_note(result, note)
 
     def _factors_after(
@@ -196,7 +196,7 @@ class TermTape(TorchFunctionMode):
         if not isinstance(result, Tensor) or result.ndim or len(args) < 2 or reduction == "none":
             return []
         if reduction == "sum":
-            return [Term(_copy(result), name, args[0].numel())]
+            return [Term(_copy(result), name, args[0].numel(), (), math.prod(args[0].shape[:1]))]
         count = Factor(_count_of(name, args[0], args[1], named), True, True, True)
         return [Term(_copy(result), name, args[0].numel(), (count,))]
 
