@@ -11,6 +11,7 @@ from kits import GPU_KITS, KITS
 
 # On a card, transformers would ask the hub for kernels.
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
 
 def on_gpus(name):

@@ -15,7 +15,11 @@ from trainbridge.errors import (
     TrainBridgeError,
     WorkerError,
 )
+from trainbridge.fitting.average import WeightAverage
+from trainbridge.fitting.csv_log import CsvLog
 from trainbridge.fitting.listeners import EarlyStopping, Listener, Progress
+from trainbridge.fitting.mlflow import MLflow
+from trainbridge.fitting.profiler import Profiler
 from trainbridge.fitting.tensorboard import TensorBoard
 from trainbridge.optimizers import SGD, Adam, AdamW
 from trainbridge.scoring.functions import RowWise
@@ -35,12 +39,15 @@ __all__ = [
     "AdamW",
     "ArrayDataset",
     "CheckpointError",
+    "CsvLog",
     "DataError",
     "DeviceError",
     "EarlyStopping",
     "Gpu",
     "GradientError",
     "Listener",
+    "MLflow",
+    "Profiler",
     "Progress",
     "ReportToTrial",
     "RowWise",
@@ -54,6 +61,7 @@ __all__ = [
     "Trainer",
     "Trial",
     "TrialResult",
+    "WeightAverage",
     "WorkerError",
     "__version__",
     "import_mxnet",

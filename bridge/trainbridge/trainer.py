@@ -49,7 +49,7 @@ class Trainer:
             ``(prediction, label)``, which sees the whole batch, or None for the model's own loss.
             The last two may give a dict of terms, which are added up and each reported.
         optimizer: ``SGD``, ``Adam`` (the default) or ``AdamW``, one of the engine's own
-            optimizers, or a function from the parameters to one.
+            optimizers, a list of PyTorch's, or a function from the parameters to any of those.
         devices: Names such as ``"cpu:1"`` or ``"gpu:0"``. The default is every visible GPU (in
             a job, this rank's), else one CPU device.
         metrics: Names, or functions like a loss. A mapping gives them names of your own.
@@ -71,8 +71,8 @@ class Trainer:
         sync_batch_norm: False gives each device's BatchNorm the statistics of its own rows.
         split: ``"auto"`` splits a batch only where an audit shows that the result stays the same.
             ``"always"`` splits it in any case, as DDP does.
-        scheduler: One of the engine's own, for its own optimizer. It moves with each update, and
-            ``ReduceLROnPlateau`` with each of ``fit``'s results.
+        scheduler: One of the engine's own or of timm's, for the engine's own optimizer, or a list.
+            It moves with each update, and ``ReduceLROnPlateau`` with each of ``fit``'s results.
         validation_loss: What validation and ``evaluate`` use in place of ``loss``.
     """
 
@@ -318,6 +318,7 @@ def _checked_optimizer(optimizer: object) -> object:
     if (
         isinstance(optimizer, Optimizer)
         or is_an_engines
+        or (isinstance(optimizer, (list, tuple)) and optimizer)
         or (callable(optimizer) and not is_our_class)
     ):
         return optimizer

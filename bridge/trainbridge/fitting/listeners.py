@@ -7,6 +7,7 @@ from typing import Any
 
 from trainbridge.errors import TrainBridgeError
 from trainbridge.fitting.best import known_direction
+from trainbridge.step.core import Core
 from trainbridge.values.settings import non_negative, whole_number
 from trainbridge.values.totals import StepResult
 
@@ -30,6 +31,7 @@ class Progress:
     stopped_now: bool = False
     # How many of the history's first entries are of other data, or of another loss.
     _unlike_results: int = field(default=0, init=False, repr=False)
+    _core: Core = field(init=False, repr=False, compare=False)  # For our own listeners.
 
     def stop(self, *, now: bool = False) -> None:
         """End the run when the present epoch ends, or with ``validate_every`` the present stretch.

@@ -5,13 +5,17 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any
 
 from trainbridge.errors import DeviceError, GradientError, TrainBridgeError, WorkerError
+from trainbridge.fitting.average import WeightAverage
 from trainbridge.fitting.best import Best
+from trainbridge.fitting.csv_log import CsvLog
 from trainbridge.fitting.display import Display
 from trainbridge.fitting.feed import Feed
 from trainbridge.fitting.interrupts import Interrupts
 from trainbridge.fitting.listeners import Listener, Progress, overrides, require_result
+from trainbridge.fitting.mlflow import MLflow
 from trainbridge.fitting.passes import require_batches, run_pass
 from trainbridge.fitting.plan import Plan
+from trainbridge.fitting.profiler import Profiler
 from trainbridge.fitting.programs import Programs
 from trainbridge.fitting.replay import Batches
 from trainbridge.fitting.run_checkpointer import RunCheckpointer
@@ -24,6 +28,7 @@ from trainbridge.values.batch import Batch
 from trainbridge.values.totals import Stepped, Totals, add_up, values
 
 _MOST_SKIPPED = 1000
+_ONLY_RECORDING = Display, TensorBoard, CsvLog, MLflow, Profiler  # They may hear of a step late.
 
 
 class Run:
@@ -41,6 +46,11 @@ class Run:
         resumable = plan.folder is not None
         self._feed = Feed(core, plan.train, programs, self._interrupts, resumable)
         self._progress = Progress(trainer, plan.epochs, self._feed.length, max_steps=plan.max_steps)
+        self._progress._core = core
+        averages = [each for each in listeners if isinstance(each, WeightAverage)]
+        if len(averages) > 1:
+            raise TrainBridgeError("Only one WeightAverage can be validated. Pass one.")
+        self._average = averages[0] if averages else None
         loss = "train_loss" if plan.validation is None else "validate_loss"
         self._state = RunState(self._progress, Best(plan.monitor or loss, plan.maximize))
         self._require_scheduler_to_agree()
@@ -75,7 +85,7 @@ class Run:
 
     def _agree_on_listeners(self) -> None:
         """Either kind changes what the ranks say in a step, even if only one rank has it."""
-        users = [each for each in self._listeners if type(each) not in (Display, TensorBoard)]
+        users = [each for each in self._listeners if type(each) not in _ONLY_RECORDING]
         own = [bool(self._editors), any(overrides(each, "on_training_batch") for each in users)]
         ranks = self._world.exchange("the start of a fit", own)
         self._edits, self._is_watched = any(edits for edits, _ in ranks), any(map(any, ranks))
@@ -262,7 +272,8 @@ class Run:
             with self._core.turn():
                 self._core.group.record_result(watched)
         if self._checkpointer:
-            self._checkpointer.save(best=results is not None and state.best.is_bettered_by(results))
+            is_best = results is not None and state.best.is_bettered_by(results)
+            self._checkpointer.save(as_best=self._as_validated if is_best else None)
         if results is not None and self._plan.monitor:
             require_result(progress, monitor)
 
@@ -270,7 +281,7 @@ class Run:
         results = {f"train_{name}": value for name, value in values(self._state.totals).items()}
         if (validation := self._plan.validation) is None:
             return results
-        with self._returnable():
+        with self._returnable(), self._as_validated():
             through: Callable[[Batches], Batches] = self._interrupts.during
             if self._checkpointer:
                 through = self._checkpointer.memory.validation.watching(
@@ -283,9 +294,13 @@ class Run:
     def _evaluate(self, batch: Batch | None) -> Totals:
         # Ranks finish the pass instead: they have no step here at which to agree on stopping.
         if self._checkpointer and self._interrupts.pending and self._world.size == 1:
-            self._checkpointer.save()
+            with self._average._lifted() if self._average else nullcontext():
+                self._checkpointer.save()
         with self._core.turn():
             return self._core.evaluate(batch, self._programs.validation)
+
+    def _as_validated(self) -> AbstractContextManager[None]:
+        return self._average.applied() if self._average else nullcontext()
 
     def _end_epoch(self) -> None:
         self._feed.end_epoch()

@@ -78,6 +78,12 @@ class Store(Protocol):
     def weights(self) -> dict[str, Source]:
         """Return the weights and statistics that have a shape, uncopied."""
 
+    def blend(self, averages: dict[str, Any], share: float) -> None:
+        """Move each average this share of the way to its trained weight or statistic, by key.
+
+        One that is missing begins as a copy, of at least 32 bits.
+        """
+
     def optimizer_state(self) -> OptimizerState[Source]:
         """Return it whole, wherever its shards are. One rank may ask alone."""
 

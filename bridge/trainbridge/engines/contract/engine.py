@@ -1,16 +1,28 @@
 """The module ``engine`` of an engine's package."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol
 
 from trainbridge.devices.gpus import Build
-from trainbridge.devices.names import VisibleGpus
+from trainbridge.devices.names import Device, VisibleGpus
 from trainbridge.engines.contract.native import Forward, FunctionalModel, NativeFunction
 from trainbridge.engines.contract.operations import Operations
 from trainbridge.engines.contract.scores import Scorer
 from trainbridge.engines.contract.step import Group, Setup
 from trainbridge.values.trees import Array, Tree
+
+
+class Tracer(Protocol):
+    """A profiler that sees every thread."""
+
+    def start(self) -> None: ...
+
+    def span(self, name: str) -> AbstractContextManager[object]: ...
+
+    def stop(self) -> dict[str, Any]:
+        """Return the trace, in Chrome's format."""
 
 
 class Engine(Protocol):
@@ -55,6 +67,8 @@ class Engine(Protocol):
 
         ``free`` names for each input an axis of any length besides the rows, or is 0.
         """
+
+    def tracer(self, devices: Sequence[Device]) -> Tracer: ...
 
     def compute(self, forward: Forward, inputs: Sequence[Array]) -> list[Array]:
         """Call ``forward`` once on the host, with no parameters and no recording."""

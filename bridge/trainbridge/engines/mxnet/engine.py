@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 import mxnet as mx
 
 from trainbridge.devices.gpus import Build, visible_to
-from trainbridge.devices.names import VisibleGpus
+from trainbridge.devices.names import Device, VisibleGpus
 from trainbridge.engines.contract.native import Forward
 from trainbridge.engines.mxnet import operations
 from trainbridge.engines.mxnet.functional import FunctionalModel as functional_model  # noqa: N813
@@ -28,6 +29,7 @@ __all__ = [
     "native_function",
     "operations",
     "read_loss",
+    "tracer",
     "visible_gpus",
 ]
 
@@ -63,4 +65,10 @@ def export(
     raise TrainBridgeError(
         "Only PyTorch modules and models built in Java can be exported. For a Gluon block, use "
         "its own export and then mxnet.onnx."
+    )
+
+
+def tracer(devices: Sequence[Device]) -> NoReturn:
+    raise TrainBridgeError(
+        "The Profiler is PyTorch's. For a Gluon block use mx.profiler, which sees every thread."
     )

@@ -7,7 +7,7 @@ import mxnet as mx
 import numpy as np
 
 from trainbridge.engines.contract.checkpoint import OptimizerState, PlainState, Restore, WeightSpec
-from trainbridge.engines.mxnet.interfaces import for_user
+from trainbridge.engines.mxnet.interfaces import for_us, for_user
 from trainbridge.engines.mxnet.operations import on_context, to_source
 from trainbridge.engines.mxnet.optimizer_shard import OptimizerShard
 from trainbridge.engines.mxnet.parameter_index import ParameterIndex
@@ -57,6 +57,17 @@ class MxnetStore:
     def weights(self) -> dict[str, Source]:
         named = self._parameter_index.named.items()
         return {name: to_source(p._data[0])[0] for name, p in named if p._data}
+
+    def blend(self, averages: dict[str, Any], share: float) -> None:
+        index, frozen = self._parameter_index, self._never_trained()
+        with enqueueing:
+            for key, parameter in zip(index.keys, index.parameters, strict=True):
+                is_real = np.dtype(parameter.dtype).kind == "f"
+                if parameter._data and is_real and key not in frozen:
+                    x = for_us(parameter._data[0])
+                    wide = x.astype(np.result_type(x.dtype, "f4"))
+                    average = averages.get(key, wide).as_in_context(x.context)
+                    averages[key] = average + (wide - average) * share
 
     def random_states(self) -> list[Array]:
         return [stream.state() for stream in self._streams]

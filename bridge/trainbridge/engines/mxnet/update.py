@@ -23,6 +23,10 @@ def make_optimizer(given: Any, model: Any, parameter_index: ParameterIndex) -> A
         made = given(parameters)
     if isinstance(made, Optimizer):
         return made
+    if isinstance(made, (list, tuple)):
+        raise TrainBridgeError(
+            "Only PyTorch takes several optimizers. Give one, and set lr_mult on the parameters."
+        )
     if isinstance(made, mx.gluon.Trainer):
         parameter_index.optimized &= set(made._params)
         if not parameter_index.optimized:

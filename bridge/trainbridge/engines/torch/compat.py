@@ -15,7 +15,7 @@ from torch.utils import _python_dispatch, _pytree
 foreach_add_, foreach_mul_ = torch._foreach_add_, torch._foreach_mul_
 foreach_copy_, foreach_zero_ = torch._foreach_copy_, torch._foreach_zero_
 foreach_clamp_min_, foreach_clamp_max_ = torch._foreach_clamp_min_, torch._foreach_clamp_max_
-foreach_norm = torch._foreach_norm
+foreach_norm, foreach_lerp_ = torch._foreach_norm, torch._foreach_lerp_
 fused_sgd_, fused_adam_, fused_adamw_ = torch._fused_sgd_, torch._fused_adam_, torch._fused_adamw_
 flatten, unflatten = torch._C._nn.flatten_dense_tensors, torch._C._nn.unflatten_dense_tensors
 
@@ -173,3 +173,15 @@ def cuda_architectures() -> list[str]:
 def end_allocating_to_pool(device: torch.device, pool: Any) -> None:
     with suppress(AttributeError, RuntimeError):  # It has ended already, or PyTorch is old.
         torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
+def profiling_all_threads() -> Any:
+    """Return the profiler's setting for that, if this PyTorch has one."""
+    try:
+        return torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
+    except TypeError:
+        return None
+
+
+def is_profiling() -> bool:
+    return bool(torch.autograd.profiler._is_profiler_enabled)

@@ -12,6 +12,7 @@ from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.group import TorchGroup as group  # noqa: N813
 from trainbridge.engines.torch.io.export import export
 from trainbridge.engines.torch.io.native import NativeFunction as native_function  # noqa: N813
+from trainbridge.engines.torch.io.trace import TorchTracer as tracer  # noqa: N813
 from trainbridge.engines.torch.ops import operations
 from trainbridge.engines.torch.ops.functional import FunctionalModel as functional_model  # noqa: N813
 from trainbridge.engines.torch.ops.losses import stock_scorer as read_loss
@@ -27,6 +28,7 @@ __all__ = [
     "native_function",
     "operations",
     "read_loss",
+    "tracer",
     "visible_gpus",
 ]
 

@@ -32,8 +32,8 @@ from trainbridge.engines.torch.gradients.tripwires import Tripwires
 from trainbridge.engines.torch.habits import Habits
 from trainbridge.engines.torch.io.store import TorchStore
 from trainbridge.engines.torch.modes import training as modes
+from trainbridge.engines.torch.optim.making import make_optimizer
 from trainbridge.engines.torch.optim.optimizer import TrainerOptimizer
-from trainbridge.engines.torch.optim.serialization import make_optimizer
 from trainbridge.engines.torch.rehearsal import rehearsing
 from trainbridge.engines.torch.replica import Prepared, TorchReplica
 from trainbridge.errors import GRADIENTS_ARE_NOT_THERE, TrainBridgeError, WorkerError

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from trainbridge.engines.contract.checkpoint import (
@@ -13,6 +14,7 @@ from trainbridge.engines.contract.checkpoint import (
     WeightSpec,
 )
 from trainbridge.engines.contract.step import Setup
+from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.copies.parameter_index import (
     loss_parameters,
     named_parameters,
@@ -45,6 +47,20 @@ class TorchStore:
     def weights(self) -> dict[str, Source]:
         tensors = self._tensors().items()
         return {name: to_source(x)[0] for name, x in tensors if not nn.parameter.is_lazy(x)}
+
+    def blend(self, averages: dict[str, Tensor], share: float) -> None:
+        layers = (m for m in self._model.modules() if isinstance(m, compat.NormBase))
+        statistics = {id(x) for layer in layers for x in layer.buffers() if x.is_floating_point()}
+        moving, weights, seen = [], [], set()
+        for key, x in self._tensors().items():
+            if id(x) not in seen and (key in self.ever_trained or id(x) in statistics):
+                seen.add(id(x))
+                wide = x.detach().to(torch.promote_types(x.dtype, torch.float32))
+                averages[key] = averages[key].to(wide) if key in averages else wide.clone()
+                moving.append(averages[key])
+                weights.append(wide)
+        if moving:
+            compat.foreach_lerp_(moving, weights, share)
 
     def optimizer_state(self) -> OptimizerState[Source]:
         return self._optimizer.state()

@@ -14,7 +14,8 @@ from trainbridge.engines.torch.gradients.reducer import Reducer
 from trainbridge.engines.torch.ops.operations import host_tensor
 from trainbridge.engines.torch.optim import serialization
 from trainbridge.engines.torch.optim.formulas import is_elementwise
-from trainbridge.engines.torch.optim.scheduler import TorchScheduler
+from trainbridge.engines.torch.optim.scheduler import TorchSchedulers
+from trainbridge.engines.torch.optim.several import members_of
 from trainbridge.engines.torch.optim.sharded import ShardedOptimizer
 from trainbridge.engines.torch.optim.state import Moments, ShardedState
 from trainbridge.engines.torch.optim.torch_state import TorchStateView
@@ -31,11 +32,13 @@ class TrainerOptimizer:
         """``given`` is one of ours, or one of PyTorch's."""
         self.given, self._world = given, setup.world
         self._is_ours = isinstance(given, Optimizer)
-        self.kind = kind_of(given) if self._is_ours else serialization.kind_of(given)
-        self.scheduler: TorchScheduler | None = None
+        self._members = members_of(given)
+        name = kind_of if self._is_ours else serialization.kind_of
+        self.kind = " and ".join(map(name, self._members))
+        self.scheduler: TorchSchedulers | None = None
         if setup.scheduler is not None:
             require_engines_own(given)
-            self.scheduler = TorchScheduler(setup.scheduler, given)
+            self.scheduler = TorchSchedulers(setup.scheduler, self._members)
         self._names = partial(_names_of, setup.model, setup.loss, given)
         self._state = ShardedState(setup.world)
         self._view = None if self._is_ours else TorchStateView(given, self._state, self._names)
@@ -54,6 +57,10 @@ class TrainerOptimizer:
         return math.nan if rate is None else float(rate)
 
     def state(self) -> OptimizerState[Source]:
+        if len(self._members) > 1:
+            each = [serialization.export(member, self._names(), None) for member in self._members]
+            merged = {name: own for state in each for name, own in state.arrays.items()}
+            return OptimizerState(self.kind, merged, [state.settings for state in each])
         if not self._is_ours:
             return serialization.export(self.given, self._names(), self._view)
         state, updates = (
@@ -67,7 +74,8 @@ class TrainerOptimizer:
 
     def load(self, stored: OptimizerState[Array]) -> None:
         if not self._is_ours:
-            serialization.load(self.given, self._names(), stored)
+            settings = stored.settings if len(self._members) > 1 else [stored.settings]
+            serialization.load(self._members, self._names(), settings, stored.arrays)
             return
         moments = {
             name: Moments(
@@ -81,7 +89,8 @@ class TrainerOptimizer:
         """Leave the user's optimizer with its whole state, where its weights now are."""
         if self._view is not None:
             self._view.give_back()
-            serialization.move_state_to_weights(self.given)
+            for member in self._members:
+                serialization.move_state_to_weights(member)
 
 
 def _names_of(model: Any, loss: object, optimizer: Any) -> dict[Tensor, str]:

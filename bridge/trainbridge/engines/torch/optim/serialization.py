@@ -1,51 +1,20 @@
 """A user's ``torch.optim`` optimizer, and its state as arrays and JSON."""
 
-import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainbridge.engines.contract.checkpoint import OptimizerState
-from trainbridge.engines.torch.copies.parameter_index import loss_parameters, optimized_by
 from trainbridge.engines.torch.ops.operations import to_source
 from trainbridge.engines.torch.optim.torch_state import TorchStateView
-from trainbridge.errors import CheckpointError, TrainBridgeError
-from trainbridge.optimizers import Optimizer
+from trainbridge.errors import CheckpointError
 from trainbridge.values.sources import Source
 from trainbridge.values.trees import Array
-
-
-def make_optimizer(given: Any, model: nn.Module, loss: object) -> Any:
-    """Take one of ours, one of PyTorch's, or a function from the parameters to either."""
-    if isinstance(given, Optimizer):
-        return given
-    parameters = [*model.parameters(), *loss_parameters(model, loss).values()]
-    optimizer = given if isinstance(given, torch.optim.Optimizer) else given(parameters)
-    if not isinstance(optimizer, (Optimizer, torch.optim.Optimizer)):
-        raise TrainBridgeError(
-            f"The optimizer function returned a {type(optimizer).__name__}. Have it return a "
-            "torch.optim optimizer."
-        )
-    optimized = optimized_by(optimizer)
-    step = getattr(optimizer, "step", None)
-    closure = inspect.signature(step).parameters.get("closure") if step else None
-    if closure and closure.default is closure.empty:
-        raise TrainBridgeError(
-            f"{type(optimizer).__name__} needs a closure that runs the model again, which a step "
-            "cannot give it. Use an optimizer that needs only the gradients, such as Adam."
-        )
-    if optimized is not None and not set(optimized) & set(parameters):
-        raise TrainBridgeError(
-            "The optimizer has none of this model's parameters, so nothing would train. Make it "
-            "again, after the model."
-        )
-    move_state_to_weights(optimizer)  # Adagrad and others make it before the model has moved.
-    return optimizer
 
 
 def move_state_to_weights(optimizer: Any) -> None:
@@ -85,11 +54,31 @@ def export(
 
 
 def load(
-    optimizer: torch.optim.Optimizer, names: Mapping[Tensor, str], state: OptimizerState[Array]
+    optimizers: Sequence[torch.optim.Optimizer],
+    names: Mapping[Tensor, str],
+    settings: Sequence[Any],
+    arrays: Mapping[str, list[Array]],
 ) -> None:
-    groups, had = state.settings["groups"], len(optimizer.param_groups)
-    # A run may have added groups as it went. Format 1 does not say what was in them.
-    stored_owners = dict(enumerate(state.settings.get("owners", ())))
+    """None is changed unless all fit."""
+    pairs = list(zip(optimizers, settings, strict=True))
+    to_add = [_added_groups(optimizer, names, own) for optimizer, own in pairs]
+    for (optimizer, own), added in zip(pairs, to_add, strict=True):
+        for parameters in added:
+            optimizer.add_param_group({"params": parameters})
+        owners = _owners(optimizer, names)
+        entries = {
+            int(index): _entries(described, arrays.get(owners[int(index)], []))
+            for index, described in own["state"].items()
+        }
+        optimizer.load_state_dict({"state": entries, "param_groups": own["groups"]})
+
+
+def _added_groups(
+    optimizer: torch.optim.Optimizer, names: Mapping[Tensor, str], settings: Any
+) -> list[list[Tensor | None]]:
+    """A run may have added groups as it went. Format 1 does not say what was in them."""
+    groups, had = settings["groups"], len(optimizer.param_groups)
+    stored_owners = dict(enumerate(settings.get("owners", ())))
     grouped = set(_owners(optimizer, names))
     free = {name: parameter for parameter, name in names.items() if name not in grouped}
     added = [[free.get(stored_owners.get(i, "")) for i in g["params"]] for g in groups[had:]]
@@ -100,14 +89,7 @@ def load(
             "The checkpoint's optimizer has other groups of parameters than this one. Build it "
             "the same way, or load the weights only."
         )
-    for parameters in added:
-        optimizer.add_param_group({"params": parameters})
-    owners = _owners(optimizer, names)
-    entries = {
-        int(index): _entries(described, state.arrays.get(owners[int(index)], []))
-        for index, described in state.settings["state"].items()
-    }
-    optimizer.load_state_dict({"state": entries, "param_groups": groups})
+    return added
 
 
 def _entries(described: dict[str, Any], arrays: list[Array]) -> dict[str, Any]:

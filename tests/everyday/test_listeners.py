@@ -1,0 +1,188 @@
+"""The average of the weights, the logs and the profiler."""
+
+import csv
+import json
+import signal
+import socket
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+import trainbridge as tb
+from kits import MxnetKit, TorchKit
+from oracle import batch
+from reference import assert_close, assert_identical, classifier, rows
+from storage.test_same_run import THREE, KillAt, KilledError
+
+DATA = [batch(7, seed) for seed in range(3)]
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 6, bias=False), nn.BatchNorm1d(6), nn.Linear(6, 4))
+
+
+def reals(state):
+    return {name: np.asarray(x) for name, x in state.items() if "num_batches" not in name}
+
+
+def test_the_average_is_pytorchs_and_is_what_is_validated_and_saved_as_the_best(
+    tmp_path, torch_kit
+):
+    plain = network()
+    wanted = AveragedModel(plain, multi_avg_fn=get_ema_multi_avg_fn(0.7), use_buffers=True)
+    for x, y in DATA * 2:
+        plain.zero_grad()
+        nn.functional.cross_entropy(plain(x), y).backward()
+        torch.optim.SGD(plain.parameters(), 0.1).step()
+        wanted.update_parameters(plain)
+    x, y = DATA[0]
+    average = tb.WeightAverage(0.7)
+    with tb.Trainer(network(), "cross_entropy", tb.SGD(0.1), torch_kit.devices(2)) as trainer:
+        history = trainer.fit(DATA, DATA[:1], 2, listeners=[average], checkpoint_dir=tmp_path)
+        with average.applied():
+            assert_close(reals(trainer.state_dict()), reals(wanted.module.state_dict()))
+        assert_close(reals(trainer.state_dict()), reals(plain.state_dict()))
+    loss = nn.functional.cross_entropy(wanted.eval()(x), y).item()
+    assert history[-1]["validate_loss"] == pytest.approx(loss, 1e-5)
+    for name, model in ("best", wanted.module), ("batch-000000006", plain):
+        stored = tb.read_state_dict(tmp_path / f"{name}.safetensors")
+        assert_close(reals(stored), reals(model.state_dict()))
+
+
+@pytest.mark.parametrize("engine", [TorchKit, MxnetKit])
+def test_a_signal_in_validation_saves_the_models_own_weights_and_the_average_resumes(
+    tmp_path, engine
+):
+    def run(folder, is_interrupted):
+        def metric(p, _):
+            if is_interrupted and trainer.steps == 6 and len(p) == 9:
+                signal.raise_signal(signal.SIGINT)
+            return p.mean()
+
+        average, validation = tb.WeightAverage(0.5), [rows(9), rows(4), rows(4)]
+        with classifier(engine(None), 1, metrics=[metric]) as trainer:
+            trainer.fit(THREE, validation, 3, listeners=[average], checkpoint_dir=folder)
+            own = trainer.state_dict()
+            with average.applied():
+                return own | {f"average {n}": x for n, x in trainer.state_dict().items()}
+
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, True)
+    assert_identical(found := run(tmp_path, False), run(None, False))
+    assert not np.allclose(found["first"], found["average first"])
+
+
+def test_an_average_moves_under_sixteen_bits_and_copies_no_frozen_weight():
+    model, average = nn.Linear(8, 4).bfloat16(), tb.WeightAverage(0.999)
+    model.bias.requires_grad_(False)
+    with tb.Trainer(model, "cross_entropy", tb.SGD(0.1), "cpu:0") as trainer:
+        trainer.fit(DATA[:1], listeners=[average], progress=False)
+        first = model.weight.detach().float()
+        trainer.fit(DATA[1:2], listeners=[average], progress=False)
+    wanted = {"weight": torch.lerp(first, model.weight.detach().float(), 0.001)}
+    torch.testing.assert_close(average.state_dict()["averages"], wanted, rtol=0, atol=1e-7)
+
+
+class Remarking(tb.Listener):
+    def on_epoch(self, progress):
+        if progress.epoch > 1:
+            progress.history[-1] |= {"=note": '=1+1, "so"\n', "step": "007", "cold": -1}
+
+
+class KillAfterEpoch(tb.Listener):
+    def on_epoch(self, progress):
+        if progress.epoch == 3:
+            raise KilledError
+
+
+def logged_run(folder, listeners, **options):
+    with classifier(TorchKit(None), 1, **options) as trainer:
+        return trainer.fit(THREE, None, 3, listeners=listeners, checkpoint_dir=folder)
+
+
+def test_a_csv_log_resumes_keeps_text_as_text_and_leaves_an_earlier_run_alone(tmp_path):
+    logs = tmp_path / "logs"
+    with pytest.raises(KilledError):
+        logged_run(tmp_path / "run", [Remarking(), tb.CsvLog(logs), KillAfterEpoch()])
+    history = logged_run(tmp_path / "run", [Remarking(), tb.CsvLog(logs)])
+    (file,) = logs.iterdir()
+    with file.open(newline="") as opened:
+        header, *found = csv.reader(opened, quoting=csv.QUOTE_NONNUMERIC)
+    assert header == ["epoch", "step", "train_loss", "'=note", "result_step", "cold"]
+    remarks = [["", "", ""], *[['\'=1+1, "so"\n', "007", -1]] * 2]
+    assert found == [[i + 1, 3 * i + 3, history[i]["train_loss"], *remarks[i]] for i in range(3)]
+
+    before = file.read_bytes()
+    logged_run(None, [tb.CsvLog(logs)])
+    assert (file.read_bytes(), len(list(logs.iterdir()))) == (before, 2)
+
+
+def test_mlflow_has_one_run_for_a_resumed_fit_and_outlasts_a_store_that_is_down(
+    tmp_path, monkeypatch
+):
+    import mlflow
+
+    monkeypatch.chdir(tmp_path)
+    uri, metrics = f"sqlite:///{tmp_path}/mlflow.db", {"top@1": "accuracy"}
+    client = mlflow.MlflowClient(uri)
+
+    def the_run():
+        (run,) = client.search_runs([client.get_experiment_by_name("digits").experiment_id])
+        return run.info
+
+    with pytest.raises(KilledError):
+        logged_run("run", [tb.MLflow("digits", uri, every=2), KillAt(4)], metrics=metrics)
+    assert the_run().status == "FAILED"
+
+    def down_once(*_, **__):
+        monkeypatch.setattr(mlflow.MlflowClient, "log_batch", log_batch)
+        raise OSError("no route to the store")
+
+    log_batch = mlflow.MlflowClient.log_batch
+    monkeypatch.setattr(mlflow.MlflowClient, "log_batch", down_once)
+    history = logged_run("run", [Remarking(), tb.MLflow("digits", uri, every=2)], metrics=metrics)
+    assert the_run().status == "FINISHED"
+    for key, name in ("epoch/train_loss", "train_loss"), ("epoch/train_top_401", "train_top@1"):
+        points = sorted((x.step, x.value) for x in client.get_metric_history(the_run().run_id, key))
+        assert points == [(3 * i + 3, each[name]) for i, each in enumerate(history)]
+    steps = {x.step for x in client.get_metric_history(the_run().run_id, "batch/loss")}
+    assert steps == {2, 4, 6, 8}
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    with mlflow.start_run() as users:
+        logged_run(None, [tb.MLflow()])
+        assert client.get_run(users.info.run_id).info.status == "RUNNING"
+    assert "epoch/train_loss" in client.get_run(users.info.run_id).data.metrics
+
+
+def test_mlflow_that_is_absent_or_unreachable_is_named_without_a_password(monkeypatch):
+    with pytest.raises(tb.TrainBridgeError, match="cannot begin the run") as caught:
+        logged_run(None, [tb.MLflow(tracking_uri="absent://me:hunter2@/runs")])
+    assert "hunter2" not in str(caught.value)
+    assert caught.value.__suppress_context__
+    monkeypatch.setitem(sys.modules, "mlflow", None)
+    with pytest.raises(tb.TrainBridgeError, match='"mlflow" extra'):
+        tb.MLflow()
+
+
+def test_a_trace_has_the_chosen_steps_of_every_devices_thread(tmp_path, torch_kit):
+    with classifier(torch_kit, 2) as trainer:
+        trainer.fit(THREE, epochs=3, listeners=[tb.Profiler(tmp_path, skip=4, steps=2)])
+        threads = [f"trainbridge-{device}" for device in trainer.devices]
+        with pytest.warns(RuntimeWarning, match="wrote nothing"):
+            trainer.fit(THREE, listeners=[tb.Profiler(tmp_path)])
+    (file,) = tmp_path.iterdir()
+    trace = json.loads(file.read_text())
+    events = trace.pop("traceEvents")
+    assert not {socket.gethostname(), str(file)} & {*map(str, trace.values())}
+    spans = [each["name"] for each in events if each.get("cat") == "user_annotation"]
+    assert sorted(spans) == ["step 5", "step 6"]
+    names = {each["tid"]: each["args"]["name"] for each in events if each["name"] == "thread_name"}
+    passes = Counter(names[each["tid"]] for each in events if each["name"] == "TanhBackward0")
+    assert passes == dict.fromkeys(threads, 2)

@@ -1,0 +1,125 @@
+"""Several optimizers, and other libraries' optimizers and schedulers."""
+
+import pytest
+import schedulefree
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import ExponentialLR, ReduceLROnPlateau, StepLR
+
+import trainbridge as tb
+from oracle import batch, cpus, flat
+from storage.test_same_run import KillAt, KilledError
+
+DATA = [batch(7, seed) for seed in range(3)]
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 6), nn.Tanh(), nn.Linear(6, 4))
+
+
+def muon_with_adamw(model):
+    matrices, rest = ([x for x in model.parameters() if x.ndim == n] for n in (2, 1))
+    optimizers = [torch.optim.Muon(matrices, 0.02), torch.optim.AdamW(rest, 0.05)]
+    plateau = ReduceLROnPlateau(optimizers[1], patience=0, threshold=0.9)
+    return optimizers, [StepLR(optimizers[0], 2, 0.5), ExponentialLR(optimizers[1], 0.9), plateau]
+
+
+def with_timms_cosine(model):
+    from timm.scheduler import CosineLRScheduler
+
+    optimizer = torch.optim.SGD(model.parameters(), 0.3, 0.9)
+    return [optimizer], [CosineLRScheduler(optimizer, 9, warmup_t=2, t_in_epochs=False)]
+
+
+def plain_loop(make):
+    optimizers, schedulers = make(model := network())
+    for epoch in range(3):
+        for index, (x, y) in enumerate(DATA):
+            model.zero_grad()
+            nn.functional.cross_entropy(model(x), y).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+            for each in schedulers[:2]:
+                each.step_update(3 * epoch + index + 1) if len(schedulers) == 1 else each.step()
+        for plateau in schedulers[2:]:
+            plateau.step(1.0)  # No result is better by its threshold.
+    return flat(model)
+
+
+@pytest.mark.parametrize(
+    ("make", "tolerance"), [(muon_with_adamw, 2e-3), (with_timms_cosine, 1e-5)]
+)
+def test_they_give_the_plain_loop_and_resume_exactly(tmp_path, torch_kit, make, tolerance):
+    """Muon works in sixteen bits."""
+
+    def run(**options):
+        optimizers, schedulers = make(model := network())
+        devices = torch_kit.devices(2)
+        with tb.Trainer(model, "cross_entropy", optimizers, devices, scheduler=schedulers) as ours:
+            ours.fit(DATA, epochs=3, progress=False, **options)
+        return flat(model)
+
+    torch.testing.assert_close(unbroken := run(), plain_loop(make), rtol=0, atol=tolerance)
+    with pytest.raises(KilledError):
+        run(checkpoint_dir=tmp_path, checkpoint_every=1, listeners=[KillAt(5)])
+    assert torch.equal(run(checkpoint_dir=tmp_path), unbroken)
+
+
+def test_functions_make_several_and_a_group_that_one_gains_is_trained():
+    model, made = network(), []
+
+    def optimizers(weights):
+        made.extend(torch.optim.SGD([x], rate) for x, rate in zip(weights, (1, 2), strict=False))
+        return made
+
+    halving = {"scheduler": lambda optimizer: ExponentialLR(optimizer, 0.5)}
+    with tb.Trainer(model, "cross_entropy", optimizers, cpus(2), **halving) as trainer:
+        trainer.fit(DATA[:1], progress=False)
+        assert [each.param_groups[0]["lr"] for each in made] == [0.5, 1]
+        assert torch.equal(flat(model[2]), flat(network()[2]))
+        made[0].add_param_group({"params": model[2].parameters()})
+        trainer.fit(DATA[:1], progress=False)
+        assert not torch.equal(flat(model[2]), flat(network()[2]))
+
+
+class Sharpness(torch.optim.SGD):
+    """It has the usual form of SAM."""
+
+    def second_step(self):
+        super().step()
+
+
+def adahessian(weights):
+    from timm.optim import Adahessian
+
+    return Adahessian(weights)
+
+
+@pytest.mark.parametrize(
+    ("words", "make"),
+    [
+        ("AdamWScheduleFree is schedule-free", schedulefree.AdamWScheduleFree),
+        (
+            "ScheduleFreeWrapper is schedule-free",
+            lambda weights: schedulefree.ScheduleFreeWrapper(torch.optim.SGD(weights)),
+        ),
+        ("LBFGS needs a closure", lambda w: [torch.optim.SGD(w[:1]), torch.optim.LBFGS(w[1:])]),
+        ("Sharpness needs a closure", Sharpness),
+        ("Adahessian needs the gradients' own graph", adahessian),
+        ("updated twice", lambda w: [torch.optim.SGD(w), torch.optim.Adam(w[1:])]),
+        ("Ours take all the weights", lambda w: [torch.optim.SGD(w), tb.Adam()]),
+    ],
+)
+def test_an_optimizer_that_a_step_cannot_drive_is_refused_by_name(words, make):
+    model = network()
+    with pytest.raises(tb.TrainBridgeError, match=words):
+        tb.Trainer(model, "cross_entropy", make(list(model.parameters())), cpus(1))
+
+
+def test_one_of_timms_schedulers_that_counts_epochs_is_refused():
+    from timm.scheduler import CosineLRScheduler
+
+    optimizer = torch.optim.SGD((model := network()).parameters())
+    with pytest.raises(tb.TrainBridgeError, match=r"CosineLRScheduler counts.*t_in_epochs=False"):
+        tb.Trainer(model, "l2", optimizer, cpus(1), scheduler=CosineLRScheduler(optimizer, 9))
