@@ -173,7 +173,7 @@ def test_mlflow_that_is_absent_or_unreachable_is_named_without_a_password(monkey
 
 def test_a_trace_has_the_chosen_steps_of_every_devices_thread(tmp_path, torch_kit):
     with classifier(torch_kit, 2) as trainer:
-        trainer.fit(THREE, epochs=3, listeners=[tb.Profiler(tmp_path, skip=4, steps=2)])
+        trainer.fit(THREE * 3, listeners=[tb.Profiler(tmp_path, skip=4, steps=2)])
         threads = [f"trainbridge-{device}" for device in trainer.devices]
         with pytest.warns(RuntimeWarning, match="wrote nothing"):
             trainer.fit(THREE, listeners=[tb.Profiler(tmp_path)])

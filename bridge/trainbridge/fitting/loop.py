@@ -273,7 +273,7 @@ class Run:
                 self._core.group.record_result(watched)
         if self._checkpointer:
             is_best = results is not None and state.best.is_bettered_by(results)
-            self._checkpointer.save(as_best=self._as_validated if is_best else None)
+            self._checkpointer.save(best=is_best, as_best=self._as_validated)
         if results is not None and self._plan.monitor:
             require_result(progress, monitor)
 

@@ -1,7 +1,7 @@
 """Keeping a run in its folder, so that it can be left at any step."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from trainbridge.fitting.resume import Resume
 from trainbridge.fitting.run_memory import RankState, RunMemory
 from trainbridge.step.core import Core
 from trainbridge.storage import checkpoints
-from trainbridge.storage.folder import RunFolder
+from trainbridge.storage.folder import RunFolder, Scope
 from trainbridge.storage.packing import pack
 
 
@@ -80,10 +80,10 @@ class RunCheckpointer:
         yield
         self._safe = None
 
-    def save(self, *, as_best: Callable[[], AbstractContextManager[None]] | None = None) -> None:
+    def save(self, *, best: bool = False, as_best: Scope = nullcontext) -> None:
         """Then let a signal that any rank has had take its course.
 
-        With ``as_best`` the best is written too, inside that scope.
+        Inside ``as_best`` the model has the weights that were validated.
         """
         core, state = self._core, self.memory.state
         own = self._safe[1] if self._safe else self.memory.of_rank()
@@ -92,12 +92,7 @@ class RunCheckpointer:
             states = self.memory.sections(own)
             options: dict[str, Any] = {"states": states, "trained_only": self._plan.trained_only}
             save = partial(checkpoints.save, core, position=state.position(), **options)
-
-            def save_best(path: Path) -> None:
-                with as_best() if as_best else nullcontext():
-                    save(path)
-
-            self._folder.add(state.attempts, save, save_best if as_best else None)
+            self._folder.add(state.attempts, save, best=best, as_best=as_best)
         if number := max(self._world.exchange("a save", self._interrupts.pending)):
             self._interrupts.pending = number
             self._interrupts.release()

@@ -1,4 +1,4 @@
-"""What the listeners that log share: a fresh run hides no earlier one, and a resumed one goes on."""
+"""What the listeners that log share: a fresh run hides no other, and a resumed one goes on."""
 
 import time
 import uuid

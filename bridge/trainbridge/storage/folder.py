@@ -8,6 +8,7 @@ import shlex
 import shutil
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from trainbridge.errors import CheckpointError
 from trainbridge.ranks.world import World
 from trainbridge.storage.atomic import clear_drafts, replacing
 
-Save = Callable[[Path], None]
+Scope = Callable[[], AbstractContextManager[None]]
 _KEPT = 3
 _NO_LOCKS = errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP
 _BEST = "best.safetensors"
@@ -73,14 +74,22 @@ class RunFolder:
         self._drops_best |= with_a_new_best
         return self._earlier
 
-    def add(self, batches: int, save: Save, save_best: Save | None) -> None:
+    def add(
+        self,
+        batches: int,
+        save: Callable[[Path], None],
+        *,
+        best: bool,
+        as_best: Scope = nullcontext,
+    ) -> None:
         if self._lock is None:
             return
         if self._keeps_earlier:
             self._set_aside()
         # The best goes first: after a kill between the two, the run comes to this point again.
-        if save_best:
-            save_best(self._path / _BEST)
+        if best:
+            with as_best():
+                save(self._path / _BEST)
         save(self._path / f"batch-{batches:09d}.safetensors")
         for old in _numbered(self._path)[:-_KEPT]:
             old.unlink()
