@@ -6,7 +6,9 @@ from pathlib import Path
 
 _PASSWORD_IN_URL = re.compile(r"(://[^\s/:]*:)[^\s/]+(?=@)")
 _PASSWORD_IN_QUERY = re.compile(r"(?i)([?&;](?:\w*password|passwd|pwd)=)[^\s&;'\"]+")
-_NO_MEMORY = re.compile("out of memory|(can't|Failed to) allocate (CPU )?[Mm]emory|ALLOC_FAILED")
+_NO_MEMORY = re.compile(
+    "out of memory|MemoryError:|(can't|Failed to) allocate (CPU )?[Mm]emory|ALLOC_FAILED"
+)
 GRADIENTS_ARE_NOT_THERE = (
     "Between train_batch and step the trainer holds the gradients, so they cannot be clipped, read "
     "or added to on the weights. Pass clip_norm, put a penalty in the loss, or give fit a listener "

@@ -9,6 +9,7 @@ import os
 import random
 import signal
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -222,6 +223,30 @@ def named_losses_reach_a_rank_that_has_no_rows(kit, rank):
             assert trainer.step().metrics == pytest.approx(train(alone, x, y).metrics, 1e-5)
 
 
+def a_rank_whose_rows_do_not_fit_trains_them_in_pieces(kit, rank):
+    def require_room(gradient):
+        if rank and len(gradient) > 5:
+            raise torch.OutOfMemoryError("A stand-in for a full card.")
+
+    def forward(w, x):
+        hidden = kit.linear(x, w["first"])
+        if hidden.requires_grad:  # By then, the last layer's bucket is on its way.
+            hidden.register_hook(require_room)
+        return kit.linear(hidden.tanh(), w["last"])
+
+    first = classifier_weights(hidden=200_000)
+    reference, model = OneDevice(kit, first, tb.SGD(1e-3)), kit.model(forward, first)
+    with (
+        tb.Trainer(model, "cross_entropy", tb.SGD(1e-3), "cpu:0") as trainer,
+        pytest.warns(RuntimeWarning, match="in pieces") if rank else nullcontext(),
+    ):
+        for count in 8, 8, 18, 18:
+            x, y = rows(count)
+            loss = train(trainer, x[rank::2], y[rank::2]).loss
+            assert loss == pytest.approx(reference.step(x, y), 1e-4)
+        assert_close(trainer.state_dict(), reference.weights)
+
+
 def a_model_that_mixes_rows_is_refused_unless_it_is_always_to_be_split(kit, rank):
     def forward(w, x):
         return classify(kit)(w, x - x.mean(0))
@@ -321,6 +346,7 @@ CASES = {
         *([a_sparse_gradient_has_the_rows_of_all_ranks] if kit == "torch" else []),
         *([a_models_own_loss_of_several_terms_is_that_of_all_the_ranks_rows] * (kit == "torch")),
         *([named_losses_reach_a_rank_that_has_no_rows] if kit == "torch" else []),
+        *([a_rank_whose_rows_do_not_fit_trains_them_in_pieces] if kit == "torch" else []),
         *([a_lazy_update_has_the_rows_of_all_ranks] if kit == "mxnet" else []),
     )
 }

@@ -124,14 +124,12 @@ class Auditor:
             findings = self._check(rehearsal, few_rows(self.batch, least_rows), self.earlier, True)
         batch, earlier = self.batch, self.earlier
         is_full |= (findings.loss, findings.joins) != (earlier.loss, earlier.joins)
-        for _ in range(2 if is_full else 0):
-            if len((sample := as_cut(batch, self.devices, least_rows)).sizes) < 2:
-                break
+        while is_full and len((sample := as_cut(batch, self.devices, least_rows)).sizes) > 1:
             try:
                 findings = self._check(rehearsal, sample, findings, is_strict=False)
                 break
             except Exception as error:
-                if not is_out_of_memory(error) or sample.batch is not self.batch:
+                if not is_out_of_memory(error):
                     raise
             batch = batch.take(slice(sample.sizes[0]))  # A batch need not fit on one device.
         return replace(findings, least_rows=least_rows)

@@ -21,15 +21,19 @@ class Sample(NamedTuple):
 def few_rows(batch: Batch, least_rows: int) -> Sample:
     """On a few rows, what one row does to another is large. The last shard is the smallest."""
     count = _FEW if least_rows > 1 else max(_LEAST, min(_FEW, batch.rows))
-    # From the emptiest row to the fullest, and in the batch's order, since that may matter.
-    fill = sum(_fills(batch).values(), np.zeros(batch.rows))
-    places = np.linspace(0, batch.rows - 1, count + least_rows - 1).round().astype(int)
-    sample = batch.take(np.sort(np.argsort(fill, kind="stable")[places[:count]]))
+    sample = spread_rows(batch, count, spare=least_rows - 1)
     if batch.rows == 1:  # Equal rows would hide their mixing.
         for x in leaves((sample.inputs, sample.labels)):
             for row in range(1, count) if is_array(x) and x.ndim > 1 else ():
                 x[row] = x[row][np.roll(np.arange(x.shape[1]), row)]
     return Sample(sample, [count - least_rows, least_rows])
+
+
+def spread_rows(batch: Batch, count: int, spare: int = 0) -> Batch:
+    """From the emptiest row to the fullest, and in the batch's order, since that may matter."""
+    fill = sum(_fills(batch).values(), np.zeros(batch.rows))
+    places = np.linspace(0, batch.rows - 1, count + spare).round().astype(int)
+    return batch.take(np.sort(np.argsort(fill, kind="stable")[places[:count]]))
 
 
 def as_cut(batch: Batch, devices: int, least_rows: int) -> Sample:

@@ -33,8 +33,13 @@ _VALUE, _WEIGHT, _CONSTANT = (LOSS, 0), (LOSS, 1), (LOSS, 2)
 
 class AuditedObjective:
     def __init__(
-        self, loss: Scorer | Function | None, metrics: Sequence[Function], has_stock_metrics: bool
+        self,
+        loss: Scorer | Function | None,
+        metrics: Sequence[Function],
+        has_stock_metrics: bool,
+        may_gather: bool = True,
     ) -> None:
+        self._may_gather = may_gather
         self._loss, self._metrics, self._has_stock_metrics = loss, metrics, has_stock_metrics
         self._functions = [*([loss] if isinstance(loss, Function) else ()), *metrics]
         self._conventions: dict[Hashable, Convention | None] = {}
@@ -64,7 +69,12 @@ class AuditedObjective:
 
     def describe(self, comparison: Comparison) -> Findings:
         joins = {path: join for path, join in comparison.joins.items() if path[:1] != (LOSS,)}
-        findings = Findings(joins=joins, is_stateless=self._is_stateless(comparison))
+        findings = Findings(
+            joins=joins,
+            is_stateless=self._is_stateless(comparison),
+            has_statistics=bool(comparison.collectives)
+            or any(each.join != "same" for each in comparison.whole.trace.written.values()),
+        )
         if isinstance(self._loss, Scorer):
             return findings
         join, whole = comparison.joins.get(_VALUE), comparison.whole.parts.get(_VALUE)
@@ -101,7 +111,7 @@ class AuditedObjective:
                 return chosen
             except UnsplittableError as refusal:
                 refusals.append(refusal)
-                if self._loss is None:
+                if self._loss is None or not self._may_gather:
                     break
         raise refusals[-1 if findings.loss_on_shards else 0]
 
@@ -112,7 +122,7 @@ class AuditedObjective:
 
     def _prefers_shards(self, comparison: Comparison, findings: Findings) -> bool:
         """A function sees the whole batch unless it has said that it need not, or gains nothing."""
-        if not isinstance(self._loss, Function) or self._loss.is_row_wise:
+        if not isinstance(self._loss, Function) or self._loss.is_row_wise or not self._may_gather:
             return True
         gains = _WEIGHT in comparison.joins or _has_scalars(findings.joins)
         return gains and _adds_up(comparison)

@@ -3,6 +3,7 @@
 import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from functools import partial
 from typing import Any, cast
 
@@ -10,7 +11,7 @@ from trainbridge.engines.contract.audit import Findings
 from trainbridge.engines.contract.engine import Engine
 from trainbridge.engines.contract.program import PassContext, ProgramTraits
 from trainbridge.engines.contract.scores import Convention, Score, ScoreContext, Scorer
-from trainbridge.errors import TrainBridgeError
+from trainbridge.errors import TrainBridgeError, UnsplittableError
 from trainbridge.scoring.audited import AuditedObjective
 from trainbridge.scoring.functions import Function, RowWise
 from trainbridge.scoring.gathering import score_gathered
@@ -37,8 +38,19 @@ class Objective:
         # What the replicas must watch and, where it has parameters, train.
         self.callables = [unwrapped(each) for each in (loss, *given.values())]
         self.audit_key, self.has_own_loss = object(), not isinstance(self._loss, Scorer)
-        has_stock_metrics = len(self._functions) < len(self._metrics)
-        self.audited = AuditedObjective(self._loss, [*self._functions.values()], has_stock_metrics)
+        self.audited = self._audited(may_gather=True)
+        self._in_pieces: Objective | None = None
+
+    def in_pieces(self, with_ranks: bool) -> "Objective":
+        """A function then runs on each piece if it adds up, unless other ranks wait to gather."""
+        if whole := [name for name, each in self._functions.items() if not each.is_row_wise]:
+            raise UnsplittableError(
+                f"the metric {whole[0]} sees the whole batch, unless it is wrapped in RowWise"
+            )
+        if self._in_pieces is None:
+            twin = self._in_pieces = copy(self)
+            twin.audit_key, twin.audited = object(), self._audited(may_gather=with_ranks)
+        return self._in_pieces
 
     def traits(self, findings: Findings) -> ProgramTraits:
         by_terms = findings.is_proven and findings.loss and findings.loss_on_shards
@@ -57,13 +69,18 @@ class Objective:
             scores = joined_scores((of_loss, scores)) if scores else of_loss
             if plan.training and plan.waits_for_all and peers:
                 peers.gather("the end of forward", None, lambda each: each)
-            if plan.training:
+            if plan.adds_gradients:
                 context.backward(scores["loss"])
         if rest := {name: each for name, each in self._metrics.items() if name not in gathered}:
             output = map_tensors(context.ops.detach, output, context.ops.is_tensor)
             measured = {name: self._measure(each, context, output) for name, each in rest.items()}
             scores = joined_scores((scores, measured))
         return {name: scores[name] for name in self.names if name in scores} | scores
+
+    def _audited(self, may_gather: bool) -> AuditedObjective:
+        has_stock_metrics = len(self._functions) < len(self._metrics)
+        functions = [*self._functions.values()]
+        return AuditedObjective(self._loss, functions, has_stock_metrics, may_gather)
 
     def _gathered(self, findings: Findings) -> dict[str, Function]:
         """Return the functions that are to see the whole batch."""

@@ -101,7 +101,11 @@ def _shares(
     kinds = [rule.kind if rule.kind in ("mean", "sum") else "" for _, rule in ruled]
     form = zlib.crc32(repr((form_of([term for term, _ in ruled]), kinds)).encode())
     topic = f"the weights of {name}, whose terms have the form {form:x}"
-    *totals, total = context.all_sum(topic, [*own, 0 if weight is None else weight])
+    counts = [*own, 0 if weight is None else weight]
+    if over_pieces := context.plan.all_sum:
+        *totals, total = over_pieces(topic, [number(context.ops, x) for x in counts])
+    else:
+        *totals, total = context.all_sum(topic, counts)
     addends = []
     for (term, rule), count, of_all in zip(ruled, own, totals, strict=True):
         part = numerator_of(context.ops, term, rule)

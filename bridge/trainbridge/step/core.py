@@ -15,14 +15,15 @@ from trainbridge.engines.contract.program import Peers
 from trainbridge.engines.contract.step import Decision, Measurement, Purpose, Update
 from trainbridge.errors import DeviceError, GradientError
 from trainbridge.step.gradient_check import Verdict
+from trainbridge.step.out_of_memory import PassesThatFit
 from trainbridge.step.rank_sync import Agreed
 from trainbridge.step.records import LaunchedStep, PendingStep, StepRequest
-from trainbridge.step.training import TrainingPasses, timed
+from trainbridge.step.training import timed
 from trainbridge.values.totals import Stepped, Total, Totals, add_up
 from trainbridge.values.trees import Array
 
 
-class Core(TrainingPasses):
+class Core(PassesThatFit):
     def step(self, request: StepRequest) -> Stepped:
         if self._failed_here:  # The other ranks were told of that in their own step.
             self._failed_here = False

@@ -97,10 +97,8 @@ class PassRunner:
         with self.world.announcing(), self.using(batch, training=False):
             self._first_weights.take(batch)
             self.ranks.merge_statistics()
-            if batch is not None and program is not None:
-                self.group.sync(batch, Purpose.INFERENCE)
-                cut = self._cut(batch, program, training=False)
-                own = add_up(self._pass(batch, program, cut, False, self._infer))
+            if program is not None:
+                own = self._evaluate_own(batch, program)
         if self.world.size > 1:
             own = add_up(map(from_plain, self.world.exchange("an evaluation", to_plain(own))))
         self.notices.give()
@@ -154,6 +152,13 @@ class PassRunner:
     def _using_cards(self, batch: Batch | None, training: bool | None) -> Iterator[None]:
         with self._workers.watching_cards(), self.group.in_use(batch, training):
             yield
+
+    def _evaluate_own(self, batch: Batch | None, program: Program) -> Totals:
+        if batch is None:
+            return {}
+        self.group.sync(batch, Purpose.INFERENCE)
+        cut = self._cut(batch, program, training=False)
+        return add_up(self._pass(batch, program, cut, False, self._infer))
 
     def _end_work(self) -> None:
         """Called before the replicas close."""

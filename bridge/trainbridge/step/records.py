@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from trainbridge.engines.contract.operations import Tensor
-from trainbridge.engines.contract.program import Program
+from trainbridge.engines.contract.program import Pass, Program
 from trainbridge.engines.contract.step import Decision, Measurement, Rule, Update
 from trainbridge.step.gradient_check import Judged
 from trainbridge.step.splitter import Cut
@@ -35,6 +35,20 @@ class PendingStep:
     launching: float = 0.0  # Seconds.
     way: tuple[bool, ...] = ()  # How the last pass was split. The ranks must agree on it.
     waiting: list[tuple[Batch, Program, Cut]] = field(default_factory=list)
+
+
+class FailedPass(NamedTuple):
+    shards: Sequence[Batch]
+    plan: Pass
+    ended: dict[int, float]  # The divisor of each shard that got through all the same.
+
+    def noted_on(self, error: Exception) -> Exception:
+        vars(error)["_failed_pass"] = self
+        return error
+
+    @staticmethod
+    def taken_from(error: Exception) -> "FailedPass | None":
+        return cast(FailedPass | None, vars(error).pop("_failed_pass", None))
 
 
 @dataclass

@@ -10,12 +10,12 @@ from typing import Any
 
 from trainbridge.engines.contract.engine import Engine
 from trainbridge.engines.contract.program import Pass, Program
-from trainbridge.engines.contract.step import Purpose
+from trainbridge.engines.contract.step import Purpose, Replica
 from trainbridge.errors import DeviceError
 from trainbridge.ranks.world import World
 from trainbridge.step.options import Options
 from trainbridge.step.passes import PassRunner, Result
-from trainbridge.step.records import LaunchedStep, PendingStep
+from trainbridge.step.records import FailedPass, LaunchedStep, PendingStep
 from trainbridge.values.batch import Batch
 from trainbridge.values.scopes import NOTHING
 from trainbridge.values.totals import Totals, add_up
@@ -41,22 +41,12 @@ class TrainingPasses(PassRunner):
 
         If the caller ``accumulates``, a batch that cannot be split waits to run beside the next.
         """
-        pending = self.pending
         if is_last is None:
-            is_last = pending.passes + 1 == self.counters.passes_a_step
+            is_last = self.pending.passes + 1 == self.counters.passes_a_step
         with self._adding(batch):
             self._first_weights.take(batch)
             self.group.sync(batch, Purpose.TRAINING)
-            cut = self._cut(batch, program, training=True)
-            if accumulates and self._splitter.goes_side_by_side(cut):
-                # The data may refill its arrays for the next batch.
-                pending.waiting.append((deepcopy(batch), program, cut))
-                if is_last or len(pending.waiting) == len(self.devices):
-                    self._train_waiting(is_last, is_late)
-            else:
-                self._train_waiting(False, is_late)
-                hints = self._hints(is_last, is_late)
-                self._pass(batch, program, cut, True, self._forward_backward, **hints)
+            self._add(batch, program, is_last, is_late, accumulates)
         self.notices.give()
 
     def drop_pending_step(self) -> None:
@@ -77,17 +67,40 @@ class TrainingPasses(PassRunner):
         """Have a failure in this block drop the step on every rank, if there are others."""
         return NOTHING if self.world.size == 1 else self._announcing_batch()
 
+    def _add(
+        self, batch: Batch, program: Program, is_last: bool, is_late: bool, accumulates: bool
+    ) -> None:
+        pending, cut = self.pending, self._cut(batch, program, training=True)
+        if accumulates and self._splitter.goes_side_by_side(cut):
+            # The data may refill its arrays for the next batch.
+            pending.waiting.append((deepcopy(batch), program, cut))
+            if is_last or len(pending.waiting) == len(self.devices):
+                self._train_waiting(is_last, is_late)
+        else:
+            self._train_waiting(False, is_late)
+            hints = self._hints(is_last, is_late)
+            self._pass(batch, program, cut, True, self._forward_backward, **hints)
+
     def _forward_backward(self, shards: Sequence[Batch], plan: Pass) -> None:
         group, pending = self.group, self.pending
         is_one_batch = plan.is_split or len(shards) == 1
         plans = [plan if is_one_batch else replace(plan, batch=shard) for shard in shards]
         each = zip(group.replicas, shards, plans, group.prepare_pass(shards, plan), strict=False)
-        tasks = [partial(timed, replica.train, *own) for replica, *own in each]
-        divisors, seconds = zip(*self._run_pass(tasks, shards, plan), strict=True)
+        ended: dict[int, float] = {}  # Each shard's divisor, once its backward pass has.
+
+        def train(index: int, replica: Replica, *arguments: Any) -> float:
+            ended[index], seconds = timed(replica.train, *arguments)
+            return seconds
+
+        tasks = [partial(train, index, *own) for index, own in enumerate(each)]
+        try:
+            seconds = self._run_pass(tasks, shards, plan)
+        except DeviceError as error:
+            raise FailedPass(shards, plan, ended).noted_on(error) from error.__cause__
         # Counted only after the join, so a pending row is one whose backward pass finished.
         pending.rows += sum(shard.rows for shard in shards)
         pending.passes += 1 if is_one_batch else len(shards)
-        pending.divisor = divisors[0]
+        pending.divisor = ended[0]
         pending.launching += self.counters.time_pass(seconds)
         pending.way = plan.is_split, plan.findings.loss_on_shards, plan.traits.needs_peers
         pending.way += (bool(plan.findings.loss and plan.findings.loss.is_sum),)

@@ -117,6 +117,8 @@ class Workers:
             index, cause = min(sorted(work.errors.items()), key=lambda pair: _relevance(pair[1]))
             if is_known_to_all(cause):
                 raise cause
+            for error in work.errors.values() if is_out_of_memory(cause) else ():
+                traceback.clear_frames(error.__traceback__)  # Their variables hold the activations.
             place = f"{self._devices[first + index]}" + (f" ({context(index)})" if context else "")
             failure = _failure_on(place, cause)
             if work.has_lost_a_card:
@@ -197,10 +199,9 @@ def _failure_on(place: str, cause: BaseException) -> Exception:
     if isinstance(cause, TrainBridgeError):
         return type(cause)(f"On {place}: {cause}")
     if is_out_of_memory(cause):
-        traceback.clear_frames(cause.__traceback__)  # Their variables hold the activations.
         return DeviceError(
-            f"On {place}: the device is out of memory. Use smaller batches, and several of them "
-            f"for each step. {cause}"
+            f"On {place}: the device is out of memory. A pass needs less with smaller batches, "
+            f"and the optimizer's state with more devices. {cause}"
         )
     if is_fatal_to_card(cause):
         return DeviceError(

@@ -39,6 +39,7 @@ class Findings:
     loss_on_shards: bool = False  # Else a function runs once, on the joined outputs.
     convention: Convention | None = None  # Of such a loss, for the metrics.
     is_stateless: bool = False  # Whether batches can run side by side as they would in turn.
+    has_statistics: bool = False  # Whether forward takes any of its batch, as BatchNorm does.
 
 
 class Written(NamedTuple):

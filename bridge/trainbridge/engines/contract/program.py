@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from trainbridge.engines.contract.audit import Findings
 from trainbridge.engines.contract.operations import Operations, Tensor
@@ -59,6 +59,14 @@ class Program(Protocol):
         """Score the shard, and in training run backward too."""
 
 
+@runtime_checkable
+class Divisible(Protocol):
+    """A program that may be trained in pieces, one after another."""
+
+    def in_pieces(self, with_ranks: bool) -> Program:
+        """Return it as it is to run then, or raise ``UnsplittableError``."""
+
+
 @dataclass(slots=True)  # Not frozen, since that is slower to make.
 class Pass:
     """One batch's trip through the replicas."""
@@ -79,6 +87,8 @@ class Pass:
     divisor: float | None = None  # None for a step's first batch, whose own weight decides.
     loss_scale: float | None = 1.0  # None while only the devices know it.
     waits_for_all: bool = False  # No backward begins until every forward has ended well.
+    # For pieces, in place of the peers' ``all_sum``.
+    all_sum: Callable[[str, Sequence[float]], Sequence[float]] | None = None
     # The replicas set these two.
     has_begun_backward: bool = False
     has_new_terms: bool = False

@@ -140,6 +140,9 @@ class Replica(Protocol):
         A blocked step moves no weight, and takes back what its passes did to the statistics.
         """
 
+    def forget_failed_pass(self) -> bool:
+        """After it ran out of memory: free it. Tell whether the pending step has none of it."""
+
     def discard(self) -> None:
         """End the pending step as a blocked one would."""
 

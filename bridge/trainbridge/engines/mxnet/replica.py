@@ -80,6 +80,9 @@ class MxnetReplica:
         self.shard.update(update, decision.scale * update.rescale, self._reducer.sparse_rows)
         self._end_step()
 
+    def forget_failed_pass(self) -> bool:
+        return False  # The error came at a later read, by when all had been added.
+
     def discard(self) -> None:
         parameters = self.context.parameter_index.parameters
         drain(array for p in parameters for array in (*(p._grad or ()), *(p._data or ())))

@@ -19,6 +19,7 @@ class Habits:
     loss_has_weights: bool = False  # The loss's code leads to weights, which are the original's.
     normalises: bool = False  # It calls BatchNorm, perhaps with no such layer.
     differentiates: bool = False  # It takes a derivative by its input, in inference too.
+    runs_out_of_memory: bool = False  # So an audit keeps what backward needs on the host.
     # What forward changes, by id, for when a pass has to be taken back.
     holders: dict[int, Any] = field(default_factory=dict)
     tensors: dict[int, Tensor] = field(default_factory=dict)

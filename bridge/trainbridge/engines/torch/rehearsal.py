@@ -30,6 +30,7 @@ from trainbridge.engines.torch.pass_context import (
     was_raised_by_autograd,
 )
 from trainbridge.values.batch import Batch, arrays_of
+from trainbridge.values.scopes import NOTHING
 from trainbridge.values.trees import Array
 
 _NARROW = (torch.float16, torch.bfloat16)
@@ -108,11 +109,13 @@ class TorchRehearsal:
         self.collectives, self._sums, calls = [], {}, Counter[str]()
         takes_gradients = any(getattr(x, "requires_grad", False) for x in arrays_of(shard.inputs))
         records = self._training or self._habits.differentiates or takes_gradients
+        offloads = self._habits.runs_out_of_memory and replica.has_cards
         handlers: dict[Any, Any] = dict.fromkeys(intercept.DROPOUTS, self._dropout)
         handlers |= dict.fromkeys(_WAYS_OUT, self._expose)
         try:
             with (
                 torch.set_grad_enabled(records),
+                torch.autograd.graph.save_on_cpu() if offloads else NOTHING,
                 self._state.python.guarding(),
                 context.as_plain_layers(),
                 batch_norm.normalising(partial(self._batch_norm, context, is_whole, calls)),

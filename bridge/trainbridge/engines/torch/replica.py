@@ -85,6 +85,7 @@ class TorchReplica:
         slot, gradients = self._slot, self._gradients
         peers = YieldingPeers(peers, partial(slot.rng.own_turn, False))
         on_filled = partial(peers.bucket_ready, start_reduction=self._reducer.bucket_ready)
+        gradients.has_taken = False
         if self._rollback:
             self._rollback.save_once(self._copies.buffers)
         if slot.loss_scale is not None and plan.loss_scale is not None:
@@ -148,6 +149,13 @@ class TorchReplica:
             flag = None if is_blocked is False else is_blocked
             self._updater.apply(self._index, update, Gate(scale, flag), peers)
         self._end_step(restore=is_blocked)
+
+    def forget_failed_pass(self) -> bool:
+        habits = self.context.habits
+        habits.runs_out_of_memory = True
+        self._gradients.clear_grads()
+        has_strays = len(self.context.slots) > 1 and (habits.leaks or habits.loss_has_weights)
+        return not (self._gradients.has_taken or has_strays)
 
     def discard(self) -> None:
         self._gradients.clear_grads()  # Left by a backward that failed.

@@ -35,6 +35,7 @@ class Accumulator:
         self._views = {i: view for bucket in self.buckets for i, view in bucket.views.items()}
         self.filled = [streams.new_event() for _ in layouts]
         self.arrives_late = False  # Whether a gradient has ever come after its bucket was taken.
+        self.has_taken = False  # Anything of the present pass.
         self._expected: Sequence[bool] | None = None
         self.clear()
 
@@ -151,7 +152,7 @@ class Accumulator:
         self._streams.mark(self.filled[bucket])
 
     def _fresh(self, indices: Iterable[int]) -> dict[int, Tensor]:
-        fresh = {}
+        fresh, self.has_taken = {}, True
         for index in indices:
             parameter = self._parameters[index]
             if (gradient := parameter.grad) is None:

@@ -73,6 +73,8 @@ class Stillness(compat.DispatchMode):
         if not (written or is_seeded):
             return op(*args, **kwargs) if kwargs else op(*args)
         given = dict(zip(arguments, args, strict=False)) | (kwargs or {})
+        if given.get("training") is False or name.endswith("no_training"):
+            written = [each for each in written if each not in _STATISTICS]
         for x in compat.tree_leaves([given.get(each) for each in written]):
             if isinstance(x, Tensor) and (at := memory_of(x)) in self._held:
                 storage = x.untyped_storage()
