@@ -74,7 +74,11 @@ def _fills(batch: Batch, known: Container[Hashable] = ()) -> dict[Hashable, Arra
 
 
 def _may_tell_of_padding(x: Any) -> bool:
-    is_dense_on_host = isinstance(x, np.ndarray) or (x.is_cpu and str(x.layout) == "torch.strided")
-    kind, size = str(x.dtype), math.prod(x.shape[1:])
-    is_mask = "float" not in kind or (x.ndim > 1 and size <= _MOST_LOOKED_AT)
-    return bool(is_dense_on_host and is_mask and size and "complex" not in kind)
+    size = math.prod(x.shape[1:])
+    if isinstance(x, np.ndarray):
+        is_real, is_complex = x.dtype.kind == "f", x.dtype.kind == "c"
+    elif x.is_cpu and str(x.layout) == "torch.strided":
+        is_real, is_complex = x.is_floating_point(), x.is_complex()
+    else:
+        return False
+    return size > 0 and not is_complex and (not is_real or (x.ndim > 1 and size <= _MOST_LOOKED_AT))
