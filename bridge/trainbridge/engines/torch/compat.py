@@ -1,7 +1,7 @@
 """Every private name of PyTorch that the engine uses, so that a new release is checked here."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
@@ -66,22 +66,6 @@ def without_memory(kind: type[Tensor], like: Tensor) -> Tensor:
         kind, like.shape, dtype=like.dtype, device=like.device
     )
     return made
-
-
-@contextmanager
-def without_tf32() -> Iterator[None]:
-    """PyTorch 2.9 has other switches for it, and refuses a mix of the old and the new."""
-    backends: Any = torch.backends
-    if hasattr(backends.cudnn, "conv"):
-        owners = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
-        name, off = "fp32_precision", "ieee"
-    else:
-        owners, name, off = (backends.cuda.matmul, backends.cudnn), "allow_tf32", False  # type: ignore[assignment]
-    with ExitStack() as stack:
-        for owner in owners:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, off)
-        yield
 
 
 def node_number(node: Any) -> int:

@@ -31,6 +31,7 @@ from trainbridge.engines.torch.gradients.links import choose_collectives
 from trainbridge.engines.torch.gradients.tripwires import Tripwires
 from trainbridge.engines.torch.habits import Habits
 from trainbridge.engines.torch.io.store import TorchStore
+from trainbridge.engines.torch.modes import backends
 from trainbridge.engines.torch.modes import training as modes
 from trainbridge.engines.torch.optim.making import make_optimizer
 from trainbridge.engines.torch.optim.optimizer import TrainerOptimizer
@@ -319,8 +320,8 @@ class TorchGroup:
         self._mode = training
         if training and (index is None or hooks.any_on(index.parameters)):
             scopes.append(hooks.suspended(index.parameters if index else model.parameters()))
-        if self._setup.deterministic and self._is_async:
-            scopes.append(modes.deterministic_cudnn())
+        if self._is_async and (self._setup.deterministic or len(self._slots) > 1):
+            scopes.append(backends.keeping_cudnn(self._setup.deterministic))
         return scopes
 
     def _graph_keys(self, shards: Sequence[Batch], plan: Pass) -> list[Any]:

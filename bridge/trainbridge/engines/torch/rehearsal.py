@@ -21,7 +21,7 @@ from trainbridge.engines.contract.program import Pass
 from trainbridge.engines.contract.scores import SeenLoss
 from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.copies.model_state import ModelState
-from trainbridge.engines.torch.modes import batch_norm, intercept, randomness
+from trainbridge.engines.torch.modes import backends, batch_norm, intercept, randomness
 from trainbridge.engines.torch.modes.term_tape import TermTape
 from trainbridge.engines.torch.ops.operations import to_numpy
 from trainbridge.engines.torch.pass_context import (
@@ -51,7 +51,7 @@ def rehearsing(
         randomness.this_thread.generator = None
         if replica.slot.streams.is_async:
             stack.enter_context(torch.random.fork_rng([]))  # It may draw on the host too.
-            stack.enter_context(compat.without_tf32())
+            stack.enter_context(backends.without_tf32())
         stack.enter_context(rng.own_turn())
         if training and not setup.sync_batch_norm:
             stack.enter_context(_scripted_batch_norm_aside(replica.module))

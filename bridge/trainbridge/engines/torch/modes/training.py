@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import nn
 from torch.jit import ScriptModule
 
@@ -59,17 +58,6 @@ def switches_by_hand(modules: Sequence[nn.Module]) -> bool:
     """Tell whether a change of mode may do more than set flags, such as merging an adapter."""
     kinds = {type(module) for module in modules}
     return any(k.train is not nn.Module.train or issubclass(k, ScriptModule) for k in kinds)
-
-
-@contextmanager
-def deterministic_cudnn() -> Iterator[None]:
-    cudnn: Any = torch.backends.cudnn
-    before = cudnn.deterministic, cudnn.benchmark
-    cudnn.deterministic, cudnn.benchmark = True, False
-    try:
-        yield
-    finally:
-        cudnn.deterministic, cudnn.benchmark = before
 
 
 def has_lazy_layers(model: nn.Module) -> bool:
