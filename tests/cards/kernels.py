@@ -52,6 +52,8 @@ class Kernel:
         self.outs = {formal.name for formal in formals if formal.is_out}
         self._targets = {formal.name for formal in formals if formal.is_write}
         self.compute = WRITTEN.get(base, operator._op)
+        if name == "remainder.Tensor":  # It is handed a number, which this overload refuses.
+            self.compute = torch.ops.aten.remainder
         self.is_random = "generator" in self.names or base == "native_dropout"
         self.is_assert = base == "_assert_async"
         self.uses_cublas = base in _PRODUCTS

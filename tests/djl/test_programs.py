@@ -143,6 +143,26 @@ def test_two_ranks_share_out_the_rows_of_an_unchanged_program(java, djls_loops, 
     assert passes == {("7", "0"), ("6", "1")}
 
 
+def test_python_is_replaced_after_a_crash_and_ends_with_the_last_model_or_the_application(java):
+    crash, lost, *ends = java.on_ours("PyTorch", "Lifetimes").stdout.splitlines()
+
+    assert crash == "it serves after a crash: true"
+    assert "the only copy of an array" in lost
+    assert ends == ["it ends with the last model", "it ends with its application"]
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("work", "rounds"), [("loads", 1000), ("steps", 200_000)])
+def test_memory_stays_flat_over_many_loads_and_many_predictions(java, work, rounds):
+    # A fixed, touched heap, so that only a leak can move the resident size.
+    heap = "-Xms512m", "-Xmx512m", "-XX:+AlwaysPreTouch"
+    report = java.on_ours("PyTorch", *heap, "Reloads", work, rounds).stdout
+
+    for sizes in zip(*(map(int, line.split()) for line in report.splitlines()), strict=True):
+        assert sizes[-1] - sizes[4] < 20_000, report
+
+
 @pytest.mark.long
 def test_an_export_of_djls_blocks_predicts_as_they_do(java, tmp_path):
     printed = results(java.on_ours("PyTorch", "Exported", 2, tmp_path).stdout)

@@ -2,12 +2,16 @@ import ai.djl.Device;
 import ai.djl.Model;
 import ai.djl.engine.Engine;
 import ai.djl.ndarray.NDArray;
+import ai.djl.ndarray.NDList;
+import ai.djl.ndarray.NDManager;
 import ai.djl.ndarray.types.DataType;
 import ai.djl.ndarray.types.Shape;
 import ai.djl.nn.SequentialBlock;
+import ai.djl.nn.core.Linear;
 import ai.djl.nn.transformer.IdEmbedding;
 import ai.djl.training.DefaultTrainingConfig;
 import ai.djl.training.EasyTrain;
+import ai.djl.training.GradientCollector;
 import ai.djl.training.Trainer;
 import ai.djl.training.dataset.ArrayDataset;
 import ai.djl.training.evaluator.Accuracy;
@@ -16,18 +20,32 @@ import ai.djl.training.listener.LoggingTrainingListener;
 import ai.djl.training.loss.Loss;
 import ai.djl.training.optimizer.Optimizer;
 import ai.djl.training.tracker.Tracker;
+import ai.djl.translate.NoopTranslator;
+import dev.trainbridge.djl.Trainbridge;
 import java.lang.reflect.Proxy;
+import java.nio.file.Files;
+import java.nio.file.Path;
 import java.util.Arrays;
+import java.util.Map;
 import org.slf4j.ILoggerFactory;
 import org.slf4j.Logger;
 import org.slf4j.helpers.NOP_FallbackServiceProvider;
 
-/** Trains a model of gpu(0) there, and then on two other GPUs. Prints its log and its weights. */
+/**
+ * Trains a model of gpu(0) there, and then on two other GPUs. Prints its log and its weights. Then
+ * prints where arrays are, and what is sent to them. The argument is a folder for Python's notes.
+ */
 public final class OnAnotherGpu extends NOP_FallbackServiceProvider {
     public static void main(String[] args) throws Exception {
         System.setProperty("slf4j.provider", OnAnotherGpu.class.getName());
         train(Device.gpu(0));
         train(Device.gpu(1), Device.gpu(2));
+        try (NDManager manager = NDManager.newBaseManager(Device.gpu(1))) {
+            moveAround(manager, Path.of(args[0], "census"));
+            Path sent = Path.of(args[0], "sent");
+            Trainbridge.fromPython("djl_models:uploads", Map.of("log", sent.toString()));
+            useAgain(manager, sent);
+        }
     }
 
     @Override
@@ -61,8 +79,7 @@ public final class OnAnotherGpu extends NOP_FallbackServiceProvider {
             Tracker rate = Tracker.fixed(9);
             DefaultTrainingConfig config =
                     new DefaultTrainingConfig(Loss.softmaxCrossEntropyLoss())
-                            .optOptimizer(
-                                    Optimizer.sgd().setLearningRateTracker(rate).build())
+                            .optOptimizer(Optimizer.sgd().setLearningRateTracker(rate).build())
                             .optDevices(devices)
                             .addEvaluator(new Accuracy())
                             .addTrainingListeners(new EvaluatorTrainingListener())
@@ -73,6 +90,53 @@ public final class OnAnotherGpu extends NOP_FallbackServiceProvider {
                 NDArray weights = table.getParameters().valueAt(0).getArray();
                 System.out.println("weights " + Arrays.toString(weights.toFloatArray()));
                 System.out.println("accuracy " + accuracyOf(trainer));
+            }
+        }
+    }
+
+    private static void moveAround(NDManager manager, Path census) throws Exception {
+        NDArray x = manager.ones(new Shape(77, 77));
+        x.setRequiresGradient(true);
+        try (GradientCollector collector = Engine.getInstance().newGradientCollector()) {
+            collector.backward(x.matMul(x).sum());
+        }
+        NDArray moved = x.getGradient().get(":11").add(1).toDevice(Device.gpu(2), false).mul(2);
+        NDArray home = moved.get(":7").toDevice(Device.cpu(), false).add(1);
+        System.out.println("value " + home.mul(1).mean().getFloat() + " " + home.getDevice());
+        Trainbridge.fromPython("djl_models:census", Map.of("log", census.toString()));
+        Files.readAllLines(census).forEach(line -> System.out.println("resident " + line));
+    }
+
+    /** A data set, a constant in a block, and a state that goes from one prediction to the next. */
+    private static void useAgain(NDManager manager, Path sent) throws Exception {
+        NDArray constant = manager.randomNormal(new Shape(600, 10));
+        NDArray rows = manager.randomNormal(new Shape(32, 600));
+        ArrayDataset data =
+                new ArrayDataset.Builder()
+                        .setData(rows)
+                        .optLabels(manager.zeros(new Shape(32, 600)))
+                        .setSampling(8, true)
+                        .build();
+        try (Model model = Model.newInstance("again", Device.gpu(1))) {
+            model.setBlock(
+                    new SequentialBlock()
+                            .addSingleton(x -> x.matMul(constant))
+                            .add(Linear.builder().setUnits(600).build()));
+            DefaultTrainingConfig config =
+                    new DefaultTrainingConfig(Loss.l2Loss())
+                            .optDevices(new Device[] {Device.gpu(1), Device.gpu(2)});
+            try (Trainer trainer = model.newTrainer(config)) {
+                trainer.initialize(new Shape(1, 600));
+                EasyTrain.fit(trainer, 1, data, null);
+                Files.delete(sent);
+                EasyTrain.fit(trainer, 1, data, null);
+                System.out.println("sent " + Files.readString(sent).replace('\n', ' '));
+            }
+            try (var predictor = model.newPredictor(new NoopTranslator())) {
+                NDList state = predictor.predict(new NDList(rows));
+                Files.delete(sent);
+                predictor.predict(predictor.predict(state)).head().sum().getFloat();
+                System.out.println("sent " + Files.readString(sent).replace('\n', ' '));
             }
         }
     }

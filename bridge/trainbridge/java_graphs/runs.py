@@ -5,7 +5,10 @@ from functools import partial
 
 from trainbridge.engines.common.numerics import mixed_seed
 from trainbridge.engines.contract.checkpoint import Restore
+from trainbridge.engines.contract.operations import Tensor
 from trainbridge.java_graphs import replicated_batch
+from trainbridge.java_graphs.executor import on_host
+from trainbridge.java_graphs.host import inputs_of_blocks
 from trainbridge.java_graphs.program import GraphProgram, Prepared, Setting
 from trainbridge.java_graphs.replay import check_inputs
 from trainbridge.java_graphs.results import Results
@@ -41,6 +44,15 @@ class GraphRunner:
                 "they mix rows or train arrays that are not this trainer's",
                 "Every rank computes all of them, so one rank is as fast.",
             )
+
+    def readable(self, slot: int, inputs: Sequence[Tensor | Array]) -> list[Array]:
+        """Return a graph's inputs as a batch can hold them. Only cards read tensors in place."""
+        prepared, ops = self._slots[slot], self._setting.ops
+        on_cards = self._core.group.traits.is_async
+        which = {i for i, _ in prepared.ranges} if on_cards else set(range(len(inputs)))
+        edited = inputs_of_blocks(prepared.graph)
+        own = [ops.copy(x) if i in edited and ops.is_tensor(x) else x for i, x in enumerate(inputs)]
+        return on_host(ops, own, which)
 
     def forget(self, numbers: Iterable[int]) -> None:
         for number in numbers:

@@ -7,11 +7,13 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trainbridge.errors import describe, without_passwords
+from trainbridge.jvm.services.arrays import Arrays
 from trainbridge.jvm.services.blocks import Blocks
 from trainbridge.jvm.services.hosts import Hosts
 from trainbridge.jvm.services.registry import Registry, Reply
@@ -35,7 +37,7 @@ class Endpoint:
         self._held = Registry()
         self._operations = {
             name: _Operation(method, "arrays" in inspect.signature(method).parameters)
-            for service in (Hosts, Blocks, Runs, Trainers)
+            for service in (Hosts, Arrays, Blocks, Runs, Trainers)
             for name, method in inspect.getmembers(service(self._held), inspect.ismethod)
             if not name.startswith("_")
         }
@@ -63,7 +65,7 @@ class Endpoint:
         if operation == "ping" or (not reply and not _warnings):  # Nobody reads a ping's reply.
             return "ok", '{"arrays": []}', []
         results = reply.get("arrays", [])
-        reply["arrays"] = [(array.dtype.name, array.shape) for array in results]
+        reply["arrays"] = [(_type_name(array.dtype), array.shape) for array in results]
         return "ok", _with_warnings(reply), results
 
     def abandon(self, handle: int) -> None:
@@ -93,6 +95,11 @@ def error_reply(error: BaseException) -> tuple[str, str, list[Array]]:
         "traceback": without_passwords("".join(traceback.format_exception(error))),
     }
     return "error", _with_warnings(failure), []
+
+
+@cache
+def _type_name(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # NumPy works it out anew each time, in Python.
 
 
 def _keep_warning(message: object, category: type, *_: object, **__: object) -> None:

@@ -19,6 +19,7 @@ MARK = 0x31524254  # "TBR1"
 MOST_TEXT_BYTES = 64 << 20
 MOST_ARRAYS = 1 << 16
 MOST_ARRAY_BYTES = (1 << 31) - 1
+_ONE_WRITE_BYTES = 1 << 16
 _START, _PLACE = struct.Struct("<4I"), struct.Struct("<2q")
 
 
@@ -52,9 +53,11 @@ def send(connection: socket.socket, status: str, header: str, arrays: Sequence[A
     """A reply's arrays never go through the area, since they may be views of it."""
     operation, text = status.encode(), header.encode()
     places = b"".join(_PLACE.pack(-1, array.nbytes) for array in arrays)
-    connection.sendall(
-        _START.pack(MARK, len(operation), len(text), len(arrays)) + places + operation + text
-    )
+    frame = _START.pack(MARK, len(operation), len(text), len(arrays)) + places + operation + text
+    if sum(array.nbytes for array in arrays) <= _ONE_WRITE_BYTES:  # Each write wakes Java.
+        connection.sendall(b"".join([frame, *(array.tobytes() for array in arrays)]))
+        return
+    connection.sendall(frame)
     for array in arrays:
         connection.sendall(array.ravel().view(np.uint8).data)
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from trainbridge.devices.gpus import Build
 from trainbridge.devices.names import Device, VisibleGpus
-from trainbridge.engines.contract.native import Forward, FunctionalModel, NativeFunction
+from trainbridge.engines.contract.native import BareDevice, Forward, FunctionalModel, NativeFunction
 from trainbridge.engines.contract.operations import Operations
 from trainbridge.engines.contract.scores import Scorer
 from trainbridge.engines.contract.step import Group, Setup
@@ -69,6 +69,4 @@ class Engine(Protocol):
         """
 
     def tracer(self, devices: Sequence[Device]) -> Tracer: ...
-
-    def compute(self, forward: Forward, inputs: Sequence[Array]) -> list[Array]:
-        """Call ``forward`` once on the host, with no parameters and no recording."""
+    def bare_device(self, device: Device) -> BareDevice: ...

@@ -21,6 +21,19 @@ def weight_name(index: int, is_statistic: bool) -> str:
     return f"p{index}_running_mean" if is_statistic else f"p{index}"
 
 
+class BareDevice(Protocol):
+    """One device, for graphs that need no trainer. Any number of threads may use it at once."""
+
+    def put(self, array: Array, lasts: bool) -> Tensor:
+        """Unless it ``lasts``, the tensor may share the array's memory."""
+
+    def compute(self, function: Callable[[], list[Tensor]], is_small: bool) -> list[Tensor]:
+        """Call ``function``, which computes on this device, and raise what its kernels do.
+
+        A small one gains nothing from several cores. It is slow for a thread to run both kinds.
+        """
+
+
 class NativeWeight(NamedTuple):
     name: str
     role: Literal["trainable", "frozen", "statistic"]

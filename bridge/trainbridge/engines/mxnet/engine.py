@@ -8,19 +8,18 @@ import mxnet as mx
 
 from trainbridge.devices.gpus import Build, visible_to
 from trainbridge.devices.names import Device, VisibleGpus
-from trainbridge.engines.contract.native import Forward
 from trainbridge.engines.mxnet import operations
+from trainbridge.engines.mxnet.bare import BareDevice as bare_device  # noqa: N813
 from trainbridge.engines.mxnet.functional import FunctionalModel as functional_model  # noqa: N813
 from trainbridge.engines.mxnet.group import MxnetGroup as group  # noqa: N813
 from trainbridge.engines.mxnet.losses import read_loss
 from trainbridge.engines.mxnet.native import NativeFunction as native_function  # noqa: N813
-from trainbridge.engines.mxnet.runtime import enqueueing
 from trainbridge.errors import TrainBridgeError
-from trainbridge.values.trees import Array, Tree
+from trainbridge.values.trees import Tree
 
 __all__ = [
+    "bare_device",
     "build",
-    "compute",
     "entropy",
     "export",
     "functional_model",
@@ -51,12 +50,6 @@ def visible_gpus() -> VisibleGpus:
 
 def entropy() -> None:
     """MXNet's generators cannot be read."""
-
-
-def compute(forward: Forward, inputs: Sequence[Array]) -> list[Array]:
-    with enqueueing:
-        outputs = forward((), [operations.on_context(array, mx.cpu()) for array in inputs])
-    return [operations.to_numpy(output) for output in outputs]
 
 
 def export(

@@ -1,14 +1,13 @@
 """The PyTorch engine's side of the contract."""
 
 import zlib
-from collections.abc import Sequence
 
 import torch
 
 from trainbridge.devices.gpus import Build, count_if_started, visible_to
 from trainbridge.devices.names import VisibleGpus
-from trainbridge.engines.contract.native import Forward
 from trainbridge.engines.torch import compat
+from trainbridge.engines.torch.device.bare import BareDevice as bare_device  # noqa: N813
 from trainbridge.engines.torch.group import TorchGroup as group  # noqa: N813
 from trainbridge.engines.torch.io.export import export
 from trainbridge.engines.torch.io.native import NativeFunction as native_function  # noqa: N813
@@ -16,11 +15,10 @@ from trainbridge.engines.torch.io.trace import TorchTracer as tracer  # noqa: N8
 from trainbridge.engines.torch.ops import operations
 from trainbridge.engines.torch.ops.functional import FunctionalModel as functional_model  # noqa: N813
 from trainbridge.engines.torch.ops.losses import stock_scorer as read_loss
-from trainbridge.values.trees import Array
 
 __all__ = [
+    "bare_device",
     "build",
-    "compute",
     "entropy",
     "export",
     "functional_model",
@@ -53,8 +51,3 @@ def visible_gpus() -> VisibleGpus:
 
 def entropy() -> int:
     return zlib.crc32(torch.get_rng_state().numpy().tobytes())
-
-
-def compute(forward: Forward, inputs: Sequence[Array]) -> list[Array]:
-    outputs = forward((), [operations.host_tensor(array) for array in inputs])
-    return [operations.to_numpy(output) for output in outputs]

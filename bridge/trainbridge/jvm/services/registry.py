@@ -1,13 +1,20 @@
 """What Java holds handles to, and the thread on which engines work for it."""
 
+import gc
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import cache
 from typing import Any, TypeVar
 
+from trainbridge import engines
+from trainbridge.devices.names import resolve
+from trainbridge.engines.contract.engine import Engine
 from trainbridge.fitting.tensorboard import EventFile
+from trainbridge.java_graphs.executor import DeviceExecutor
 from trainbridge.java_graphs.python_block import PythonBlock
+from trainbridge.java_graphs.residents import Residents
 from trainbridge.jvm.search import JavaSearch
 from trainbridge.jvm.session import Session
 from trainbridge.ranks.world import World
@@ -27,6 +34,8 @@ class Registry:
         self.folders: dict[int, RunFolder] = {}
         self.events: dict[int, EventFile] = {}
         self.searches: dict[int, JavaSearch] = {}
+        self.residents = Residents()
+        self._executors: dict[str, DeviceExecutor] = {}
         self._unwanted: set[int] = set()
         self._lock = threading.Lock()
         self._host = ThreadPoolExecutor(1, thread_name_prefix="trainbridge-host")
@@ -48,7 +57,10 @@ class Registry:
             if not found:
                 self._unwanted.add(handle)
         for thing in found:
-            if not isinstance(thing, PythonBlock):  # It holds only memory.
+            if isinstance(thing, PythonBlock):  # It holds only memory.
+                for executor in list(self._executors.values()):
+                    executor.forget_block(handle)
+            else:
                 with thing.turn if isinstance(thing, Session) else nullcontext():
                     thing.close()
 
@@ -59,11 +71,38 @@ class Registry:
         else:
             self.release(handle)  # At once, since Java's next request may be for that folder.
 
+    def executor(self, place: str) -> DeviceExecutor:
+        """A place is an engine and a device, such as "PyTorch gpu:0"."""
+        if place not in self._executors:
+            self._executors.setdefault(place, self.off_java(lambda: self._new_executor(place)))
+        return self._executors[place]
+
     def off_java(self, task: Callable[[], Thing]) -> Thing:
-        """Java's threads lose their Python state between calls, so engines never run on one."""
+        """Java's threads lose their Python state between calls, so models are made on ours."""
         return self._host.submit(task).result()
+
+    def _new_executor(self, place: str) -> DeviceExecutor:
+        name, device = place.split()
+        engine = loaded(name)
+        (checked,) = resolve([device], engine.visible_gpus)
+        return DeviceExecutor(engine, checked, self.blocks, self.residents)
 
 
 class Service:
     def __init__(self, registry: Registry) -> None:
         self._held = registry
+
+
+def loaded(name: str) -> Engine:
+    engine = engines.by_name(name)
+    _freeze_modules()
+    return engine
+
+
+@cache
+def _freeze_modules() -> None:
+    """JPype follows each of Java's collections with a full one here, which can pass these by.
+
+    Only once, before there is any trainer: what is frozen is never freed.
+    """
+    gc.freeze()

@@ -41,15 +41,24 @@ class Trainers(Service):
         trainable: list[bool] | None,
         goal: str | None,
         scalars: list[float],
+        place: str | None,
+        sources: list[int],
         arrays: list[Array],
     ) -> Reply:
+        """Without a place every input is among the arrays. Else ``Residents`` reads the sources."""
         session = self._held.sessions[handle]
         session.runs.forget(forgotten)
         if graph is not None:
             self._held.off_java(partial(session.runs.define, slot, graph))
         if trainable is not None:
             session.set_trainable(trainable)
+        residents, new = self._held.residents, dict[int, Any]()
+        if place is not None:
+            given, new = residents.gather(self._held.executor(place).device, sources, arrays)
+            arrays = session.runs.readable(slot, given)
         totals, results = session.runs.run(number, slot, goal, scalars, arrays)
+        if new:
+            residents.add(new)
         return {"totals": session.listed(totals), "arrays": results}
 
     def fetch(self, handle: int, number: int, positions: list[int]) -> Reply:

@@ -45,7 +45,7 @@ module dev.trainbridge {
             dev.trainbridge.djl;
     exports dev.trainbridge.internal.data to
             dev.trainbridge.djl;
-    exports dev.trainbridge.internal.python to
+    exports dev.trainbridge.internal.session to
             dev.trainbridge.djl;
     exports dev.trainbridge.internal.remote to
             dev.trainbridge.djl;

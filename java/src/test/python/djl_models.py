@@ -1,14 +1,20 @@
 """Factories through which the tests of the engine for DJL see what happens in Python."""
 
+import gc
 import os
 import threading
+import weakref
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from trainbridge.java_graphs.host import HostGraph
+from trainbridge.java_graphs.executor import DeviceExecutor
+from trainbridge.java_graphs.residents import Residents
 from trainbridge.java_graphs.runs import GraphRunner
+
+_meetings = {}
+_made = weakref.WeakValueDictionary()
 
 
 def note(log, line):
@@ -51,6 +57,56 @@ def counted(log):
 
         setattr(owner, name, counting)
 
-    for place in ((GraphRunner, "run"), (GraphRunner, "fetch"), (HostGraph, "__call__")):
+    for place in ((GraphRunner, "run"), (GraphRunner, "fetch"), (DeviceExecutor, "run")):
         count(*place)
     return nn.Linear(4, 3)
+
+
+def meeting(name, size):
+    """Its passes wait until so many are under way. Each gives its weights' address."""
+    barrier = _meetings.setdefault(name, threading.Barrier(size, timeout=30))
+
+    class Meeting(nn.Linear):
+        def forward(self, x):
+            if x.any():  # Else its shapes are being found, or it is warming up.
+                barrier.wait()
+            return torch.tensor([divmod(self.weight.data_ptr(), 1 << 24)]).float()
+
+    return Meeting(4, 3)
+
+
+class Tracked(nn.Linear):
+    def forward(self, x):
+        _made.update({id(x): x for x in (self, self.weight)})
+        return super().forward(x.mul_(2))
+
+
+def tracked():
+    model = Tracked(4, 3)
+    _made[id(model)] = model
+    return model
+
+
+def census(log):
+    """Notes how many tracked models and weights live, and then each array that stays in Python."""
+    gc.unfreeze()
+    (residents,) = (x for x in gc.get_objects() if type(x) is Residents)
+    lines = [len(_made), *(f"{x.device} {x.numel()}" for x in list(residents._tensors.values()))]
+    Path(log).write_text("".join(f"{line}\n" for line in lines))
+    return nn.Identity()
+
+
+def uploads(log):
+    """Notes the size of each array that Java sends with a graph from now on."""
+    gather, run = Residents.gather, GraphRunner.run
+
+    def gathering(self, device, sources, arrays):
+        note(log, " ".join(str(x.size) for x in arrays))
+        return gather(self, device, sources, arrays)
+
+    def running(self, number, slot, goal, scalars, arrays):
+        note(log, " ".join(str(x.size) for x in arrays if not torch.is_tensor(x)))
+        return run(self, number, slot, goal, scalars, arrays)
+
+    Residents.gather, GraphRunner.run = gathering, running
+    return nn.Identity()

@@ -10,7 +10,7 @@ import java.util.concurrent.atomic.AtomicReference;
 final class Checkpoints {
     private Checkpoints() {}
 
-    static void save(DjlTrainer trainer, RemoteTrainer.Place place, Map<String, ?> position) {
+    static void save(DjlTrainer trainer, RemoteTrainer.Destination place, Map<String, ?> position) {
         Training training = ready(trainer);
         training.placement.run(
                 () -> {

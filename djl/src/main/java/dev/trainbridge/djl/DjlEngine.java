@@ -105,8 +105,8 @@ final class DjlEngine extends Engine {
         if (optimizer != null) { // Our own trainer shows DJL none.
             LOG.log(
                     System.Logger.Level.WARNING,
-                    "A Trainer or a ParameterServer that is made directly computes on the CPU,"
-                            + " whatever its devices, and has no gradient check. Use"
+                    "A Trainer or a ParameterServer that is made directly computes on one device"
+                            + " at a time, and has no gradient check. Use"
                             + " Model.newTrainer.");
         }
         return super.newParameterServer(optimizer);

@@ -4,19 +4,16 @@ import ai.djl.BaseModel;
 import ai.djl.Device;
 import ai.djl.MalformedModelException;
 import ai.djl.inference.Predictor;
-import ai.djl.ndarray.NDList;
 import ai.djl.ndarray.NDManager;
 import ai.djl.ndarray.types.DataType;
 import ai.djl.nn.Block;
 import ai.djl.training.Trainer;
 import ai.djl.training.TrainingConfig;
-import ai.djl.translate.TranslateException;
 import ai.djl.translate.Translator;
-import ai.djl.translate.TranslatorContext;
 import ai.djl.util.Utils;
-import dev.trainbridge.internal.array.Recording;
+import dev.trainbridge.djl.array.DjlManager;
+import dev.trainbridge.internal.session.Inference;
 import dev.trainbridge.internal.training.Ranks;
-import dev.trainbridge.internal.training.Session;
 import java.io.FileNotFoundException;
 import java.io.IOException;
 import java.io.InputStream;
@@ -24,7 +21,6 @@ import java.io.UncheckedIOException;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.ArrayList;
-import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.stream.Stream;
@@ -32,8 +28,7 @@ import java.util.stream.Stream;
 /** A model of DJL's blocks, and the devices that its trainers and predictors have it on. */
 final class DjlModel extends BaseModel {
     private final List<Training> inUse = new ArrayList<>();
-    // DJL programs make predictors freely, so those of one block and one device share its weights.
-    private final Map<List<?>, Placement> predicting = new HashMap<>();
+    private final Inference inference = new Inference();
     // In DJL an optimizer's moments outlive its trainer, and go on in the next one.
     private Training resting;
 
@@ -42,6 +37,8 @@ final class DjlModel extends BaseModel {
         this.manager = manager;
         manager.setName(name);
         dataType = DataType.FLOAT32;
+        ((DjlManager) manager).ours().serveAModel();
+        ((DjlManager) manager).ours().own(inference);
         // For a model that is closed only by its manager.
         manager.attachInternal(NDManager.nextUid(), this::leaveDevices);
     }
@@ -103,18 +100,7 @@ final class DjlModel extends BaseModel {
 
     @Override
     public <I, O> Predictor<I, O> newPredictor(Translator<I, O> translator, Device device) {
-        return new Predictor<>(this, translator, device, false) {
-            @Override
-            protected NDList predictInternal(TranslatorContext context, NDList inputs)
-                    throws TranslateException {
-                // Inside another model's block, it is a part of that model's pass.
-                if (inputs.isEmpty() || Recording.current() != null) {
-                    return super.predictInternal(context, inputs);
-                }
-                return placementOf(block, device)
-                        .pass(inputs, store -> block.forward(store, inputs, false));
-            }
-        };
+        return new DjlPredictor<>(this, translator, device, inference);
     }
 
     @Override
@@ -183,21 +169,10 @@ final class DjlModel extends BaseModel {
         }
     }
 
-    private synchronized Placement placementOf(Block predictor, Device device) {
-        return predicting.computeIfAbsent(
-                List.of(predictor, device),
-                key ->
-                        new Placement(
-                                () -> predictor,
-                                manager,
-                                ours ->
-                                        Session.forPrediction(
-                                                ours, Setup.devicesOf(device).get(0))));
-    }
-
     private synchronized void leaveDevices() {
-        predicting.values().forEach(Placement::close);
-        predicting.clear();
+        if (block != null) {
+            PythonModel.closeAllWith(block, manager);
+        }
         if (resting != null) {
             inUse.add(resting);
             resting = null;

@@ -158,7 +158,12 @@ final class Mirror extends AbstractBlock {
             NDList inputs,
             boolean training,
             PairList<String, Object> params) {
-        return Across.ours(source.get().forward(store, Across.djls(inputs, exporting), training));
+        return Across.ours(
+                source.get()
+                        .forward(
+                                store,
+                                Across.djls(inputs, exporting, exporting.getDevice()),
+                                training));
     }
 
     private ai.djl.ndarray.NDArray valueOf(Parameter parameter) {

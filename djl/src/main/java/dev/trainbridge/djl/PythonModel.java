@@ -1,61 +1,80 @@
 package dev.trainbridge.djl;
 
+import ai.djl.MalformedModelException;
 import ai.djl.ndarray.NDArray;
 import ai.djl.ndarray.NDList;
 import ai.djl.ndarray.NDManager;
 import ai.djl.ndarray.types.DataType;
 import ai.djl.ndarray.types.Shape;
 import ai.djl.nn.AbstractBlock;
+import ai.djl.nn.Block;
 import ai.djl.nn.Parameter;
 import ai.djl.training.ParameterStore;
 import ai.djl.util.PairList;
 import dev.trainbridge.djl.array.DjlManager;
-import dev.trainbridge.internal.python.PythonBlock;
+import dev.trainbridge.internal.array.HostArray;
+import dev.trainbridge.internal.remote.RemoteBlock;
+import dev.trainbridge.internal.session.PythonFunction;
+import java.io.DataInputStream;
+import java.io.IOException;
+import java.util.Iterator;
 import java.util.Map;
 
 /** A PyTorch module or a Gluon block as one of DJL's blocks. */
 final class PythonModel extends AbstractBlock {
-    private final PythonBlock python;
+    private final PythonFunction function;
+    private final boolean hasStatistics;
 
     PythonModel(String factory, Map<String, ?> arguments) {
-        python = new PythonBlock(factory, arguments);
-        for (dev.trainbridge.nn.Parameter ours : python.getParameters().values()) {
-            Parameter.Type type = Parameter.Type.valueOf(ours.getType().name());
+        function = new PythonFunction(factory, arguments);
+        hasStatistics = function.weights().stream().anyMatch(RemoteBlock.Weight::isStatistic);
+        for (RemoteBlock.Weight weight : function.weights()) {
             addParameter(
                     Parameter.builder()
-                            .setName(ours.getName())
-                            .setType(type)
-                            .optRequiresGrad(ours.requiresGradient())
+                            .setName(weight.name())
+                            .setType(Parameter.Type.valueOf(weight.type()))
+                            .optRequiresGrad(weight.isTrainable())
                             .build());
         }
+    }
+
+    /** Has Python drop the models in a network when a manager closes, unless others have them. */
+    static void closeAllWith(Block network, NDManager manager) {
+        if (network instanceof PythonModel python) {
+            python.function.closeWith(((DjlManager) manager).ours());
+        }
+        network.getChildren().values().forEach(child -> closeAllWith(child, manager));
     }
 
     @Override
     public void initialize(NDManager manager, DataType dataType, Shape... shapes) {
         beforeInitialize(shapes);
+        closeAllWith(this, manager);
         if (!isInitialized()) {
-            try (var scratch = dev.trainbridge.ndarray.NDManager.newBaseManager()) {
-                python.initialize(
-                        scratch,
-                        dev.trainbridge.ndarray.types.DataType.FLOAT32,
-                        Across.ours(shapes));
-                for (var first : python.getParameters()) {
-                    Parameter parameter = parameters.get(first.getKey());
-                    if (!parameter.isInitialized()) {
-                        var values = first.getValue().getArray().duplicate();
-                        parameter.setArray(((DjlManager) manager).wrap(values));
-                    }
+            DjlManager owner = (DjlManager) manager;
+            Iterator<HostArray> values =
+                    function.firstValues(owner.ours(), Across.ours(shapes)).iterator();
+            for (Parameter parameter : parameters.values()) {
+                if (parameter.isInitialized()) {
+                    values.next().close();
+                } else {
+                    parameter.setArray(owner.wrap(values.next()));
                 }
-            } finally {
-                python.clear();
             }
         }
         parameters.values().forEach(parameter -> parameter.initialize(manager, dataType));
     }
 
     @Override
+    public void loadParameters(NDManager manager, DataInputStream is)
+            throws IOException, MalformedModelException {
+        closeAllWith(this, manager);
+        super.loadParameters(manager, is);
+    }
+
+    @Override
     public Shape[] getOutputShapes(Shape[] shapes) {
-        return Across.djls(python.getOutputShapes(Across.ours(shapes)));
+        return Across.djls(function.outputShapes(Across.ours(shapes)));
     }
 
     @Override
@@ -73,7 +92,12 @@ final class PythonModel extends AbstractBlock {
             weights.add(weight);
         }
         return Across.djls(
-                python.call(Across.ours(inputs), Across.ours(weights), training),
-                inputs.head().getManager());
+                function.call(
+                        Across.ours(inputs),
+                        Across.ours(weights),
+                        training,
+                        training && hasStatistics),
+                inputs.head().getManager(),
+                inputs.head().getDevice());
     }
 }

@@ -49,7 +49,7 @@ public final class Trainbridge {
 
     /** Writes the weights, and the state of the optimizer, its schedule and dropout. */
     public static void save(Trainer trainer, Path file) {
-        Checkpoints.save(ours(trainer), RemoteTrainer.Place.file(file), Map.of());
+        Checkpoints.save(ours(trainer), RemoteTrainer.Destination.file(file), Map.of());
     }
 
     /** Reads what {@link #save} has written, on any devices, and drops any pending step. */

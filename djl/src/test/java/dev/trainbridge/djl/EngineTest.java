@@ -53,6 +53,7 @@ import java.util.logging.StreamHandler;
 import java.util.stream.Stream;
 import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.Test;
+import org.junit.jupiter.api.function.Executable;
 import org.junit.jupiter.api.io.TempDir;
 
 /** What real DJL cannot be the yardstick of: the devices, the check, and our additions. */
@@ -172,10 +173,39 @@ class EngineTest {
         Block block = Trainbridge.fromPython("djl_models:counted", Map.of("log", log.toString()));
         try (Trainer trainer = trainer(block, config(2).addEvaluator(new Accuracy()))) {
             trainer.initialize(ROW);
+            List.of(x, y).forEach(NDArray::toFloatArray); // So that they are computed by now.
             Files.createFile(log);
             EasyTrain.fit(trainer, 1, data(), null);
             assertEquals(Collections.nCopies(3, "run"), Files.readAllLines(log));
             assertTrue(trainer.getTrainingResult().getTrainLoss() > 0);
+        }
+    }
+
+    @Test
+    void aHundredLooseOperationsTakeOneRun() throws Exception {
+        Path log = folder.resolve("log");
+        Trainbridge.fromPython("djl_models:counted", Map.of("log", log.toString()));
+        Files.createFile(log);
+        NDArray sum = manager.zeros(new Shape(2, 2));
+        for (int i = 0; i < 50; i++) {
+            sum = sum.add(i).transpose();
+        }
+        assertEquals(4 * 49 * 25, sum.sum().getFloat());
+        assertEquals(List.of("run"), Files.readAllLines(log));
+    }
+
+    @Test
+    void anArrayOnAGpuThatIsNotThereIsRefused() {
+        try (NDManager absent = NDManager.newBaseManager(Device.gpu(77))) {
+            List<Executable> uses =
+                    List.of(
+                            () -> absent.ones(ROW),
+                            () -> x.toDevice(Device.gpu(77), false),
+                            () -> model.newPredictor(new NoopTranslator(), Device.gpu(77)));
+            for (Executable use : uses) {
+                assertTrue(
+                        assertThrows(EngineException.class, use).getMessage().contains("gpu:77"));
+            }
         }
     }
 

@@ -2,12 +2,18 @@ package dev.trainbridge.inference;
 
 import dev.trainbridge.Device;
 import dev.trainbridge.Model;
+import dev.trainbridge.engine.DataException;
+import dev.trainbridge.internal.Structure;
+import dev.trainbridge.internal.array.HostArray;
 import dev.trainbridge.internal.array.Manager;
-import dev.trainbridge.internal.training.Session;
+import dev.trainbridge.internal.array.Recording;
+import dev.trainbridge.internal.remote.Place;
+import dev.trainbridge.internal.session.Inference;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.nn.Block;
+import dev.trainbridge.training.ParameterStore;
 import dev.trainbridge.translate.Batchifier;
 import dev.trainbridge.translate.TranslateException;
 import dev.trainbridge.translate.Translator;
@@ -17,22 +23,29 @@ import java.util.Collections;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
+import java.util.function.Supplier;
 
-/** Runs a model in inference mode, on its latest weights. Calls from several threads take turns. */
+/**
+ * Runs a model in inference mode, on its latest weights. Calls of one predictor take turns, and
+ * those of several run at once.
+ */
 public class Predictor<I, O> implements AutoCloseable {
     private final Model model;
     private final Translator<I, O> translator;
     private final Manager manager;
-    private final Session session;
+    private final Place place;
+    private final Inference inference = new Inference();
+    private long initializedAt;
     private boolean prepared;
 
-    /** Makes a predictor. The weights are always copied to the device. */
+    /** Makes a predictor. All those of one model share its weights on the device. */
     public Predictor(Model model, Translator<I, O> translator, Device device, boolean copy) {
         this.model = model;
         this.translator = translator;
-        session = Session.forPrediction(model, device);
+        String engine = model.getNDManager().getEngine().getEngineName();
+        place = new Place(engine, device.isGpu() ? device.getDeviceId() : -1).checked();
         manager = (Manager) model.getNDManager().newSubManager();
-        manager.own(session);
+        manager.own(inference);
     }
 
     public O predict(I input) throws TranslateException {
@@ -54,8 +67,7 @@ public class Predictor<I, O> implements AutoCloseable {
                     outputs.add(
                             finish(
                                     context,
-                                    session.predict(
-                                            translator.processInput(context, input), scratch)));
+                                    forward(translator.processInput(context, input), scratch)));
                 }
                 return outputs;
             }
@@ -65,7 +77,7 @@ public class Predictor<I, O> implements AutoCloseable {
             }
             NDList batch = batchifier.batchify(rows.toArray(NDList[]::new));
             batch.attach(scratch);
-            for (NDList row : batchifier.unbatchify(session.predict(batch, scratch))) {
+            for (NDList row : batchifier.unbatchify(forward(batch, scratch))) {
                 outputs.add(finish(context, row));
             }
             return outputs;
@@ -79,6 +91,39 @@ public class Predictor<I, O> implements AutoCloseable {
     @Override
     public void close() {
         manager.close();
+    }
+
+    private NDList forward(NDList data, NDManager owner) {
+        if (data.isEmpty()) {
+            throw new DataException("The block was given no array. Pass at least one.");
+        }
+        Block block = model.getBlock();
+        long version = Structure.version();
+        if (initializedAt != version && !block.isInitialized()) {
+            throw new IllegalStateException(
+                    "The model has no weights to predict with. Train it, or initialize its block.");
+        }
+        initializedAt = version;
+        Supplier<NDList> pass =
+                () ->
+                        block.forward(
+                                new ParameterStore(model.getNDManager(), false),
+                                new NDList(data),
+                                false);
+        NDList outputs;
+        if (Recording.isDifferentiating()
+                && data.stream().anyMatch(Recording.current()::needsGradient)) {
+            Recording.current().markRows(data);
+            outputs = pass.get();
+        } else { // Copies, since a block may return its input or a weight.
+            outputs =
+                    inference.run(
+                            place,
+                            data,
+                            () -> new NDList(pass.get().stream().map(NDArray::duplicate).toList()));
+        }
+        outputs.forEach(output -> HostArray.of(output).moveTo(owner));
+        return outputs;
     }
 
     private O finish(TranslatorContext context, NDList arrays) throws Exception {

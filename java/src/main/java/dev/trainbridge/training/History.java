@@ -4,8 +4,8 @@ import static dev.trainbridge.training.listener.EvaluatorTrainingListener.TRAIN_
 import static dev.trainbridge.training.listener.EvaluatorTrainingListener.VALIDATE_EPOCH;
 
 import dev.trainbridge.internal.Access;
+import dev.trainbridge.internal.remote.Total;
 import dev.trainbridge.internal.training.Ledger;
-import dev.trainbridge.internal.training.Total;
 import dev.trainbridge.training.evaluator.Evaluator;
 import dev.trainbridge.training.listener.EarlyStoppingListener;
 import dev.trainbridge.training.listener.EpochTrainingListener;

@@ -186,7 +186,7 @@ public class Trainer implements AutoCloseable {
      * optimizer, its schedule and dropout. A failure leaves an earlier file whole.
      */
     public void save(Path file) {
-        session.save(RemoteTrainer.Place.file(file), Map.of());
+        session.save(RemoteTrainer.Destination.file(file), Map.of());
     }
 
     /**

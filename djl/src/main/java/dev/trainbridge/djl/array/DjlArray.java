@@ -10,9 +10,8 @@ import dev.trainbridge.internal.array.Fourier;
 import java.util.function.Supplier;
 
 /**
- * DJL's face of one of our arrays. Its device is a label: the values are on the host, or with a
- * trainer's devices. Its superclasses hold one group of operations each, and this class those on
- * complex numbers.
+ * DJL's face of one of our arrays. Its superclasses hold one group of operations each, and this
+ * class those on complex numbers.
  */
 public final class DjlArray extends ShapedArray {
     DjlArray(

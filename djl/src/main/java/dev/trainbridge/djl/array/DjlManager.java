@@ -2,6 +2,7 @@ package dev.trainbridge.djl.array;
 
 import ai.djl.Device;
 import ai.djl.engine.Engine;
+import ai.djl.engine.EngineException;
 import ai.djl.ndarray.BaseNDManager;
 import ai.djl.ndarray.NDArray;
 import ai.djl.ndarray.NDList;
@@ -11,6 +12,7 @@ import ai.djl.ndarray.types.DataType;
 import ai.djl.ndarray.types.Shape;
 import ai.djl.ndarray.types.SparseFormat;
 import ai.djl.util.PairList;
+import dev.trainbridge.engine.DeviceException;
 import dev.trainbridge.internal.array.Creation;
 import dev.trainbridge.internal.array.Elementwise;
 import dev.trainbridge.internal.array.Fourier;
@@ -19,6 +21,7 @@ import dev.trainbridge.internal.array.Randomness;
 import dev.trainbridge.internal.array.Recording;
 import dev.trainbridge.internal.array.Sampling;
 import dev.trainbridge.internal.array.Window;
+import dev.trainbridge.internal.remote.Place;
 import java.io.IOException;
 import java.io.UncheckedIOException;
 import java.nio.Buffer;
@@ -65,13 +68,32 @@ public class DjlManager extends BaseNDManager {
     }
 
     /** Returns the manager of ours that closes with this one. */
-    public dev.trainbridge.ndarray.NDManager ours() {
+    public Manager ours() {
         return ours;
     }
 
     /** Takes over one of our arrays. Closing either closes both. */
     public DjlArray wrap(dev.trainbridge.ndarray.NDArray array) {
-        return new DjlArray(this, device, array, Types.djls(array.getDataType()));
+        return wrap(array, device);
+    }
+
+    /** Does the same for an array that may be on another device than this manager's. */
+    public DjlArray wrap(dev.trainbridge.ndarray.NDArray array, Device on) {
+        return new DjlArray(this, on, array, Types.djls(array.getDataType()));
+    }
+
+    /** Returns where a device's arrays are computed, or throws if there is no such device. */
+    public Place placeOf(Device on) {
+        if (!on.isGpu() && !Device.Type.CPU.equals(on.getDeviceType())) {
+            throw new EngineException(
+                    "There is no device " + on + ". Use Device.cpu() or Device.gpu(i).");
+        }
+        try {
+            return new Place(ours().getEngine().getEngineName(), on.isGpu() ? on.getDeviceId() : -1)
+                    .checked();
+        } catch (DeviceException e) {
+            throw new EngineException(e.getMessage(), e);
+        }
     }
 
     @Override
@@ -339,8 +361,8 @@ public class DjlManager extends BaseNDManager {
 
         /** Each is new, so that it follows the property {@code trainbridge.engine}. */
         @Override
-        public dev.trainbridge.ndarray.NDManager ours() {
-            return dev.trainbridge.engine.Engine.getInstance().newBaseManager();
+        public Manager ours() {
+            return new Manager(dev.trainbridge.engine.Engine.getInstance(), null);
         }
 
         @Override

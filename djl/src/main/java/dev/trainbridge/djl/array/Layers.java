@@ -364,7 +364,8 @@ final class Layers extends ImageOperations {
         dev.trainbridge.ndarray.NDList all = with(arrays);
         boolean alike =
                 all.stream().allMatch(each -> each.getDataType() == all.head().getDataType());
-        if (axis == 0 && alike && !Dispatch.isDeferred()) {
+        boolean areOnHost = all.stream().allMatch(each -> HostArray.of(each).isOnHost());
+        if (axis == 0 && alike && areOnHost && !Dispatch.isDeferred()) {
             return array.result(Copies.stack(all, all.getManager()), typeWith(arrays, all.head()));
         }
         dev.trainbridge.ndarray.NDArray stacked = NDArrays.stack(all, axis);

@@ -9,6 +9,8 @@ import ai.djl.ndarray.types.DataType;
 import ai.djl.ndarray.types.Shape;
 import ai.djl.ndarray.types.SparseFormat;
 import dev.trainbridge.internal.array.Assignment;
+import dev.trainbridge.internal.array.Copies;
+import dev.trainbridge.internal.array.Dispatch;
 import dev.trainbridge.internal.array.Elementwise;
 import dev.trainbridge.internal.array.Fourier;
 import dev.trainbridge.internal.array.HostArray;
@@ -47,6 +49,7 @@ abstract class ManagedArray implements NDArray {
         this.device = device;
         this.values = HostArray.of(values);
         this.type = type;
+        this.values.placeOn(Device.cpu().equals(device) ? -1 : manager.placeOf(device).gpu());
         this.values.moveTo(manager.ours());
         manager.attachInternal(uid, this);
         NDScope.register(this);
@@ -82,7 +85,7 @@ abstract class ManagedArray implements NDArray {
         return wrapped;
     }
 
-    /** Applies operations, in one crossing at most. */
+    /** Applies operations as one. */
     final DjlArray map(UnaryOperator<dev.trainbridge.ndarray.NDArray> steps) {
         return result(Elementwise.fused(() -> steps.apply(ours())));
     }
@@ -344,6 +347,7 @@ abstract class ManagedArray implements NDArray {
             HostArray old = values;
             values = HostArray.of(other.values.duplicateIn(old.getManager()));
             values.setName(old.getName());
+            values.placeOn(old.gpu());
             old.close();
             type = other.type;
             shape = null;
@@ -396,8 +400,13 @@ abstract class ManagedArray implements NDArray {
     }
 
     private ManagedArray copyOn(Device target) {
-        ManagedArray copy =
-                new DjlArray(manager, target, values.duplicateIn(values.getManager()), type);
+        // Values are shared until they are used, except that none may go on taking up a card.
+        boolean leavesCard = device.isGpu() && !target.isGpu() && !Dispatch.isDeferred();
+        dev.trainbridge.ndarray.NDArray same =
+                leavesCard
+                        ? Copies.duplicate(values, values.getManager())
+                        : values.duplicateIn(values.getManager());
+        ManagedArray copy = new DjlArray(manager, target, same, type);
         copy.setName(getName());
         copy.strings = strings;
         copy.format = format;

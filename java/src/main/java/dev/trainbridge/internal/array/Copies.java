@@ -71,6 +71,7 @@ public final class Copies {
                                 + " type.");
             }
         }
+        Transfer.bringHome(rows.stream().map(row -> HostArray.of(row).node()).toList());
         HostArray stacked =
                 HostArray.allocate(
                         manager,

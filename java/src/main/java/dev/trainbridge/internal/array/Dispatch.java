@@ -8,7 +8,7 @@ import dev.trainbridge.ndarray.types.Shape;
 import java.util.Map;
 import java.util.function.Supplier;
 
-/** Sends an operation to the engines' table: through this thread's recording, or else at once. */
+/** Sends an operation to the engines' table: through this thread's recording, or its backlog. */
 public final class Dispatch {
     private Dispatch() {}
 
@@ -23,20 +23,34 @@ public final class Dispatch {
         if (shape.size() == 0) {
             return HostArray.allocate(manager, shape, type);
         }
+        int gpu = HostArray.gpuOf(operands);
         NDArray moved = HostMoves.apply(operation, shape, type, attributes, operands);
         if (moved != null) {
+            HostArray.of(moved).placeOn(gpu);
             return moved;
         }
         Recording recording = Recording.current();
         if (recording != null) {
             return recording.record(manager, operation, shape, type, attributes, operands);
         }
-        return together(() -> new NDList(apply(operation, shape, type, attributes, operands)))
-                .head();
+        Node node = new Node(operation, attributes, shape, type);
+        if (node.isRandom() || Boolean.TRUE.equals(attributes.get("training"))) {
+            // Noise is drawn in the order of the calls, and statistics are written back.
+            return atOnce(() -> new NDList(apply(operation, shape, type, attributes, operands)))
+                    .head();
+        }
+        node.gpu = gpu;
+        Backlog backlog = Backlog.own();
+        return backlog.together(() -> new NDList(backlog.add(manager, node, operands))).head();
     }
 
-    /** Applies several operations. Outside a recording they take one crossing. */
+    /** Applies several operations, of whose arrays only the results can be used afterwards. */
     public static NDList together(Supplier<NDList> operations) {
+        return Recording.current() == null ? Backlog.own().together(operations) : operations.get();
+    }
+
+    /** Applies operations that need a recording: in this thread's, or else at once. */
+    public static NDList recorded(Supplier<NDList> operations) {
         return Recording.current() == null ? atOnce(operations) : operations.get();
     }
 

@@ -72,12 +72,12 @@ public final class Elementwise {
                 x.getManager(), new Shape(), commonType(x, n), i -> n.doubleValue());
     }
 
-    /** Applies several operations. Outside a recording they take one crossing. */
+    /** Applies several operations, of whose arrays only the result can be used afterwards. */
     public static NDArray fused(NDList inputs, Function<NDList, NDArray> steps) {
         return Dispatch.together(() -> new NDList(steps.apply(inputs))).head();
     }
 
-    /** Applies several operations. Outside a recording they take one crossing. */
+    /** Applies several operations, of whose arrays only the result can be used afterwards. */
     public static NDArray fused(Supplier<NDArray> steps) {
         return Dispatch.together(() -> new NDList(steps.get())).head();
     }

@@ -12,7 +12,13 @@ public interface Executor {
      * @param graph which is the same whenever only the scalars and the arrays' values differ
      * @param goal what becomes of the graph's target and scores, or null
      */
-    record Request(Graph graph, List<Number> scalars, List<Payload> arrays, Goal goal) {}
+    record Request(Graph graph, List<Number> scalars, List<Node> inputs, Goal goal) {
+        /** Brings the inputs to the host. */
+        public List<Payload> payloads() {
+            Transfer.bringHome(inputs);
+            return inputs.stream().map(Node::payload).toList();
+        }
+    }
 
     /** The number under which a run's results are kept, and those that were asked for. */
     record Ran(long run, List<Payload> arrays) {}

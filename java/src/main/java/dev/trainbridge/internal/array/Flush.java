@@ -3,7 +3,8 @@ package dev.trainbridge.internal.array;
 import dev.trainbridge.engine.EngineException;
 import dev.trainbridge.internal.bridge.Buffers;
 import dev.trainbridge.internal.bridge.Payload;
-import dev.trainbridge.internal.remote.RemoteEngine;
+import dev.trainbridge.internal.remote.Place;
+import java.nio.ByteBuffer;
 import java.util.ArrayDeque;
 import java.util.ArrayList;
 import java.util.Arrays;
@@ -18,11 +19,11 @@ import java.util.List;
 import java.util.Map;
 import java.util.Objects;
 import java.util.Set;
+import java.util.stream.Stream;
 
 /** One run of a recording's nodes: what it needs, where it runs, and where its results go. */
 final class Flush {
-    // Results up to this size come back with the run, which saves a crossing if they are read.
-    static final int SMALL_BYTES = 16 << 10;
+
     // A graph with more results than this keeps only those that the user is known to hold.
     // Backward could else reuse none of their memory, which made a CNN's step a fifth slower.
     private static final int MOST_KEPT_BYTES = 16 << 20;
@@ -36,6 +37,7 @@ final class Flush {
     private final Set<Node> outputs = new LinkedHashSet<>();
     private final List<Node> moving = new ArrayList<>();
     private final List<Node> scores = new ArrayList<>(); // Sums and weights in turn.
+    private final Set<Node> read = new HashSet<>(); // These must come to the host.
     private Node target;
     private Node weight;
 
@@ -51,6 +53,7 @@ final class Flush {
 
     /** Brings nodes to the host, and computes no more than they need. */
     void read(List<Node> wanted) {
+        read.addAll(wanted);
         want(wanted);
         run();
     }
@@ -76,8 +79,9 @@ final class Flush {
         }
         want(wanted);
         if (recording.purpose != Recording.Purpose.BRIEF && (goal != null || !computed.isEmpty())) {
-            for (Node node : recording.keptNodes()) {
-                if (node.bytes() <= SMALL_BYTES
+            boolean predicts = recording.purpose == Recording.Purpose.PREDICTING;
+            for (Node node : recording.keptNodes(!predicts)) {
+                if ((predicts || node.isSmall())
                         && !node.stale
                         && (node.held == null || computed.contains(node))) {
                     want(List.of(node));
@@ -98,8 +102,8 @@ final class Flush {
                             + " branches.");
         }
         GraphWriter graph = write(recording.home);
-        graph.list("outputs", results);
-        return graph.request(null);
+        graph.releaseVariables();
+        return graph.list("outputs", results).request(null);
     }
 
     private void aim() {
@@ -208,7 +212,7 @@ final class Flush {
 
     private void run() {
         fetchGiven();
-        outputs.removeIf(Node::isOnHost);
+        outputs.removeIf(node -> node.isOnHost() || !computed.contains(node));
         if (computed.isEmpty() && goal == null) {
             return;
         }
@@ -222,15 +226,7 @@ final class Flush {
         }
         List<Node> held = executor == null ? List.of() : holdable(executor);
         if (executor == null && recording.purpose != Recording.Purpose.BRIEF) {
-            // The host keeps nothing, and these cannot be computed again once a variable changes.
-            recording.readers.stream()
-                    .filter(
-                            node ->
-                                    computed.contains(node)
-                                            && !node.isOnHost()
-                                            && !node.operation.equals("call")
-                                            && node.bytes() <= MOST_BYTES_ON_HOST)
-                    .forEach(outputs::add);
+            keepReaders();
         }
         List<Node> watched = new ArrayList<>(learning);
         watched.removeIf(node -> executor != null && executor.indexOf(node.variable) >= 0);
@@ -247,26 +243,67 @@ final class Flush {
         }
         graph.list("rows", recording.rowsAmong(graph.nodes(), given));
         announceGradients();
-        Iterator<Payload> arrays = send(executor, graph, held).iterator();
-        computed.forEach(node -> node.ran = true);
-        recording.unmoved.removeAll(moving);
-        results.forEach(node -> node.fill(arrays.next().buffer()));
-        if (!watched.isEmpty()) {
-            List<Node.Origin> companions =
-                    learning.stream().map(node -> node.origin).filter(Objects::nonNull).toList();
-            watched.forEach(node -> addGradient(node.variable, arrays.next(), companions));
-        }
-        for (Node statistic : graph.moved()) {
-            Payload moved = arrays.next();
-            statistic.variable.write(Buffers.view(moved.buffer(), (int) statistic.bytes()));
-            Buffers.release(moved.buffer());
+        // The watched variables' gradients, and then the moved statistics.
+        List<Node> others =
+                Stream.concat(watched.stream(), graph.moved().stream())
+                        .map(leaf -> Node.like(leaf).hold())
+                        .toList();
+        try {
+            try {
+                if (executor == null) {
+                    compute(graph, results, others, watched.size());
+                } else {
+                    Iterator<Payload> arrays = send(executor, graph, held).iterator();
+                    Stream.concat(results.stream(), others.stream())
+                            .forEach(node -> node.fill(arrays.next().buffer()));
+                }
+            } finally {
+                graph.releaseVariables();
+            }
+            computed.forEach(node -> node.ran = true);
+            recording.unmoved.removeAll(moving);
+            deliver(watched, graph.moved(), others.iterator());
+        } finally {
+            others.forEach(Node::release);
         }
     }
 
-    private List<Payload> send(Executor executor, GraphWriter graph, List<Node> held) {
-        if (executor == null) {
-            return new RemoteEngine(recording.engine.getEngineName()).compute(graph.request(goal));
+    /** They cannot be computed again once a variable changes. */
+    private void keepReaders() {
+        recording.readers.stream()
+                .filter(
+                        node ->
+                                computed.contains(node)
+                                        && !node.hasValue()
+                                        && !node.operation.equals("call")
+                                        && node.bytes() <= MOST_BYTES_ON_HOST)
+                .forEach(outputs::add);
+    }
+
+    private void deliver(List<Node> watched, List<Node> moved, Iterator<Node> values) {
+        if (!watched.isEmpty()) {
+            List<Node.Origin> companions =
+                    learning.stream().map(node -> node.origin).filter(Objects::nonNull).toList();
+            watched.forEach(node -> addGradient(node.variable, values.next(), companions));
         }
+        for (Node statistic : moved) {
+            ByteBuffer newer = values.next().payload().buffer();
+            statistic.variable.write(Buffers.view(newer, (int) statistic.bytes()));
+        }
+    }
+
+    /** Runs the graph on the device of its arrays. */
+    private void compute(GraphWriter graph, List<Node> results, List<Node> others, int gradients) {
+        Place place = recording.placeOf(graph.nodes());
+        Computation computation = new Computation(place);
+        results.forEach(node -> computation.expect(node, node.isSmall() || read.contains(node)));
+        for (int i = 0; i < others.size(); i++) {
+            computation.expect(others.get(i), i >= gradients || !place.isGpu());
+        }
+        computation.run(graph.request(goal));
+    }
+
+    private List<Payload> send(Executor executor, GraphWriter graph, List<Node> held) {
         // Gradients that go back to their devices are no new batch, and end nothing.
         if (recording.isOpen()
                 && !(recording.purpose == Recording.Purpose.TRAINING && recording.rows.isEmpty())) {
@@ -283,7 +320,7 @@ final class Flush {
     }
 
     private static void addGradient(
-            HostArray variable, Payload gradient, List<Node.Origin> companions) {
+            HostArray variable, Node gradient, List<Node.Origin> companions) {
         if (variable.hasGradient()) {
             variable.gradient().add(gradient);
             variable.gradient().noteCompanions(companions);
@@ -364,7 +401,7 @@ final class Flush {
     private void fetchGiven() {
         Map<Node.Held, List<Node>> byRun = new LinkedHashMap<>();
         for (Node node : given) {
-            if (node.held != null && !node.isOnHost()) {
+            if (node.held != null && !node.isOnHost() && !node.isResident()) {
                 Limits.requireFit(node.shape, node.type);
                 byRun.computeIfAbsent(
                                 new Node.Held(node.held.executor(), node.held.run(), -1),

@@ -11,7 +11,7 @@ import java.util.Set;
 import java.util.WeakHashMap;
 
 /**
- * The part of a variable's gradient that is on the host. A trainer's devices keep theirs until
+ * The part of a variable's gradient that no trainer has. A trainer's devices keep theirs until
  * someone looks.
  */
 public final class Gradient {
@@ -47,7 +47,12 @@ public final class Gradient {
 
     /** Adds a backward pass's result, and takes over its buffer. */
     public void add(Payload more) {
-        HostArray fresh = HostArray.adopt(ownManager(), more);
+        add(Node.of(more));
+    }
+
+    /** Adds a result that no array has yet. */
+    void add(Node more) {
+        HostArray fresh = new HostArray(ownManager(), more);
         clearIfUsed();
         if (pending) {
             Values.addTo(fresh, values);

@@ -46,6 +46,8 @@ public final class Graph {
         int mixed = 0;
         for (Line line : lines) {
             mixed = 31 * mixed + line.operation.hashCode() + line.shape.hashCode();
+            // The slices of a data set differ in nothing else.
+            mixed += Objects.hashCode(line.attributes.get("start"));
         }
         hash = mixed;
     }

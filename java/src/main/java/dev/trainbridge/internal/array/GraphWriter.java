@@ -1,6 +1,5 @@
 package dev.trainbridge.internal.array;
 
-import dev.trainbridge.internal.bridge.Payload;
 import java.util.ArrayList;
 import java.util.Collection;
 import java.util.HashSet;
@@ -22,7 +21,8 @@ final class GraphWriter {
     private final List<Node> nodes = new ArrayList<>();
     private final Map<Node, Integer> positions = new IdentityHashMap<>();
     private final List<Number> scalars = new ArrayList<>();
-    private final List<Payload> arrays = new ArrayList<>();
+    private final List<Node> arrays = new ArrayList<>();
+    private final List<Node> snapshots = new ArrayList<>();
     private final List<Node> moved = new ArrayList<>();
 
     /**
@@ -59,7 +59,7 @@ final class GraphWriter {
                 write(leaf, "parameter", NO_OPERANDS, Map.of("index", index, "fixed", isFixed));
             } else {
                 write(leaf, Node.DATA, NO_OPERANDS, Map.of("index", arrays.size()));
-                arrays.add(leaf.variable == null ? leaf.payload() : leaf.variable.payload());
+                arrays.add(leaf.variable == null ? leaf : snapshotOf(leaf.variable));
                 if (movesHere) {
                     moved.add(leaf);
                 }
@@ -108,6 +108,16 @@ final class GraphWriter {
 
     Executor.Request request(Goal goal) {
         return new Executor.Request(new Graph(lines, lists), scalars, arrays, goal);
+    }
+
+    /** Lets go of the variables' values, once the graph has run. */
+    void releaseVariables() {
+        snapshots.forEach(Node::release);
+    }
+
+    private Node snapshotOf(HostArray variable) {
+        snapshots.add(variable.snapshot());
+        return snapshots.get(snapshots.size() - 1);
     }
 
     /**

@@ -33,6 +33,7 @@ public final class HostArray implements NDArray {
     private volatile Manager manager;
     private volatile Keeper keeper;
     private volatile boolean closed;
+    private volatile int gpu = -1;
     private volatile Role role = Role.PLAIN;
     private volatile Gradient gradient; // Null unless it takes one.
     private volatile View view; // Null unless it shares another array's elements.
@@ -50,6 +51,9 @@ public final class HostArray implements NDArray {
         Executor executor();
 
         int steps();
+
+        /** Returns the weights that it keeps. */
+        List<HostArray> arrays();
 
         /** Returns a number that grows whenever the devices' values change. */
         long revision();
@@ -72,6 +76,7 @@ public final class HostArray implements NDArray {
 
     HostArray(NDManager manager, Node node) {
         this(manager, node, node.shape, node.type, null);
+        gpu = node.gpu;
     }
 
     private HostArray(
@@ -106,13 +111,12 @@ public final class HostArray implements NDArray {
 
     /** Returns the current values, which are computed or fetched if need be. */
     public Payload payload() {
-        Keeper current = keeper;
-        if (current != null && !closed) {
-            current.refresh();
-        }
-        Node value = node();
-        if (!value.isOnHost() && value.recording != null) {
+        Node value = current();
+        if (!value.isOnHost() && !value.isLoose()) {
             value.recording.settle(List.of(value));
+        }
+        if (!value.isOnHost()) {
+            Transfer.bringHome(List.of(value));
         }
         Payload payload = value.payload();
         if (payload == null) {
@@ -121,10 +125,62 @@ public final class HostArray implements NDArray {
         return payload;
     }
 
+    /** Tells whether Java has its values, or need only ask their trainer or recording for them. */
+    public boolean isOnHost() {
+        Node value = node();
+        return value.isOnHost() || !value.isLoose() && value.recording != Recording.current();
+    }
+
+    /** Returns the GPU on which operations on it are computed, or -1 for the CPU. */
+    public int gpu() {
+        return gpu;
+    }
+
+    /** Sets that GPU. The values go there when they are first used. */
+    public void placeOn(int gpu) {
+        this.gpu = gpu;
+    }
+
+    /** Returns the first GPU among those of some operands, or -1. */
+    static int gpuOf(Object[] operands) {
+        for (Object operand : operands) {
+            if (operand instanceof HostArray array && array.gpu >= 0) {
+                return array.gpu;
+            }
+        }
+        return -1;
+    }
+
+    /** Returns its present values, which need no recording and stay as they are until released. */
+    Node snapshot() {
+        Node value = current();
+        if (!value.isOnHost() && !value.isLoose()) {
+            payload();
+        }
+        if (gradientOf != null) {
+            return value.hold();
+        }
+        synchronized (this) {
+            if (closed) {
+                throw closedError();
+            }
+            node.isWeight |= isVariable();
+            return node.hold();
+        }
+    }
+
+    private Node current() {
+        Keeper current = keeper;
+        if (current != null && !closed) {
+            current.refresh();
+        }
+        return node();
+    }
+
     /** Copies in a keeper's newer values. */
     public void receive(Payload newer) {
         if (!closed) {
-            node.payload().buffer().put(0, newer.buffer(), 0, byteCount());
+            overwrite(Buffers.view(newer.buffer(), byteCount()));
             receipts.incrementAndGet();
         }
     }
@@ -157,8 +213,8 @@ public final class HostArray implements NDArray {
 
     /** Makes it a parameter's. */
     public void setRole(Role role) {
-        node();
         becomeVariable();
+        payload(); // A model outlives any Python.
         this.role = role;
         if (view != null) {
             stopSharing();
@@ -187,6 +243,7 @@ public final class HostArray implements NDArray {
                                 && !node().viewsVariable;
         HostArray copy = shares ? new HostArray(other, node()) : of(duplicate());
         copy.moveTo(other);
+        copy.gpu = gpu;
         if (shares && copy.node.recording != null) {
             copy.node.recording.keep(copy);
         }
@@ -294,7 +351,9 @@ public final class HostArray implements NDArray {
     public NDArray getGradient() {
         node();
         requireGradient();
-        return new HostArray(manager, null, shape, type, this);
+        HostArray handle = new HostArray(manager, null, shape, type, this);
+        handle.gpu = gpu;
+        return handle;
     }
 
     @Override
@@ -341,7 +400,7 @@ public final class HostArray implements NDArray {
         return edits.get() + (current == null ? 0 : current.steps());
     }
 
-    Role role() {
+    public Role role() {
         return role;
     }
 
@@ -389,6 +448,13 @@ public final class HostArray implements NDArray {
     void store(HostArray values) {
         if (gradientOf != null) {
             gradientOf.requireGradient().edit(values);
+        } else if (isVariable()
+                && role == Role.PLAIN
+                && gpu >= 0
+                && values.node().recording == null) {
+            Recording.beforeChanging(variable -> variable == this);
+            swap(values.node()).release();
+            edits.incrementAndGet();
         } else if (isVariable()) {
             ByteBuffer newer = values.bytes();
             Recording.beforeChanging(variable -> variable == this);
@@ -398,7 +464,7 @@ public final class HostArray implements NDArray {
             Node old = swap(fresh);
             if (fresh.recording != null
                     && (fresh.recording != old.recording || !old.needsGradient)) {
-                fresh.recording.keep(this);
+                fresh.recording.noteEdit(this);
             }
             old.release();
         }
@@ -410,7 +476,7 @@ public final class HostArray implements NDArray {
         if (current != null) {
             current.refresh();
         }
-        Buffers.view(node.payload().buffer(), byteCount()).put(values);
+        overwrite(values);
         edits.incrementAndGet();
     }
 
@@ -448,7 +514,23 @@ public final class HostArray implements NDArray {
 
     /** Returns an array of no manager's that goes on in its place. Not for a variable. */
     HostArray standIn() {
-        return new HostArray(new Manager(manager.getEngine(), null), node, shape, type, gradientOf);
+        HostArray standIn =
+                new HostArray(
+                        new Manager(manager.getEngine(), null), node, shape, type, gradientOf);
+        standIn.gpu = gpu;
+        return standIn;
+    }
+
+    /** Values that anything else holds are left as they are, in their node. */
+    private synchronized void overwrite(ByteBuffer values) {
+        if (closed) {
+            return;
+        }
+        if (node.holders() > 1 || !node.isOnHost()) {
+            swap(Node.of(new Payload(Buffers.acquire(byteCount()), shape, type))).release();
+        }
+        node.freeResidents();
+        Buffers.view(node.payload().buffer(), byteCount()).put(values);
     }
 
     private synchronized Node swap(Node fresh) {
@@ -460,18 +542,18 @@ public final class HostArray implements NDArray {
         return old;
     }
 
-    /** A variable is written where it lies, so it needs memory that no graph refers to. */
+    /** A variable needs values that belong to no recording. */
     private void becomeVariable() {
         if (gradientOf != null) {
             throw new IllegalStateException(
                     "A gradient cannot itself be trained. Use a duplicate of it.");
         }
-        if (!isVariable()) {
+        if (node().recording != null && !isVariable()) {
             try (HostArray copy = Copies.duplicate(this, manager)) {
-                Node old = node;
-                node = copy.node.hold();
-                old.release();
+                swap(copy.node).release();
             }
+        } else if (gpu < 0 && !isVariable()) {
+            payload();
         }
     }
 

@@ -29,17 +29,23 @@ final class HostMoves {
             DataType type,
             Map<String, ?> attributes,
             Object[] operands) {
-        Recording recording = Recording.current();
         if (Dispatch.isDeferred() || !OPERATIONS.contains(operation)) {
             return null;
         }
+        // A take needs a crossing at once in any case, and a data set's later ones then need none.
+        boolean fetches =
+                operation.equals("take")
+                        && HostArray.gpuOf(operands) < 0
+                        && Recording.current() == null;
         for (Object operand : operands) {
-            Node node = ((HostArray) operand).node();
-            if (recording != null && node.recording == recording && !node.isOnHost()) {
+            if (!fetches && !((HostArray) operand).isOnHost()) {
                 return null;
             }
         }
         HostArray x = (HostArray) operands[0];
+        if (x.gpu() >= 0 && isBetterOnItsCard(x.node(), Limits.bytes(shape, type))) {
+            return null;
+        }
         int axis = attributes.get("axis") instanceof Integer given ? given : -1;
         int[] steps = steps(x.getShape(), type);
         return switch (operation) {
@@ -68,6 +74,16 @@ final class HostMoves {
             case "take" -> take(x, (HostArray) operands[1], shape, axis, steps[axis]);
             default -> cast(x, type);
         };
+    }
+
+    /** A data set goes to its card once, when it is used again, and its batches are made there. */
+    private static boolean isBetterOnItsCard(Node source, double resultBytes) {
+        if (resultBytes <= Node.SMALL_BYTES) {
+            return false;
+        }
+        boolean isUsedAgain = source.uses > 0;
+        source.uses = 1;
+        return isUsedAgain || source.isResident();
     }
 
     /** Returns the bytes from one position to the next, on each axis. */

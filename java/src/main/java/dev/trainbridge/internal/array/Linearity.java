@@ -3,6 +3,7 @@ package dev.trainbridge.internal.array;
 import dev.trainbridge.internal.bridge.Buffers;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDManager;
+import java.util.List;
 
 /**
  * A scalar of the current recording, as a constant times a node that is not such a product. How a
@@ -52,7 +53,8 @@ public final class Linearity {
 
     /** Returns the number that a node is known to be, or null. */
     static Number numberIn(Node node) {
-        if (node.operation.equals(Node.DATA) && node.shape.size() == 1) {
+        if (node.recording == null && node.scalar == null && node.shape.size() == 1) {
+            Transfer.bringHome(List.of(node));
             return Values.next(
                     Buffers.view(node.payload().buffer(), (int) node.bytes()), node.type);
         }

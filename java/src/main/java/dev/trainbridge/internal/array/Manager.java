@@ -1,6 +1,8 @@
 package dev.trainbridge.internal.array;
 
 import dev.trainbridge.engine.Engine;
+import dev.trainbridge.internal.bridge.Python;
+import dev.trainbridge.internal.remote.RemoteArrays;
 import dev.trainbridge.ndarray.NDManager;
 import java.util.ArrayList;
 import java.util.Collections;
@@ -18,6 +20,7 @@ public final class Manager implements NDManager {
     private final Set<HostArray> arrays = Collections.newSetFromMap(new WeakHashMap<>());
     private final Resource asChild = this::close;
     private volatile boolean open = true;
+    private boolean isOfAModel;
 
     /** Something that closes with its manager. */
     public interface Resource {
@@ -41,6 +44,15 @@ public final class Manager implements NDManager {
     public synchronized void own(Resource resource) {
         requireOpen();
         resources.add(resource);
+    }
+
+    /**
+     * Makes it a model's. Python is then kept until it closes, and has freed its arrays by then.
+     */
+    public synchronized void serveAModel() {
+        requireOpen();
+        isOfAModel = true;
+        Python.modelOpened();
     }
 
     synchronized void own(HostArray array) {
@@ -84,7 +96,9 @@ public final class Manager implements NDManager {
     public void close() {
         List<Resource> owned;
         List<HostArray> held;
+        boolean endsAModel;
         synchronized (this) {
+            endsAModel = open && isOfAModel;
             open = false;
             owned = new ArrayList<>(resources);
             resources.clear();
@@ -92,8 +106,16 @@ public final class Manager implements NDManager {
         }
         // Arrays last, so that a trainer goes before the weights that it writes back to.
         Collections.reverse(owned);
-        owned.forEach(Resource::close);
-        held.forEach(HostArray::close);
+        try {
+            owned.forEach(Resource::close);
+            held.forEach(HostArray::close);
+        } finally {
+            if (endsAModel) {
+                Recording.retireOwn();
+                RemoteArrays.sweep();
+                Python.modelClosed();
+            }
+        }
         if (parent != null) {
             parent.disown(asChild);
         }

@@ -2,24 +2,35 @@ package dev.trainbridge.internal.array;
 
 import dev.trainbridge.internal.bridge.Buffers;
 import dev.trainbridge.internal.bridge.Payload;
+import dev.trainbridge.internal.remote.Place;
 import dev.trainbridge.ndarray.types.DataType;
 import dev.trainbridge.ndarray.types.Shape;
 import java.nio.ByteBuffer;
+import java.util.ArrayDeque;
+import java.util.ArrayList;
+import java.util.Arrays;
+import java.util.Collections;
 import java.util.Comparator;
+import java.util.Deque;
+import java.util.List;
 import java.util.Map;
 import java.util.Set;
 
 /**
- * A value that never changes: data on the host, or an operation that a {@link Recording} holds.
- * Once an operation has run, its result is on the host, or still with the devices.
+ * A value that never changes: data, or an operation that a {@link Recording} or a {@link Backlog}
+ * holds. Once an operation has run, its result is on the host, with a trainer's devices, or a
+ * {@link Resident} of one device.
  */
 public final class Node {
     static final String DATA = "input";
     static final String VARIABLE = "variable";
     static final String SCALAR = "scalar";
     static final Node[] NONE = {};
-    static final Comparator<Node> AS_RECORDED = (a, b) -> Integer.compare(a.serial, b.serial);
+    // Results up to this size come back with their run, which saves a crossing if they are read.
+    static final int SMALL_BYTES = 16 << 10;
+    static final Comparator<Node> AS_RECORDED = (a, b) -> Long.compare(a.serial, b.serial);
 
+    private static final Shape NO_AXES = new Shape();
     // Engines give views for these, which change when the memory under them does.
     private static final Set<String> VIEWS =
             Set.of("reshape", "transpose", "broadcast", "narrow", "detach");
@@ -35,7 +46,7 @@ public final class Node {
 
     // The rest belongs to the recording, which is null for data, and is guarded by it.
     Recording recording;
-    int serial;
+    long serial;
     Node[] operands = NONE; // Null once the value can no longer be computed.
     HostArray variable;
     Number scalar;
@@ -49,6 +60,14 @@ public final class Node {
     boolean ran;
     boolean stale; // A variable that it read has changed since.
 
+    int gpu = -1; // On which it is computed, if no trainer does that.
+    int uses; // How often its values have been sent or copied. Threads may miscount.
+    boolean isWeight; // These are, or were, the values of a variable.
+    volatile Backlog backlog; // Null unless it waits there.
+    Place place; // Where it waits to be computed.
+    final Object uploading = new Object();
+
+    private volatile List<Resident> residents = List.of();
     private volatile ByteBuffer buffer;
     private int holders;
 
@@ -75,6 +94,17 @@ public final class Node {
         isRandom = RANDOM.contains(operation);
     }
 
+    static Node scalar(Number number, DataType type) {
+        Node node = new Node(SCALAR, Map.of(), NO_AXES, type);
+        node.scalar = number;
+        return node;
+    }
+
+    /** Makes one for values that are yet to come. */
+    static Node like(Node other) {
+        return new Node(DATA, Map.of(), other.shape, other.type);
+    }
+
     static Node of(Payload payload) {
         Node node = new Node(DATA, Map.of(), payload.shape(), payload.type());
         node.buffer = payload.buffer();
@@ -94,8 +124,53 @@ public final class Node {
         return buffer != null;
     }
 
+    boolean isResident() {
+        return !residents.isEmpty();
+    }
+
     boolean hasValue() {
-        return buffer != null || held != null;
+        return buffer != null || held != null || isResident();
+    }
+
+    /** Tells whether its values can be had without any recording. */
+    boolean isLoose() {
+        return recording == null || isResident();
+    }
+
+    boolean isSmall() {
+        return bytes() <= SMALL_BYTES;
+    }
+
+    /** Returns its copy on a device, or null. With no place, any will do. */
+    Resident residentAt(Place place) {
+        for (Resident resident : residents) {
+            if ((place == null || resident.place.equals(place)) && resident.python.isAlive()) {
+                return resident;
+            }
+        }
+        return null;
+    }
+
+    /** Takes on a copy, in place of any whose Python has ended. */
+    synchronized void add(Resident resident) {
+        if (holders == 0 || residentAt(resident.place) != null) {
+            resident.free();
+            return;
+        }
+        List<Resident> all = new ArrayList<>(List.of(resident));
+        for (Resident other : residents) {
+            if (other.python.isAlive()) {
+                all.add(other);
+            } else {
+                other.free();
+            }
+        }
+        residents = all;
+    }
+
+    synchronized void freeResidents() {
+        residents.forEach(Resident::free);
+        residents = List.of();
     }
 
     /** Tells whether its recording has ended without it. */
@@ -126,6 +201,7 @@ public final class Node {
     synchronized void fill(ByteBuffer values) {
         if (buffer == null) {
             buffer = values;
+            residents.forEach(Resident::releasePython);
         } else {
             Buffers.release(values);
         }
@@ -136,11 +212,46 @@ public final class Node {
         return this;
     }
 
-    /** The last holder gives the memory back to the pool. */
-    synchronized void release() {
-        if (--holders == 0 && buffer != null) {
+    synchronized int holders() {
+        return holders;
+    }
+
+    /** Holds it, unless its last holder has let go. */
+    synchronized boolean holdIfAlive() {
+        return holders > 0 && hold() == this;
+    }
+
+    /** The last holder frees the memory, and lets go of the operands that it was waiting with. */
+    void release() {
+        Node[] freed = releaseOwn();
+        if (freed.length > 0) {
+            Deque<Node> next = new ArrayDeque<>(Arrays.asList(freed));
+            while (!next.isEmpty()) {
+                Collections.addAll(next, next.pop().releaseOwn());
+            }
+        }
+    }
+
+    /** Takes it out of its backlog, and returns the operands that it held there. */
+    synchronized Node[] stopWaiting() {
+        if (backlog == null) {
+            return NONE;
+        }
+        Node[] waitedWith = operands;
+        operands = NONE;
+        backlog = null;
+        return waitedWith;
+    }
+
+    private synchronized Node[] releaseOwn() {
+        if (--holders > 0) {
+            return NONE;
+        }
+        if (buffer != null) {
             Buffers.release(buffer);
             buffer = null;
         }
+        freeResidents();
+        return stopWaiting();
     }
 }

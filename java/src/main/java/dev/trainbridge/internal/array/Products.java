@@ -62,6 +62,9 @@ public final class Products {
         }
         NDArray x = a.toType(type, false);
         NDArray y = b.toType(type, false);
+        if (x.getShape().dimension() == 2 && y.getShape().dimension() == 2) {
+            return stacks(x, y);
+        }
         long inner = x.size(-1);
         long columns = y.size(-1);
         if (y.getShape().dimension() == 2) {

@@ -3,6 +3,7 @@ package dev.trainbridge.internal.array;
 import dev.trainbridge.engine.DataException;
 import dev.trainbridge.engine.Engine;
 import dev.trainbridge.engine.EngineException;
+import dev.trainbridge.internal.remote.Place;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
@@ -53,6 +54,8 @@ public final class Recording implements AutoCloseable {
         /** Finding shapes or exporting. Nothing runs unless it is read. */
         LOOKING,
         INFERENCE,
+        /** A predictor's pass. It takes the weights as they are, so any value can be had later. */
+        PREDICTING,
         /** A batch of EasyTrain's. Other models' weights get no gradients. */
         TRAINING,
         /** A GradientCollector. */
@@ -78,6 +81,9 @@ public final class Recording implements AutoCloseable {
     private final List<HostArray> kept = new ArrayList<>();
     private final List<HostArray> predictions = new ArrayList<>();
     private final Map<HostArray, Node> variables = new IdentityHashMap<>();
+    private final Map<HostArray, Node> snapshots = new IdentityHashMap<>(); // When predicting.
+    private Place place; // Null unless it is a predictor's.
+    private Queue<Recording> parking;
     private Recording echoed;
     private int depth;
     private boolean ours;
@@ -105,6 +111,14 @@ public final class Recording implements AutoCloseable {
     public static Recording measuring(Recording earlier) {
         Recording recording = open(Purpose.MEASURING, null);
         recording.echoed = earlier;
+        return recording;
+    }
+
+    /** Starts one for a predictor. It parks in the queue, and retires those that it finds there. */
+    public static Recording predicting(Place place, Queue<Recording> parking) {
+        Recording recording = open(Purpose.PREDICTING, null);
+        recording.place = place;
+        recording.parking = parking;
         return recording;
     }
 
@@ -205,6 +219,13 @@ public final class Recording implements AutoCloseable {
         }
     }
 
+    /** Is told that an array has been given one of its nodes, in place. */
+    void noteEdit(HostArray array) {
+        if (purpose != Purpose.PREDICTING || array.isOlderThan(number)) {
+            keep(array);
+        }
+    }
+
     /** Tells whether an array was computed here from a variable that takes a gradient. */
     public synchronized boolean needsGradient(NDArray array) {
         Node node = nodeOf(array);
@@ -251,16 +272,18 @@ public final class Recording implements AutoCloseable {
             return echo;
         }
         node.operands = new Node[operands.length];
+        node.gpu = HostArray.gpuOf(operands);
+        boolean mayMove = Boolean.TRUE.equals(attributes.get("training"));
         boolean reads = false;
         boolean moves = false;
         for (int i = 0; i < operands.length; i++) {
             Node operand =
                     operands[i] instanceof Number number
                             ? scalar(number, node.operands[0].type)
-                            : nodeOf(operands[i]);
+                            : nodeOf((HostArray) operands[i], mayMove);
             node.operands[i] = operand;
             node.isState |=
-                    (operand.shape.equals(shape) || i == 0 && node.bytes() <= Flush.SMALL_BYTES)
+                    (operand.shape.equals(shape) || i == 0 && node.isSmall())
                             && isState(operands[i], operand);
             if (operand.recording == this) {
                 node.needsGradient |= operand.needsGradient;
@@ -332,7 +355,8 @@ public final class Recording implements AutoCloseable {
                             + " block. Use try-with-resources.");
         }
         try {
-            if (purpose != Purpose.BRIEF) {
+            if (purpose != Purpose.BRIEF
+                    && (purpose != Purpose.PREDICTING || !variables.isEmpty())) {
                 runWhatReadsVariables();
             }
         } finally {
@@ -346,6 +370,12 @@ public final class Recording implements AutoCloseable {
         for (Recording next = parked.poll(); next != null; next = parked.poll()) {
             next.retire();
         }
+    }
+
+    /** Retires this thread's last recording that needed no trainer, which frees what it holds. */
+    public static void retireOwn() {
+        retireAll(PARKED_ON_HOST.get());
+        PARKED_ON_HOST.remove();
     }
 
     static long opened() {
@@ -416,15 +446,31 @@ public final class Recording implements AutoCloseable {
         }
     }
 
-    /** Returns the nodes of the arrays that are kept, open, and not yet on the host. */
+    /** Returns where a graph runs if no trainer runs it: on the first GPU that it names. */
+    Place placeOf(List<Node> graph) {
+        if (place != null) {
+            return place;
+        }
+        int gpu = -1;
+        for (int i = 0; i < graph.size() && gpu < 0; i++) {
+            gpu = graph.get(i).recording == this ? graph.get(i).gpu : -1;
+        }
+        return new Place(engine.getEngineName(), gpu);
+    }
+
+    /** Returns the nodes of the arrays that are kept and open, and still need this recording. */
     List<Node> keptNodes() {
+        return keptNodes(true);
+    }
+
+    /** What was made and never used can only have been meant for later. */
+    List<Node> keptNodes(boolean withUnused) {
         List<Node> found = new ArrayList<>();
         for (HostArray array : kept) {
             addIfPending(array.nodeIfOpen(), found);
         }
-        for (HostArray array : made) {
+        for (HostArray array : withUnused ? made : List.<HostArray>of()) {
             Node node = array.nodeIfOpen();
-            // What was made and never used can only have been meant for later.
             if (node != null && !node.used) {
                 addIfPending(node, found);
             }
@@ -434,21 +480,44 @@ public final class Recording implements AutoCloseable {
 
     /** Returns the node that stands for an array or a number here. */
     Node nodeOf(Object operand) {
-        if (operand instanceof Number number) {
-            return scalar(number, DataType.FLOAT64);
-        }
-        HostArray array = (HostArray) operand;
+        return operand instanceof Number number
+                ? scalar(number, DataType.FLOAT64)
+                : nodeOf((HostArray) operand, false);
+    }
+
+    private Node nodeOf(HostArray array, boolean mayMove) {
         Node node = array.node();
         if (array.isVariable()) {
-            return variable(array);
+            boolean moves = mayMove && array.role() == HostArray.Role.STATISTIC;
+            return purpose == Purpose.PREDICTING && !moves ? snapshot(array) : variable(array);
         }
         if (node.recording == this) {
             node.used = true;
-        } else {
-            array.payload();
-            nodes.add(node.hold());
+            return node;
         }
-        return node;
+        Node value = array.snapshot();
+        nodes.add(value);
+        return value;
+    }
+
+    /** A trainer's weights are all taken at once, so that they are those of one step. */
+    private Node snapshot(HostArray variable) {
+        HostArray.Keeper keeper = variable.keeper();
+        if (keeper != null && !snapshots.containsKey(variable)) {
+            synchronized (keeper) {
+                for (HostArray weight : keeper.arrays()) {
+                    if (!weight.isReleased()) {
+                        snapshots.computeIfAbsent(weight, this::hold);
+                    }
+                }
+            }
+        }
+        return snapshots.computeIfAbsent(variable, this::hold);
+    }
+
+    private Node hold(HostArray variable) {
+        nodes.add(variable.snapshot());
+        return nodes.get(nodes.size() - 1);
     }
 
     /** Returns the result of the same operation on the same values, or null if there was none. */
@@ -469,6 +538,7 @@ public final class Recording implements AutoCloseable {
             return node.isState;
         }
         return !rows.contains(node)
+                && !((HostArray) operand).isVariable()
                 && (node.recording != null || ((HostArray) operand).isOlderThan(number));
     }
 
@@ -476,6 +546,7 @@ public final class Recording implements AutoCloseable {
         if (node != null
                 && node.recording == this
                 && !node.isOnHost()
+                && !node.isResident()
                 && (node.operands != null || node.held != null)
                 && node.bytes() <= Integer.MAX_VALUE
                 && !node.operation.equals("call")) {
@@ -484,9 +555,7 @@ public final class Recording implements AutoCloseable {
     }
 
     private Node scalar(Number number, DataType type) {
-        Node node = new Node(Node.SCALAR, Map.of(), new Shape(), type);
-        node.scalar = number;
-        return add(node);
+        return add(Node.scalar(number, type));
     }
 
     private Node variable(HostArray array) {
@@ -537,6 +606,7 @@ public final class Recording implements AutoCloseable {
     }
 
     private synchronized void letGoOf(Predicate<HostArray> changing) {
+        snapshots.keySet().removeIf(changing);
         if (variables.keySet().stream().noneMatch(changing)) {
             return;
         }
@@ -580,8 +650,9 @@ public final class Recording implements AutoCloseable {
         if (purpose == Purpose.BRIEF || purpose == Purpose.LOOKING) {
             release();
         } else if (executors.isEmpty()) {
-            retireAll(PARKED_ON_HOST.get());
-            PARKED_ON_HOST.get().add(this);
+            Queue<Recording> queue = parking == null ? PARKED_ON_HOST.get() : parking;
+            retireAll(queue);
+            queue.add(this);
         } else {
             executors.forEach(executor -> executor.parked().add(this));
         }
@@ -623,5 +694,6 @@ public final class Recording implements AutoCloseable {
         List.of(nodes, made, kept, predictions, readers, unmoved, runs, rows, handedOut)
                 .forEach(Collection::clear);
         variables.clear();
+        snapshots.clear();
     }
 }

@@ -40,7 +40,9 @@ final class Repeats {
 
     /** Labels are often converted, and constants made, anew on the host. */
     private static boolean hasSameData(Node ours, Node theirs) {
-        if (ours.recording != null
+        if (!ours.isOnHost()
+                || !theirs.isOnHost()
+                || ours.recording != null
                 || theirs.recording != null
                 || ours.type != theirs.type
                 || !ours.shape.equals(theirs.shape)) {

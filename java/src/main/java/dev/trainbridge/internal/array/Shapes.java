@@ -39,10 +39,8 @@ public final class Shapes {
                             + wanted
                             + ". The sizes must agree.");
         }
-        if (Recording.current() != null) {
-            return Dispatch.apply("reshape", shape, x.getDataType(), Map.of("shape", sizes), x);
-        }
-        return Copies.reshaped((HostArray) x, shape, x.getManager());
+        HostArray.of(x).requireOpen();
+        return Dispatch.apply("reshape", shape, x.getDataType(), Map.of("shape", sizes), x);
     }
 
     /** Returns the same values, which stay as they are whatever becomes of a variable. */

@@ -60,9 +60,10 @@ public final class Values {
         return doubles;
     }
 
-    /** Tells whether an array can be read without running or fetching anything. */
+    /** Tells whether an array can be read without a trainer, or a recording's forward pass. */
     public static boolean areKnown(NDArray array) {
-        return HostArray.of(array).keeper() == null && HostArray.of(array).node().isOnHost();
+        Node node = HostArray.of(array).node();
+        return HostArray.of(array).keeper() == null && (node.isOnHost() || node.isLoose());
     }
 
     /** Returns a function from a position to its element. */
@@ -133,6 +134,7 @@ public final class Values {
     /** Adds real values, in place, to an array that nothing else refers to yet. */
     static void addTo(HostArray sum, HostArray term) {
         ByteBuffer to = sum.bytes();
+        sum.node().freeResidents();
         ByteBuffer from = term.bytes();
         for (int at = 0; at < to.limit(); at += sum.getDataType().getNumOfBytes()) {
             if (sum.getDataType() == DataType.FLOAT32) {

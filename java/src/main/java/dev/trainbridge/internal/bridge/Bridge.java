@@ -9,7 +9,6 @@ import dev.trainbridge.engine.WorkerException;
 import dev.trainbridge.internal.install.PythonSettings;
 import dev.trainbridge.ndarray.types.DataType;
 import dev.trainbridge.ndarray.types.Shape;
-
 import java.io.IOException;
 import java.io.InputStream;
 import java.io.UncheckedIOException;
@@ -29,7 +28,7 @@ public final class Bridge {
     private static final System.Logger LOG = System.getLogger("dev.trainbridge");
     // A handle's upper half says which Python it belongs to, since one may die and be replaced.
     private static final int HANDLE_BITS = 32;
-    private static final List<Transport> PYTHONS = new CopyOnWriteArrayList<>();
+    private static final List<Python> PYTHONS = new CopyOnWriteArrayList<>();
     private static final AtomicLong HANDLES = new AtomicLong();
 
     private static final List<String> TYPE_NAMES =
@@ -42,7 +41,11 @@ public final class Bridge {
     /** Connects, after Python has confirmed that it is of this jar's version. */
     public static synchronized void connect(Transport candidate) {
         call(candidate, "hello", Map.of("version", version()), List.of());
-        PYTHONS.add(candidate);
+        Python python = new Python(candidate);
+        PYTHONS.add(python);
+        if (candidate instanceof ToChild) {
+            python.watch();
+        }
     }
 
     /** Sends a request without arrays. */
@@ -52,7 +55,34 @@ public final class Bridge {
 
     /** Sends a request, and throws Python's error, if any, as the exception of its kind. */
     public static Reply call(String operation, Map<String, ?> header, List<Payload> arrays) {
-        return call(transportFor(header), operation, header, arrays);
+        Python python = holdFor(header);
+        try {
+            return call(python.transport, operation, header, arrays);
+        } finally {
+            python.release();
+        }
+    }
+
+    /** Sends it to a Python that the caller holds. */
+    public static Reply call(
+            Python python, String operation, Map<String, ?> header, List<Payload> arrays) {
+        requireNoInterrupt();
+        return call(python.transport, operation, header, arrays);
+    }
+
+    /** Holds the Python that takes new work, which is started unless one still lives. */
+    public static synchronized Python hold(String engine) {
+        requireNoInterrupt();
+        if (PYTHONS.isEmpty() || !PYTHONS.get(PYTHONS.size() - 1).holdIfAlive()) {
+            Startup.connect(PythonSettings.ofThisProcess(), engine);
+            PYTHONS.get(PYTHONS.size() - 1).hold();
+        }
+        return PYTHONS.get(PYTHONS.size() - 1);
+    }
+
+    /** Returns the Python that a handle belongs to. */
+    public static Python pythonOf(long handle) {
+        return PYTHONS.get((int) (handle >> HANDLE_BITS));
     }
 
     /**
@@ -60,18 +90,20 @@ public final class Bridge {
      * interrupted, Python frees whatever it makes.
      */
     public static Reply open(String operation, Map<String, ?> header, List<Payload> arrays) {
-        Transport through = transportFor(header);
-        long handle = ((long) PYTHONS.indexOf(through) << HANDLE_BITS) + HANDLES.incrementAndGet();
+        Python python = holdFor(header);
+        long handle = ((long) PYTHONS.indexOf(python) << HANDLE_BITS) + HANDLES.incrementAndGet();
         Map<String, Object> request = new HashMap<>(header);
         request.put("new_handle", handle);
         try {
-            Reply reply = call(through, operation, request, arrays);
+            Reply reply = call(python.transport, operation, request, arrays);
             Map<Object, Object> answer = new HashMap<>(reply.header());
             answer.put("handle", handle);
             return new Reply(answer, reply.arrays());
         } catch (UnansweredException e) {
-            through.abandon(handle);
+            python.transport.abandon(handle);
             throw e;
+        } finally {
+            python.release();
         }
     }
 
@@ -87,9 +119,18 @@ public final class Bridge {
      * or stuck, or if a further interrupt has cut them short.
      */
     public static boolean finish(long handle, Runnable calls) {
+        return finish(pythonOf(handle), handle, calls);
+    }
+
+    /** Does the same for calls that are about no handle. */
+    public static boolean finish(Python python, Runnable calls) {
+        return finish(python, 0, calls);
+    }
+
+    private static boolean finish(Python python, long handle, Runnable calls) {
         boolean interrupted = Thread.interrupted();
         try {
-            boolean answers = ownerOf(handle).answers(handle);
+            boolean answers = python.transport.answers(handle);
             if (answers) {
                 calls.run();
             }
@@ -105,17 +146,17 @@ public final class Bridge {
 
     /** Tells whether the Python of a handle is still there. */
     public static boolean isAlive(long handle) {
-        return ownerOf(handle).isAlive();
+        return pythonOf(handle).isAlive();
     }
 
     /** Makes other threads' calls that wait on a handle throw. */
     public static void cutOff(long handle) {
-        ownerOf(handle).cutOff(handle);
+        pythonOf(handle).transport.cutOff(handle);
     }
 
     /** Has Python free what a handle holds, and does not wait for that. */
     public static void abandon(long handle) {
-        ownerOf(handle).abandon(handle);
+        pythonOf(handle).transport.abandon(handle);
     }
 
     /** Tells whether the other ranks of a job have heard of a failure already. */
@@ -123,27 +164,28 @@ public final class Bridge {
         return failure.getCause() instanceof PythonError error && error.knownToAll;
     }
 
+    /** Tells whether Python may have carried out, or may yet carry out, a call that has thrown. */
+    public static boolean wasUnanswered(RuntimeException failure) {
+        return failure instanceof UnansweredException;
+    }
+
     static EngineException interrupted(Throwable cause) {
         return new UnansweredException("The thread was interrupted.", cause);
     }
 
-    private static Transport transportFor(Map<String, ?> header) {
+    private static Python holdFor(Map<String, ?> header) {
+        if (header.get("handle") instanceof Long handle) {
+            requireNoInterrupt();
+            pythonOf(handle).hold();
+            return pythonOf(handle);
+        }
+        return hold((String) header.get("engine"));
+    }
+
+    private static void requireNoInterrupt() {
         if (Thread.currentThread().isInterrupted()) {
             throw interrupted(null);
         }
-        return header.get("handle") instanceof Long handle ? ownerOf(handle) : living(header);
-    }
-
-    private static Transport ownerOf(long handle) {
-        return PYTHONS.get((int) (handle >> HANDLE_BITS));
-    }
-
-    /** Starts Python, unless it hosts this JVM or an earlier child still lives. */
-    private static synchronized Transport living(Map<String, ?> header) {
-        if (PYTHONS.isEmpty() || !PYTHONS.get(PYTHONS.size() - 1).isAlive()) {
-            Startup.connect(PythonSettings.ofThisProcess(), (String) header.get("engine"));
-        }
-        return PYTHONS.get(PYTHONS.size() - 1);
     }
 
     private static Reply call(

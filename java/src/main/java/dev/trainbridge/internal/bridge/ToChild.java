@@ -1,7 +1,6 @@
 package dev.trainbridge.internal.bridge;
 
 import dev.trainbridge.engine.EngineException;
-
 import java.io.Closeable;
 import java.io.EOFException;
 import java.io.IOException;
@@ -69,7 +68,8 @@ final class ToChild implements Transport {
         closeIdle(); // Python connects for the next call only after it has read that.
     }
 
-    void close() {
+    @Override
+    public void close() {
         broken = true;
         python.process().destroyForcibly();
     }
@@ -118,7 +118,7 @@ final class ToChild implements Transport {
                         "The trainer was closed while Python gave no answer.", e);
             }
             broken = true;
-            String loss = " Its models are lost. Make a new one, and load a checkpoint.";
+            String loss = " Its trainers are lost. Make a new one, and load a checkpoint.";
             throw new EngineException(python.obituary() + (answered ? loss : ""), e);
         } finally {
             calls.remove(call);

@@ -27,4 +27,7 @@ public interface Transport {
 
     /** Has Python free what a handle holds or is about to hold, and does not wait for that. */
     default void abandon(long handle) {}
+
+    /** Ends Python, if it is a child. */
+    default void close() {}
 }

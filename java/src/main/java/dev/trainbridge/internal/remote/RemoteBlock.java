@@ -18,7 +18,23 @@ import java.util.stream.LongStream;
  */
 public record RemoteBlock(long handle, String layers, List<Weight> weights) {
     /** The role is "trainable", "frozen" or "statistic". */
-    public record Weight(String name, String role) {}
+    public record Weight(String name, String role) {
+        public boolean isTrainable() {
+            return role.equals("trainable");
+        }
+
+        public boolean isStatistic() {
+            return role.equals("statistic");
+        }
+
+        /** Returns the name of the type that DJL would give such a parameter. */
+        public String type() {
+            if (isStatistic()) {
+                return name.endsWith("var") ? "RUNNING_VAR" : "RUNNING_MEAN";
+            }
+            return name.endsWith("bias") ? "BIAS" : "WEIGHT";
+        }
+    }
 
     /** An array without its values. The name may be null. */
     public record Layout(String name, DataType type, Shape shape) {}
@@ -27,6 +43,7 @@ public record RemoteBlock(long handle, String layers, List<Weight> weights) {
     public static RemoteBlock make(String factory, Map<String, ?> arguments) {
         Reply made =
                 Bridge.open("block", Map.of("factory", factory, "arguments", arguments), List.of());
+        Bridge.pythonOf(made.number("handle")).hold();
         return new RemoteBlock(
                 made.number("handle"),
                 made.text("layers"),
@@ -59,7 +76,15 @@ public record RemoteBlock(long handle, String layers, List<Weight> weights) {
 
     /** Lets Python drop the model. */
     public void forget() {
-        Bridge.release(handle);
+        try {
+            Bridge.release(handle);
+        } finally {
+            Bridge.pythonOf(handle).release();
+        }
+    }
+
+    public boolean isAlive() {
+        return Bridge.isAlive(handle);
     }
 
     private static Map<String, ?> describe(Layout input) {

@@ -1,8 +1,6 @@
 package dev.trainbridge.internal.remote;
 
-import dev.trainbridge.internal.array.Executor;
 import dev.trainbridge.internal.bridge.Bridge;
-import dev.trainbridge.internal.bridge.Payload;
 import dev.trainbridge.internal.bridge.Reply;
 import java.util.List;
 import java.util.Map;
@@ -32,22 +30,5 @@ public record RemoteEngine(String name) {
     /** Throws unless the engine has all these devices. */
     public void checkDevices(List<String> devices) {
         Bridge.call("check_devices", Map.of("engine", name, "devices", devices));
-    }
-
-    /**
-     * Runs a graph on the host, and returns its outputs, its gradients and its moved statistics.
-     */
-    public List<Payload> compute(Executor.Request request) {
-        return Bridge.call(
-                        "compute",
-                        Map.of(
-                                "engine",
-                                name,
-                                "graph",
-                                request.graph().text(),
-                                "scalars",
-                                request.scalars()),
-                        request.arrays())
-                .arrays();
     }
 }

@@ -8,8 +8,8 @@ import java.util.Optional;
 /** A run's folder, with the checkpoint that was its latest when it was opened. */
 public record RemoteFolder(long handle, Optional<Path> latest) implements AutoCloseable {
     /** Returns the place of the checkpoint after so many batches. */
-    public RemoteTrainer.Place place(long batches, boolean best) {
-        return new RemoteTrainer.Place(
+    public RemoteTrainer.Destination place(long batches, boolean best) {
+        return new RemoteTrainer.Destination(
                 "save_in_folder", Map.of("folder", handle, "batches", batches, "best", best));
     }
 

@@ -1,11 +1,9 @@
 package dev.trainbridge.internal.remote;
 
-import dev.trainbridge.internal.array.Executor;
 import dev.trainbridge.internal.bridge.Bridge;
 import dev.trainbridge.internal.bridge.Payload;
 import dev.trainbridge.internal.bridge.Reply;
 import dev.trainbridge.internal.files.Home;
-import dev.trainbridge.internal.training.Total;
 import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.HashMap;
@@ -49,9 +47,15 @@ public record RemoteTrainer(long handle) {
      * @param graph its text, or null if the slot holds it already
      * @param forgotten earlier runs whose results can go
      * @param trainable which weights take gradients, or null if that has not changed
+     * @param goal what becomes of the graph's target and scores, or null
      */
     public record Run(
-            long number, int slot, String graph, List<Long> forgotten, List<Boolean> trainable) {}
+            long number,
+            int slot,
+            String graph,
+            List<Long> forgotten,
+            List<Boolean> trainable,
+            String goal) {}
 
     /** The totals are those of a validation, over all the ranks. */
     public record Ran(List<Total> totals, List<Payload> arrays) {}
@@ -61,12 +65,13 @@ public record RemoteTrainer(long handle) {
             List<Integer> indices, List<Payload> arrays, double weight, double loss) {}
 
     /** The block as recorded for an export, at these sizes of the free axes. */
-    public record Sample(Executor.Request request, List<Long> sizes) {}
+    public record Sample(
+            String graph, List<Number> scalars, List<Payload> arrays, List<Long> sizes) {}
 
     /** Where a checkpoint goes. */
-    public record Place(String operation, Map<String, ?> arguments) {
-        public static Place file(Path file) {
-            return new Place("save", Map.of("path", Home.absolute(file)));
+    public record Destination(String operation, Map<String, ?> arguments) {
+        public static Destination file(Path file) {
+            return new Destination("save", Map.of("path", Home.absolute(file)));
         }
     }
 
@@ -86,7 +91,8 @@ public record RemoteTrainer(long handle) {
                 weights);
     }
 
-    public Ran run(Run run, Executor.Request request) {
+    /** The place is where inputs with handles are, or null if there are none. */
+    public Ran run(Run run, Place place, Inputs inputs) {
         Map<String, Object> header = new HashMap<>();
         header.put("handle", handle);
         header.put("number", run.number);
@@ -94,9 +100,11 @@ public record RemoteTrainer(long handle) {
         header.put("graph", run.graph);
         header.put("forgotten", run.forgotten);
         header.put("trainable", run.trainable);
-        header.put("scalars", request.scalars());
-        header.put("goal", request.goal() == null ? null : request.goal().kind().name());
-        Reply reply = Bridge.call("run", header, request.arrays());
+        header.put("scalars", inputs.scalars());
+        header.put("goal", run.goal);
+        header.put("place", place == null ? null : place.toString());
+        header.put("sources", inputs.sources());
+        Reply reply = Bridge.call("run", header, inputs.payloads());
         return new Ran(totalsIn(reply), reply.arrays());
     }
 
@@ -214,7 +222,7 @@ public record RemoteTrainer(long handle) {
     }
 
     /** Writes a checkpoint, with a loop's position in it. */
-    public void save(Place place, Map<String, ?> position) {
+    public void save(Destination place, Map<String, ?> position) {
         Map<String, Object> request = new HashMap<>(place.arguments);
         request.putAll(Map.of("handle", handle, "position", position));
         Bridge.call(place.operation, request);
@@ -246,11 +254,11 @@ public record RemoteTrainer(long handle) {
                                 sample ->
                                         Map.of(
                                                 "graph",
-                                                sample.request.graph().text(),
+                                                sample.graph,
                                                 "scalars",
-                                                sample.request.scalars(),
+                                                sample.scalars,
                                                 "arrays",
-                                                sample.request.arrays().size(),
+                                                sample.arrays.size(),
                                                 "sizes",
                                                 sample.sizes))
                         .toList();
@@ -267,7 +275,7 @@ public record RemoteTrainer(long handle) {
                         described,
                         "free",
                         free),
-                samples.stream().flatMap(sample -> sample.request.arrays().stream()).toList());
+                samples.stream().flatMap(sample -> sample.arrays.stream()).toList());
     }
 
     /** Ends the trainer, and returns its last weights if they are asked for. */

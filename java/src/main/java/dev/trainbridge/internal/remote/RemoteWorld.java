@@ -16,6 +16,9 @@ public record RemoteWorld(long handle, int rank, int size) {
     public static RemoteWorld join(Double timeoutSeconds) {
         Reply reply =
                 Bridge.open("join", Collections.singletonMap("timeout", timeoutSeconds), List.of());
+        if (reply.number("size") > 1) {
+            Bridge.pythonOf(reply.number("handle")).hold(); // A new child could not join again.
+        }
         return new RemoteWorld(
                 reply.number("handle"), (int) reply.number("rank"), (int) reply.number("size"));
     }

@@ -59,15 +59,6 @@ final class Batches {
         return withinOrAlone(data, () -> model.getBlock().forward(store, new NDList(data), false));
     }
 
-    /** Runs the block for a predictor: on its own device, unless a gradient must go through it. */
-    NDList predict(NDList data) {
-        if (Recording.isDifferentiating()
-                && data.stream().anyMatch(Recording.current()::needsGradient)) {
-            return infer(data);
-        }
-        return alone(data, () -> model.getBlock().forward(store, new NDList(data), false));
-    }
-
     /** Trains on a batch or validates it, and returns the predictions. */
     NDList score(NDList data, NDList labels, boolean training) {
         long rows = Rows.of(data, labels);

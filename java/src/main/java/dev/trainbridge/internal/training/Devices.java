@@ -4,6 +4,8 @@ import dev.trainbridge.internal.array.Executor;
 import dev.trainbridge.internal.array.Graph;
 import dev.trainbridge.internal.array.HostArray;
 import dev.trainbridge.internal.array.Recording;
+import dev.trainbridge.internal.array.Transfer;
+import dev.trainbridge.internal.bridge.Bridge;
 import dev.trainbridge.internal.bridge.Payload;
 import dev.trainbridge.internal.remote.RemoteTrainer;
 import java.util.ArrayDeque;
@@ -90,10 +92,20 @@ final class Devices implements Executor {
                             known == null ? freeSlots.element() : known,
                             known == null ? request.graph().text() : null,
                             gone,
-                            Objects.equals(trainable, trainableSent) ? null : trainable);
+                            Objects.equals(trainable, trainableSent) ? null : trainable,
+                            request.goal() == null ? null : request.goal().kind().name());
             RemoteTrainer.Ran ran;
             try {
-                ran = remote.run(run, request);
+                ran =
+                        Transfer.feed(
+                                Bridge.pythonOf(remote.handle()),
+                                session.place(),
+                                request,
+                                inputs ->
+                                        remote.run(
+                                                run,
+                                                inputs.areAllSent() ? null : session.place(),
+                                                inputs));
             } catch (RuntimeException e) {
                 // How far Python came is not known, so all of it is said again.
                 forgotten.addAll(gone);

@@ -7,6 +7,7 @@ import dev.trainbridge.engine.Engine;
 import dev.trainbridge.internal.array.Manager;
 import dev.trainbridge.internal.files.Home;
 import dev.trainbridge.internal.params.ParamsFile;
+import dev.trainbridge.internal.python.PythonBlock;
 import dev.trainbridge.internal.remote.RemoteEngine;
 import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.ndarray.types.DataType;
@@ -37,6 +38,7 @@ public final class EngineModel implements Model {
         this.name = name;
         this.device = device;
         manager = new Manager(engine, null);
+        manager.serveAModel();
     }
 
     /** Returns the device that the model was made for, else the engine's. */
@@ -156,6 +158,9 @@ public final class EngineModel implements Model {
 
     @Override
     public void close() {
+        if (block != null) {
+            PythonBlock.closeAllWith(block, manager);
+        }
         manager.close();
     }
 

@@ -91,12 +91,11 @@ record Export(Model model, Executor devices, RemoteTrainer remote, NDList exampl
             Executor.Request graph = recording.describe(inputs, outputs);
             // The recording's own arrays go when it closes.
             List<Payload> arrays =
-                    graph.arrays().stream()
+                    graph.payloads().stream()
                             .map(payload -> Copies.of(payload, scratch).payload())
                             .toList();
             return new RemoteTrainer.Sample(
-                    new Executor.Request(graph.graph(), graph.scalars(), arrays, null),
-                    List.of(rows, length));
+                    graph.graph().text(), graph.scalars(), arrays, List.of(rows, length));
         }
     }
 }

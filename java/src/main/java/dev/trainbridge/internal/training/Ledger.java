@@ -1,6 +1,7 @@
 package dev.trainbridge.internal.training;
 
 import dev.trainbridge.internal.array.Score;
+import dev.trainbridge.internal.remote.Total;
 import dev.trainbridge.ndarray.NDList;
 import java.util.Map;
 import java.util.concurrent.ConcurrentHashMap;

@@ -1,6 +1,7 @@
 package dev.trainbridge.internal.training;
 
 import dev.trainbridge.internal.Access;
+import dev.trainbridge.internal.remote.Total;
 import dev.trainbridge.training.evaluator.Evaluator;
 import dev.trainbridge.training.listener.EvaluatorTrainingListener;
 import java.util.Arrays;

@@ -6,7 +6,6 @@ import dev.trainbridge.engine.DataException;
 import dev.trainbridge.engine.DeviceException;
 import dev.trainbridge.engine.GradientException;
 import dev.trainbridge.engine.WorkerException;
-import dev.trainbridge.internal.Access;
 import dev.trainbridge.internal.Structure;
 import dev.trainbridge.internal.array.Executor;
 import dev.trainbridge.internal.array.Fingerprint;
@@ -18,16 +17,17 @@ import dev.trainbridge.internal.array.Recording;
 import dev.trainbridge.internal.bridge.Bridge;
 import dev.trainbridge.internal.bridge.Payload;
 import dev.trainbridge.internal.data.Shareable;
+import dev.trainbridge.internal.remote.Place;
 import dev.trainbridge.internal.remote.RemoteEngine;
 import dev.trainbridge.internal.remote.RemoteTrainer;
 import dev.trainbridge.internal.remote.RemoteWorld;
+import dev.trainbridge.internal.remote.Total;
 import dev.trainbridge.internal.resume.LastFit;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.ndarray.types.Shape;
 import dev.trainbridge.training.dataset.Batch;
 import dev.trainbridge.training.evaluator.Evaluator;
-import dev.trainbridge.training.optimizer.Optimizer;
 import dev.trainbridge.training.tracker.ParameterTracker;
 import dev.trainbridge.training.tracker.Tracker;
 import java.lang.ref.Cleaner;
@@ -60,6 +60,7 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
     private final ParameterTracker rate;
     private final boolean differsByParameter;
     private final Ranks ranks;
+    private final Place place;
     private RuntimeException announced;
     private Weights weights;
     private Devices executor;
@@ -123,6 +124,7 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
         String engine = model.getNDManager().getEngine().getEngineName();
         List<String> names = Stream.of(devices).map(Device::toString).toList();
         new RemoteEngine(engine).checkDevices(names);
+        place = new Place(engine, devices[0].isGpu() ? devices[0].getDeviceId() : -1);
         settings.putAll(Map.of("engine", engine, "devices", names, "twins", forLoops));
         Double timeout =
                 options.get("rank_timeout") instanceof Double given ? given : DEFAULT_RANK_SECONDS;
@@ -139,17 +141,6 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
                         options));
         scoreboard = new Scoreboard(evaluators, this::catchUp);
         batches = new Batches(this, model, evaluators, selfKept);
-    }
-
-    /** Makes a session that only predicts, and leaves the weights with whoever trains them. */
-    public static Session forPrediction(Model model, Device device) {
-        return new Session(
-                model,
-                new Device[] {device},
-                Access.ruleOf(Optimizer.adam().build()),
-                List.of(),
-                List.of(),
-                Map.of());
     }
 
     /**
@@ -374,7 +365,7 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
     /** Returns the block's outputs in inference mode, which will belong to this manager. */
     public synchronized NDList predict(NDList data, NDManager manager) {
         ready(data);
-        NDList outputs = trains ? batches.infer(data) : batches.predict(data);
+        NDList outputs = batches.infer(data);
         if (!trains || !Recording.isDifferentiating()) {
             outputs.forEach(output -> HostArray.of(output).moveTo(manager));
         }
@@ -382,7 +373,7 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
     }
 
     /** Writes a checkpoint, with a loop's position in it, to a file or to a run's folder. */
-    public synchronized void save(RemoteTrainer.Place place, Map<String, ?> position) {
+    public synchronized void save(RemoteTrainer.Destination place, Map<String, ?> position) {
         requireWeights("save");
         sendChangedWeights();
         Map<String, Object> noted = new HashMap<>(position);
@@ -458,6 +449,16 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
     @Override
     public long revision() {
         return revision;
+    }
+
+    @Override
+    public List<HostArray> arrays() {
+        return weights.arrays();
+    }
+
+    /** Returns where its inputs may stay between calls, or null if they are always sent. */
+    Place place() {
+        return ranks.size() == 1 && place.engine().equals("PyTorch") ? place : null;
     }
 
     /** Writes the block as ONNX. */

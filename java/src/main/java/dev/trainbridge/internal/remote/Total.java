@@ -1,4 +1,4 @@
-package dev.trainbridge.internal.training;
+package dev.trainbridge.internal.remote;
 
 /** A sum and its weight. A weight of NaN asks for the plain sum. */
 public record Total(double sum, double weight) {
