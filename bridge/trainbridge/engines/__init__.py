@@ -1,5 +1,6 @@
 """Finds an engine by name or by model, and imports it only then."""
 
+import gc
 import importlib
 import re
 import sys
@@ -27,12 +28,18 @@ def by_name(name: str) -> Engine:
     if name.lower() not in _PACKAGES:
         raise TrainBridgeError(f'There is no engine called "{name}". Use "PyTorch" or "MXNet".')
     package = _PACKAGES[name.lower()]
+    pauses = gc.isenabled() and package not in sys.modules
     try:
+        if pauses:  # Collecting takes a quarter of such an import's time, and finds nothing.
+            gc.disable()
         return cast(Engine, importlib.import_module(f"{__name__}.{package}.engine"))
     except (ImportError, OSError, AttributeError) as error:
         lacks_cuda = package == "mxnet" and re.search(r"lib(cu|nccl|nv)\w*\.so", str(error))
         remedy = _CUDA_LIBRARIES if lacks_cuda else _REMEDIES[package]
         raise TrainBridgeError(f"The {name} engine cannot be loaded: {error}. {remedy}") from error
+    finally:
+        if pauses:
+            gc.enable()
 
 
 def is_installed(name: str) -> bool:
