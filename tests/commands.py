@@ -21,6 +21,8 @@ ROOT = Path(__file__).parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 TRAINBRIDGE = [sys.executable, "-m", "trainbridge"]
 ENGINES = ["PyTorch", "MXNet"]
+# For slow tests of what the engines share.
+MXNET_WHEN_LONG = ["PyTorch", pytest.param("MXNet", marks=pytest.mark.long)]
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 needs_fashion = pytest.mark.skipif(not FASHION.is_dir(), reason="apt install dataset-fashion-mnist")
 # Otherwise DJL would report home, and download engines of its own.
@@ -28,7 +30,10 @@ DJL_OFFLINE = {"DJL_OFFLINE": "true", "OPT_OUT_TRACKING": "true"}
 
 
 def run(*words, status=0, **options):
-    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, **options)
+    command = list(map(str, words))
+    if "java" in command and "-cp" in command:  # It ends before an optimising compiler would pay.
+        command.insert(command.index("java") + 1, "-XX:TieredStopAtLevel=1")
+    done = subprocess.run(command, capture_output=True, text=True, **options)
     assert status in (None, done.returncode), done.stdout + done.stderr
     return done
 

@@ -10,10 +10,10 @@ import onnxruntime
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from commands import DJL_OFFLINE, ENGINES, ROOT, TRAINBRIDGE, run, trainbridge
+from commands import DJL_OFFLINE, MXNET_WHEN_LONG, ROOT, TRAINBRIDGE, run, trainbridge
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", MXNET_WHEN_LONG)
 def test_sigterm_saves_that_step_and_the_resumed_run_is_served_by_stock_djl(
     classes, tmp_path, engine
 ):

@@ -130,7 +130,7 @@ def test_spawned_processes_and_sruns_tasks_join_and_divide_the_gpus_or_are_refus
     ]
 
 
-@pytest.mark.parametrize("mishap", ["killed", "cut off"])
+@pytest.mark.parametrize("mishap", ["killed", pytest.param("cut off", marks=pytest.mark.long)])
 def test_a_host_that_is_lost_is_an_error_on_the_other_and_never_a_hang(hosts, tmp_path, mishap):
     place = {
         "WORLD_SIZE": "2",
