@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import trainbridge as tb
 from kits import normal
 from reference import assert_close, assert_identical, rows, train
+from trainbridge.engines.torch.modes import layout
 
 DEVICES = ["cpu:0", "cpu:1", "cpu:2"]
 CLASS_WEIGHTS = torch.tensor([0.2, 1.0, 3.0, 0.5])
@@ -261,6 +262,13 @@ def test_images_run_channels_last_and_train_as_on_one_device():
     assert_trains_as_plain_pytorch(model, nn.CrossEntropyLoss(), normal(0, 7, 2, 5, 5), rows(7)[1])
     assert layouts == [True] * 2 + [False] * 6
     assert model.features[0].weight.is_contiguous()
+
+
+def test_images_keep_their_layout_where_the_filters_outweigh_them():
+    last = torch.ones(2, 8, 4, 4).to(memory_format=torch.channels_last)
+    assert layout.laid_out_for(torch.ones(8, 8, 3, 3), last).is_contiguous()
+    assert layout.laid_out_for(torch.ones(2, 8, 3, 3), last) is last
+    assert layout.laid_out_for(torch.ones(64, 8, 1, 1), last) is last  # These need no copy.
 
 
 def test_a_model_that_views_its_images_gets_the_usual_layout_and_no_trace_of_the_attempt():

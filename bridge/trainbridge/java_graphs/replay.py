@@ -18,7 +18,7 @@ from trainbridge.values.trees import Array
 _INDEXING = ("pick", "take", "gather", "cross_entropy")
 _KEEPING_VALUES = ("reshape", "transpose", "broadcast", "flip", "detach", "copy")
 # They draw, keep a state, run users' code, may raise for a value, or go round the engine's kernels.
-_IMPURE = (*RANDOM, *RECURRENT, "batch_norm", "call", "output", "inverse", "mod", "detach")
+_IMPURE = (*RANDOM, *RECURRENT, "call", "output", "inverse", "mod", "detach")
 
 
 def index_ranges(graph: Graph) -> list[tuple[int, int]]:
@@ -77,7 +77,8 @@ class Replay:
 
     def _is_pure(self, node: Node) -> bool:
         is_checked = node.operation in _INDEXING and self._needs_checking(node)
-        return not (is_checked or node.operation in _IMPURE)
+        is_training = node.operation == "batch_norm" and node.attributes["training"]
+        return not (is_checked or is_training or node.operation in _IMPURE)
 
     def _idle_reshapes(self, lasting: set[int]) -> set[int]:
         """Find those that change nothing, or whose result is only reshaped again."""

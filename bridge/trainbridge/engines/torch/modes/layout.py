@@ -15,6 +15,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from trainbridge.audit.object_graph import inside, outside
+from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.modes.batch_norm import batch_norm
 
 _MARK = "_trainbridge_channels_last"
@@ -49,7 +50,8 @@ class ChannelsLast(TorchFunctionMode):
         ours = _marked((*args, *kwargs.values()))
         run = partial(batch_norm, func) if func is functional.batch_norm else func
         if func is torch.conv2d and args and (ours or _is_plain_image(args[0])):
-            args = with_channels_last(args[0]), *args[1:]
+            weight = args[1] if len(args) > 1 else kwargs["weight"]
+            args = laid_out_for(weight, args[0]), *args[1:]
         elif not ours:
             return run(*args, **kwargs)
         elif func not in _BLIND:
@@ -65,8 +67,16 @@ class ChannelsLast(TorchFunctionMode):
         return result
 
 
-def with_channels_last(images: Tensor) -> Tensor:
-    return images.to(memory_format=torch.channels_last) if images.ndim == 4 else images
+def laid_out_for(filters: Tensor, images: Tensor) -> Tensor:
+    """The filters are copied to the images' layout, which on a CPU few pixels do not repay."""
+    if images.ndim != 4 or filters.ndim != 4:
+        return images
+    are_few = images.is_cpu and compat.untraced(_outweigh, filters, images)
+    return images.to(memory_format=torch.contiguous_format if are_few else torch.channels_last)
+
+
+def _outweigh(filters: Tensor, images: Tensor) -> bool:
+    return filters.shape[2:] != (1, 1) and filters.numel() > images.numel()
 
 
 def _is_plain_image(x: Tensor) -> bool:

@@ -19,12 +19,13 @@ class FunctionalModel(nn.Module):
         self._function: Forward = lambda *arguments: forward(*arguments)
         self._names = [weight_name(*pair) for pair in enumerate(statistics)]
         for name, array, is_statistic in zip(self._names, weights, statistics, strict=True):
+            # PyTorch's copy would leave this thread a pool. OpenMP then has more threads than
+            # cores, and lets the devices' fall asleep between operations.
+            weight = torch.from_numpy(array.copy())
             if is_statistic:
-                self.register_buffer(name, torch.tensor(array))
+                self.register_buffer(name, weight)
             else:
-                self.register_parameter(
-                    name, nn.Parameter(torch.tensor(array), array.dtype.kind == "f")
-                )
+                self.register_parameter(name, nn.Parameter(weight, array.dtype.kind == "f"))
 
     def set_trainable(self, flags: Sequence[bool]) -> None:
         for weight, flag in zip(self._weights(), flags, strict=True):

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from trainbridge.engines.contract.operations import Window
 from trainbridge.engines.torch import compat
-from trainbridge.engines.torch.modes.layout import with_channels_last
+from trainbridge.engines.torch.modes.layout import laid_out_for
 from trainbridge.engines.torch.ops import onnx_recurrence
 from trainbridge.engines.torch.ops.norm_on_host import rounds_badly
 from trainbridge.engines.torch.ops.normalisation import follow, normalise
@@ -20,7 +20,7 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, window
     convolve = (functional.conv1d, functional.conv2d, functional.conv3d)[x.ndim - 3]
     groups = x.shape[1] // weight.shape[1]
     return convolve(
-        x if torch.compiler.is_compiling() else with_channels_last(x),
+        x if torch.compiler.is_compiling() else laid_out_for(weight, x),
         weight,
         bias,
         window["stride"],
@@ -56,7 +56,7 @@ def pool(x: Tensor, window: Window, average: bool, sizes: Sequence[int]) -> Tens
 def batch_norm(
     x: Tensor, *weights: Tensor, momentum: float, epsilon: float, training: bool, peers: Any = None
 ) -> Tensor:
-    if x.ndim == 3 and x.stride(1) == 1 and x.numel() and not torch.compiler.is_compiling():
+    if training and x.ndim == 3 and x.stride(1) == 1 and x.numel():
         # DJL's transformer turns its tokens for this layer, and back. As rows they need no copy.
         tokens = x.mT
         rows = batch_norm(
