@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 from pathlib import Path
 
+import api_reference
 import trainbridge as tb
 from trainbridge import cli
 
@@ -41,3 +42,7 @@ def test_no_public_name_or_argument_has_gone_and_none_has_come_unrecorded():
     recorded = set(Path(__file__).with_name("public_api.txt").read_text().splitlines())
     assert recorded - current() == set(), "These would break users' programs"
     assert current() - recorded == set(), "Add these to public_api.txt, or hide them"
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    assert api_reference.PAGE.read_text() == api_reference.page(), "Run tests/api_reference.py"

@@ -22,6 +22,7 @@ from trainbridge.optimizers import Adam, Optimizer
 from trainbridge.ranks.membership import place_on_machine
 from trainbridge.scoring.objective import Metrics, Objective, unwrapped
 from trainbridge.step.core import Core
+from trainbridge.step.lockstep import LockstepCore
 from trainbridge.step.options import Options
 from trainbridge.step.prediction import predict
 from trainbridge.step.records import StepRequest
@@ -74,6 +75,8 @@ class Trainer:
         scheduler: One of the engine's own or of timm's, for the engine's own optimizer, or a list.
             It moves with each update, and ``ReduceLROnPlateau`` with each of ``fit``'s results.
         validation_loss: What validation and ``evaluate`` use in place of ``loss``.
+        shard_weights: Spread the weights over the ranks, by ``fully_shard`` on the model's repeated
+            layers. A model that you have sharded yourself needs no option.
     """
 
     def __init__(
@@ -100,6 +103,7 @@ class Trainer:
         split: Literal["auto", "always"] = "auto",
         scheduler: object | None = None,
         validation_loss: str | Callable[..., Any] | None = None,
+        shard_weights: bool = False,
     ) -> None:
         self._model = model
         self._engine = engines.for_model(model)
@@ -129,8 +133,10 @@ class Trainer:
                 compile=compile,
                 sync_batch_norm=sync_batch_norm,
                 split=split,
+                shard_weights=shard_weights or self._engine.is_sharded(model),
             )
-            self._core = Core(self._engine, options, world)
+            parts = self._engine, options, world
+            self._core = LockstepCore(*parts, objective) if options.shard_weights else Core(*parts)
         except BaseException:
             world.close()
             raise
@@ -138,14 +144,17 @@ class Trainer:
 
     @property
     def devices(self) -> list[str]:
+        """This process's devices, by name."""
         return [str(device) for device in self._core.devices]
 
     @property
     def rank(self) -> int:
+        """This process's place in its job, from 0."""
         return self._core.world.rank
 
     @property
     def world_size(self) -> int:
+        """How many ranks the job has: 1 for a process that is alone."""
         return self._core.world.size
 
     @property
@@ -249,7 +258,8 @@ class Trainer:
         """Return the model's output as NumPy arrays, in row order. ``x`` may be a data set."""
         self._require_open()
         detector = self._programs.detector
-        return detector.predict(self._core, x) if detector else predict(self._core, x)
+        with self._core.predicting():
+            return detector.predict(self._core, x) if detector else predict(self._core, x)
 
     def state_dict(self) -> dict[str, Array]:
         """Return host copies of the weights and the statistics, under the model's own names."""
@@ -271,11 +281,16 @@ class Trainer:
         A file that is damaged or does not fit raises ``CheckpointError``, and changes nothing.
         """
         with self._core.turn():
-            contents = checkpoints.read(a_path(path), self._core.world)
+            contents = checkpoints.read_for(self._core, a_path(path))
             checkpoints.load(self._core, contents, weights_only)
 
     def export(self, path: PathLike, x: object) -> None:
         """Write the model as ONNX, for any number of rows. ``x`` is an example of its input."""
+        if self._core.setup.shards_weights:
+            raise TrainBridgeError(
+                "Sharded weights cannot be exported. Save a checkpoint, and export from a trainer "
+                "of one process that has loaded it."
+            )
         example = read_rows(x, None).take(np.zeros(2, np.int64))
         with self._core.turn():
             if self.rank > 0:

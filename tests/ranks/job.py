@@ -19,6 +19,7 @@ import torchmetrics
 
 import trainbridge as tb
 from kits import KITS, normal, replicas_of
+from ranks import sharded
 from reference import (
     OneDevice,
     assert_close,
@@ -348,6 +349,21 @@ CASES = {
         *([named_losses_reach_a_rank_that_has_no_rows] if kit == "torch" else []),
         *([a_rank_whose_rows_do_not_fit_trains_them_in_pieces] if kit == "torch" else []),
         *([a_lazy_update_has_the_rows_of_all_ranks] if kit == "mxnet" else []),
+    )
+}
+
+
+def a_sharded_run_resumes_exactly_and_its_checkpoint_opens_on_one_device(_, rank):
+    sharded.a_run_resumes_and_opens_on_one_device(rank, FOLDER)
+
+
+CASES |= {
+    promise.__name__: (promise, "torch")
+    for promise in (
+        sharded.unequal_rows_give_the_one_device_update_of_sharded_weights,
+        sharded.sharded_weights_keep_the_check_and_lower_precision,
+        sharded.what_sharded_weights_cannot_give_is_refused_on_every_rank,
+        a_sharded_run_resumes_exactly_and_its_checkpoint_opens_on_one_device,
     )
 }
 

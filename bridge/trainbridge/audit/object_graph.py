@@ -28,6 +28,8 @@ _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     str(Path(__file__).parents[1]),
 )
+# Its own state on a layer, which no run may take back.
+_FULLY_SHARD = "torch.distributed.fsdp._fully_shard", "torch.distributed._composable"
 _MOST_OUTSIDE = 10_000  # A larger collection outside the model is data, and no setting.
 MISSING = object()
 
@@ -127,6 +129,8 @@ def _walk(found: ObjectGraph, pending: list[Any], enters: Callable[[Any], bool])
         found.seen[id(value)] = value
         if hasattr(type(value), "requires_grad") or hasattr(type(value), "asnumpy"):
             found.tensors.append(value)
+        elif type(value).__module__.startswith(_FULLY_SHARD) and not is_layer(value):
+            continue
         elif isinstance(value, np.ndarray):
             found.arrays.append(value)
         elif isinstance(value, _GENERATORS):

@@ -42,6 +42,11 @@ class WeightAverage(Listener):
         if self._own is not None:
             raise TrainBridgeError("fit was called inside applied(). Leave that block first.")
         core = progress._core
+        if core.setup.shards_weights:
+            raise TrainBridgeError(
+                "A WeightAverage would hold the whole model on one device. With sharded weights, "
+                "leave it out, and average checkpoints afterwards."
+            )
         if core is not self._core or core.counters.steps != self._steps:  # It is of other weights.
             self._averages = {}
         self._core, self._steps = core, core.counters.steps

@@ -14,19 +14,30 @@ from trainbridge.values.totals import StepResult
 
 @dataclass
 class Progress:
-    """Where a run stands. A resumed run starts with the counts and the history that it had."""
+    """Where a run stands. A resumed run starts with the counts and the history that it had.
+
+    Attributes:
+        epochs: How many are asked for. None if ``max_steps`` alone ends the run.
+        batches: In an epoch, if the data set knows.
+        epoch: How many are finished.
+        batch: How many of this epoch's are.
+        step: The latest step's result.
+        results: The loss and the metrics since the history's last entry.
+        history: Each epoch's results, as ``fit`` returns them.
+        steps: The updates of this run.
+    """
 
     trainer: Any
-    epochs: int | None  # None if max_steps alone ends the run.
-    batches: int | None  # In an epoch, if the data set knows.
-    epoch: int = 0  # How many are finished.
-    batch: int = 0  # How many of this epoch's are.
-    step: StepResult | None = None  # The latest.
-    results: dict[str, float] = field(default_factory=dict)  # Since the history's last entry.
+    epochs: int | None
+    batches: int | None
+    epoch: int = 0
+    batch: int = 0
+    step: StepResult | None = None
+    results: dict[str, float] = field(default_factory=dict)
     history: list[dict[str, float]] = field(default_factory=list)
     stopped: bool = False
     _: KW_ONLY
-    steps: int = 0  # The updates of this run.
+    steps: int = 0
     max_steps: int | None = None
     stopped_now: bool = False
     # How many of the history's first entries are of other data, or of another loss.
@@ -50,7 +61,7 @@ class Listener:
     """
 
     def on_training_begin(self, progress: Progress) -> None:
-        pass
+        """Called before the first step, when any checkpoint has been loaded."""
 
     def on_gradients(self, progress: Progress, gradients: dict[str, Any]) -> None:
         """Read or edit in place the step's gradients, by name, before clipping and the update."""

@@ -42,7 +42,7 @@ class RunCheckpointer:
             with self._world.announcing():
                 if folder.latest:
                     self._resume = Resume(self._core, self._plan, self.memory, folder, last)
-                    self._resume.load(checkpoints.read(folder.latest, self._world))
+                    self._resume.load(checkpoints.read_for(self._core, folder.latest))
             self._world.exchange("a resume")
             self._interrupts.hold()
             has_failed = True

@@ -73,7 +73,7 @@ class World:
 
     def __init__(self, link: Link | None = None, timeout: float = 0) -> None:
         self._link = link
-        self._timeout = timeout
+        self.timeout = timeout
         self._loss: str | None = None
         self._round: Round = ()  # As the last step agreed it.
         self._reductions: list[Waitable] = []
@@ -186,7 +186,7 @@ class World:
             return self._link.ask(rank, question)
         except RuntimeError as error:
             raise WorkerError(
-                f"Rank {rank} holds a part of the optimizer's state, and has ended or is cut off. "
+                f"Rank {rank} holds a part of the trainer's state, and has ended or is cut off. "
                 f"Save before any rank ends, or go on from the last checkpoint. {error}"
             ) from error
 
@@ -203,6 +203,10 @@ class World:
     def announcing(self) -> AbstractContextManager[None]:
         """Have an error in this block raised on the other ranks too, in their next exchange."""
         return NOTHING if self._link is None else self._announcing()
+
+    def leave(self, cause: str) -> None:
+        """The others are in a collective that this rank cannot join. Its end will tell them."""
+        self._loss = cause
 
     def close(self) -> None:
         if self._link is not None:
@@ -289,7 +293,7 @@ class World:
         raise known_to_all(
             WorkerError(
                 f"Rank {self.rank} has lost another rank, which has died, is cut off, or was "
-                f"silent for {self._timeout:g} s. Start the job again from its checkpoint, or "
+                f"silent for {self.timeout:g} s. Start the job again from its checkpoint, or "
                 f"raise the rank timeout. {self._loss}"
             )
         )

@@ -33,6 +33,7 @@ class FirstWeights:
                 "of its own on every rank. Give each rank other GPUs, and no MIG instances."
             )
             setup.notices.note("gloo", RuntimeWarning(message))
+        self._taken = setup.shards_weights  # Each rank has shards of its own.
         if not any(rank["deferred"] for rank in ranks):
             with group.in_use():
                 self.take(None)

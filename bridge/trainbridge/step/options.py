@@ -39,6 +39,7 @@ class Options:
     compile: bool = False
     sync_batch_norm: bool = True
     split: str = "auto"
+    shard_weights: bool = False
 
     def __post_init__(self) -> None:
         one_of("precision", self.precision, "fp32", "bf16", "fp16")
@@ -83,4 +84,5 @@ class Options:
             compile=self.compile,
             sync_batch_norm=self.sync_batch_norm,
             always_splits=self.split == "always",
+            shards_weights=self.shard_weights,
         )

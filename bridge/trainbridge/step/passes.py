@@ -25,6 +25,7 @@ from trainbridge.step.rank_sync import RankSync
 from trainbridge.step.splitter import Cut, Splitter
 from trainbridge.step.workers import Workers, never_free
 from trainbridge.values.batch import Batch
+from trainbridge.values.scopes import NOTHING
 from trainbridge.values.totals import Totals, add_up, from_plain, to_plain
 from trainbridge.values.trees import Array, Tree
 
@@ -123,6 +124,10 @@ class PassRunner:
         with self.using(batch, training=False):
             self.group.sync(batch, Purpose.INFERENCE)
             return self._splitter.findings(batch, Forecast(), self.counters.steps)
+
+    def predicting(self) -> AbstractContextManager[object]:
+        """Hold it around all the passes of one prediction."""
+        return NOTHING
 
     def upload(self, batch: Batch) -> None:
         """Start to bring the next training batch to the devices, while they are still busy."""

@@ -45,11 +45,8 @@ class Splitter:
     def cut(
         self, batch: Batch, program: Program, training: bool, with_ranks: bool, steps: int
     ) -> Cut:
-        if training and batch.carried_a_graph:
-            raise TrainBridgeError(
-                "The batch carries a graph, which the trainer would cut off, so whatever made it "
-                "would get no gradient. Make that a part of the model, or detach the batch."
-            )
+        if training:
+            require_no_graph(batch)
         key = program.audit_key
         is_shared = with_ranks or self._devices > 1
         if key is None or not (is_shared or program.has_own_loss):
@@ -189,6 +186,14 @@ class Splitter:
         if uploaded and uploaded[0] is batch and len(uploaded[1]) == len(cut.shards):
             return cut._replace(shards=uploaded[1])
         return cut
+
+
+def require_no_graph(batch: Batch) -> None:
+    if batch.carried_a_graph:
+        raise TrainBridgeError(
+            "The batch carries a graph, which the trainer would cut off, so whatever made it "
+            "would get no gradient. Make that a part of the model, or detach the batch."
+        )
 
 
 def refusal_between_ranks(cause: str) -> TrainBridgeError:

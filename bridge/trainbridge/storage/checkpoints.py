@@ -16,6 +16,7 @@ from trainbridge.step.gradient_check import LossScale
 from trainbridge.storage import file, snapshot
 from trainbridge.storage.atomic import replacing
 from trainbridge.storage.folder import way_back_from
+from trainbridge.storage.scattering import scattered
 from trainbridge.storage.weights import Specs, some, unlike_weights, weights_in
 from trainbridge.values.settings import a_path
 
@@ -134,6 +135,16 @@ def read(path: Path, world: World) -> file.Contents:
     data = world.bytes_from_first("a load", partial(file.bytes_of, path))
     with _showing_the_way_back(path):
         return file.decode(data, notes, str(path))
+
+
+def read_for(core: Core, path: Path) -> file.Contents:
+    """Of sharded weights and their optimizer's state, a rank gets only its own part."""
+    world = core.world
+    if not core.setup.shards_weights or world.size == 1:
+        return read(path, world)
+    with world.announcing(), _showing_the_way_back(path):
+        contents = None if world.rank else file.mapped(path, file.notes_of(path))
+    return scattered(path, contents, world, core.group.store.specs())
 
 
 def read_state_dict(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterator, Mapping
+import mmap
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -87,6 +88,25 @@ def decode(data: bytes, notes: Mapping[str, str], origin: str) -> Contents:
         tensors = deserialize(data)  # type: ignore[no-untyped-call]
     except SafetensorError as error:
         raise _damaged(origin, error) from error
+    return _checked(tensors, notes, origin)
+
+
+def mapped(path: Path, notes: Mapping[str, str]) -> Contents:
+    """Leave the arrays in the file until they are used. ``notes_of`` has checked its layout."""
+    try:
+        with path.open("rb") as file:
+            data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+    except OSError as error:
+        raise _unreadable(path, error) from error
+    start = 8 + int.from_bytes(data[:8], "little")
+    layout = json.loads(bytes(data[8:start]))
+    layout.pop("__metadata__", None)
+    for tensor in layout.values():
+        tensor["data"] = data[start:][slice(*tensor["data_offsets"])]
+    return _checked(layout.items(), notes, str(path))
+
+
+def _checked(tensors: Iterable[tuple[str, Any]], notes: Mapping[str, str], origin: str) -> Contents:
     arrays = {name: _as_array(origin, name, tensor) for name, tensor in tensors}
     if not any(name.startswith(OURS) for name in (*notes, *arrays)):
         return Contents(arrays, None, origin)

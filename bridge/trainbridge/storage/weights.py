@@ -83,13 +83,13 @@ def unlike_weights(contents: Contents, specs: Specs, store: Store) -> list[str]:
     """Return the names of the stored weights for which the model has other values."""
     rename, own = renamer(contents, specs), store.weights()
     stored = {rename(name): array for name, array in weights_in(contents).items()}
-    return [
-        name
-        for name, (key, _) in specs.items()
-        if name in stored
-        and key in own
-        and not np.array_equal(own[key].whole().ravel(), stored[name].ravel(), equal_nan=True)
-    ]
+
+    def is_alike(name: str, spec: WeightSpec) -> bool:
+        ours, theirs = own[spec.key].whole()[spec.own], stored[name][spec.own]
+        return np.array_equal(ours.ravel(), theirs.ravel(), equal_nan=True)
+
+    known = ((name, spec) for name, spec in specs.items() if name in stored and spec.key in own)
+    return [name for name, spec in known if not is_alike(name, spec)]
 
 
 def some(names: Iterable[str]) -> str:

@@ -20,6 +20,8 @@ class Pruned(BaseException):
 
 @dataclass(frozen=True)
 class Trial:
+    """What an objective is given: values to try, devices, and a folder and a seed of its own."""
+
     number: int
     params: dict[str, Any]
     devices: list[str]
@@ -69,11 +71,14 @@ class TrialResult:
 
 @dataclass(frozen=True)
 class SearchResult:
+    """Every trial's result, and Optuna's study."""
+
     trials: list[TrialResult]
-    study: Any  # Optuna's.
+    study: Any
 
     @property
     def best(self) -> TrialResult:
+        """The best of the complete trials."""
         complete = [trial for trial in self.trials if trial.state == "complete"]
         if not complete:
             last = self.trials[-1]

@@ -13,6 +13,7 @@ Value = TypeVar("Value")
 class WeightSpec(NamedTuple):
     key: str  # The name in ``Store.weights``. Tied weights have one key.
     shape: tuple[int, ...] | None  # None, or with a size of 0, until the model has seen an input.
+    own: tuple[slice, ...] = ()  # This rank's part of a sharded weight.
 
     @property
     def is_deferred(self) -> bool:

@@ -40,6 +40,9 @@ class Engine(Protocol):
     def entropy(self) -> int | None:
         """Return a seed that follows the engine's own, if that can be read, and draw nothing."""
 
+    def is_sharded(self, model: Any) -> bool:
+        """Tell whether the user has spread its weights over the ranks."""
+
     def group(self, setup: Setup) -> Group: ...
 
     def read_loss(self, loss: object) -> Scorer | None:

@@ -87,6 +87,7 @@ class Pass:
     divisor: float | None = None  # None for a step's first batch, whose own weight decides.
     loss_scale: float | None = 1.0  # None while only the devices know it.
     waits_for_all: bool = False  # No backward begins until every forward has ended well.
+    is_idle: bool = False  # The batch is another rank's, and is run only for its collectives.
     # For pieces, in place of the peers' ``all_sum``.
     all_sum: Callable[[str, Sequence[float]], Sequence[float]] | None = None
     # The replicas set these two.

@@ -43,6 +43,7 @@ class Setup:
     compile: bool
     sync_batch_norm: bool
     always_splits: bool
+    shards_weights: bool  # Over the ranks. The model may be sharded already.
 
     @property
     def is_split(self) -> bool:

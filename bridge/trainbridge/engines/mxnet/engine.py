@@ -8,10 +8,11 @@ import mxnet as mx
 
 from trainbridge.devices.gpus import Build, visible_to
 from trainbridge.devices.names import Device, VisibleGpus
+from trainbridge.engines.contract.step import Setup
 from trainbridge.engines.mxnet import operations
 from trainbridge.engines.mxnet.bare import BareDevice as bare_device  # noqa: N813
 from trainbridge.engines.mxnet.functional import FunctionalModel as functional_model  # noqa: N813
-from trainbridge.engines.mxnet.group import MxnetGroup as group  # noqa: N813
+from trainbridge.engines.mxnet.group import MxnetGroup
 from trainbridge.engines.mxnet.losses import read_loss
 from trainbridge.engines.mxnet.native import NativeFunction as native_function  # noqa: N813
 from trainbridge.errors import TrainBridgeError
@@ -24,6 +25,7 @@ __all__ = [
     "export",
     "functional_model",
     "group",
+    "is_sharded",
     "keeps_threads",
     "native_function",
     "operations",
@@ -46,6 +48,16 @@ def build() -> Build:
 
 def visible_gpus() -> VisibleGpus:
     return visible_to(build())
+
+
+def is_sharded(model: object) -> bool:
+    return False
+
+
+def group(setup: Setup) -> MxnetGroup:
+    if setup.shards_weights:
+        raise TrainBridgeError("shard_weights uses PyTorch's fully_shard. Use a PyTorch model.")
+    return MxnetGroup(setup)
 
 
 def entropy() -> None:

@@ -169,3 +169,8 @@ def profiling_all_threads() -> Any:
 
 def is_profiling() -> bool:
     return bool(torch.autograd.profiler._is_profiler_enabled)
+
+
+def gathers_in_sixteen_bits(layer: Any) -> bool:
+    """Of a layer that ``fully_shard`` has wrapped."""
+    return layer._get_fsdp_state()._mp_policy.param_dtype in (torch.float16, torch.bfloat16)

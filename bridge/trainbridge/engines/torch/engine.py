@@ -1,14 +1,16 @@
 """The PyTorch engine's side of the contract."""
 
+import sys
 import zlib
 
 import torch
 
 from trainbridge.devices.gpus import Build, count_if_started, visible_to
 from trainbridge.devices.names import VisibleGpus
+from trainbridge.engines.contract.step import Group, Setup
 from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.device.bare import BareDevice as bare_device  # noqa: N813
-from trainbridge.engines.torch.group import TorchGroup as group  # noqa: N813
+from trainbridge.engines.torch.group import TorchGroup
 from trainbridge.engines.torch.io.export import export
 from trainbridge.engines.torch.io.native import NativeFunction as native_function  # noqa: N813
 from trainbridge.engines.torch.io.trace import TorchTracer as tracer  # noqa: N813
@@ -23,6 +25,7 @@ __all__ = [
     "export",
     "functional_model",
     "group",
+    "is_sharded",
     "native_function",
     "operations",
     "read_loss",
@@ -47,6 +50,20 @@ def visible_gpus() -> VisibleGpus:
     # Once CUDA has started here, it no longer heeds CUDA_VISIBLE_DEVICES.
     started = count_if_started() if torch.version.cuda else None
     return visible_to(build()) if started is None else VisibleGpus(started)
+
+
+def is_sharded(model: torch.nn.Module) -> bool:
+    """Whoever has sharded it has imported what takes a second to."""
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    return any(isinstance(module, kind) for module in model.modules())
+
+
+def group(setup: Setup) -> Group:
+    if not setup.shards_weights:
+        return TorchGroup(setup)
+    from trainbridge.engines.torch.fully_sharded.group import GroupOfShards
+
+    return GroupOfShards(setup)
 
 
 def entropy() -> int:

@@ -305,11 +305,7 @@ class TorchGroup:
         )
 
     def _scopes_of_pass(self, training: bool) -> list[AbstractContextManager[None]]:
-        if self._setup.precision == "fp32" and any(map(torch.is_autocast_enabled, self._kinds)):
-            raise TrainBridgeError(
-                "torch.autocast around the trainer does not reach the devices' threads. Pass "
-                'precision="bf16" or "fp16" to the trainer instead.'
-            )
+        modes.require_no_autocast(self._setup, self._kinds)
         model, index = self._model, self._assembly.copies.index if self._assembly else None
         scopes: list[AbstractContextManager[None]] = []
         if not (training and model.training):

@@ -39,7 +39,10 @@ _WAYS_OUT = Tensor.numpy, Tensor.__array__, Tensor.__dlpack__  # Each shares a t
 
 @contextmanager
 def rehearsing(
-    replica: ReplicaContext, training: bool, in_own_precision: bool
+    replica: ReplicaContext,
+    training: bool,
+    in_own_precision: bool,
+    kind: "type[TorchRehearsal] | None" = None,
 ) -> Iterator["TorchRehearsal"]:
     setup, rng = replica.setup, replica.slot.rng
     precision = setup.precision if in_own_precision else "fp32"
@@ -55,7 +58,7 @@ def rehearsing(
         stack.enter_context(rng.own_turn())
         if training and not setup.sync_batch_norm:
             stack.enter_context(_scripted_batch_norm_aside(replica.module))
-        rehearsal = TorchRehearsal(plain, training)
+        rehearsal = (kind or TorchRehearsal)(plain, training)
         stack.callback(rehearsal.restore)
         stack.enter_context(still_host_draws(rehearsal.draw_on_host))
         yield rehearsal
@@ -138,7 +141,7 @@ class TorchRehearsal:
             gradient, parameter.grad = parameter.grad, None
             assert gradient is not None
             with compat.without_dispatch_modes(), compat.without_function_modes():
-                sketches[name] = _sketch(gradient) + sketches.get(name, 0)
+                sketches[name] = sketch_of(gradient) + sketches.get(name, 0)
 
         if not (isinstance(scalar, Tensor) and scalar.requires_grad):
             return {}
@@ -228,7 +231,7 @@ def _scripted_batch_norm_aside(model: nn.Module) -> Iterator[None]:
             layer.train()
 
 
-def _sketch(gradient: Tensor) -> Tensor:
+def sketch_of(gradient: Tensor) -> Tensor:
     dense = gradient.detach().to_dense()
     rows = torch.view_as_real(dense) if dense.is_complex() else dense
     rows = rows.reshape(len(rows) if rows.ndim else 1, -1).float()

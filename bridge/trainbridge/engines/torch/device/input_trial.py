@@ -6,13 +6,17 @@ from contextlib import ExitStack
 import torch
 
 from trainbridge.engines.torch.pass_context import ReplicaContext
-from trainbridge.engines.torch.rehearsal import rehearsing
+from trainbridge.engines.torch.rehearsal import TorchRehearsal, rehearsing
 from trainbridge.errors import is_fatal_to_card
 from trainbridge.values.batch import Batch
 
 
 def try_input_types(
-    replica: ReplicaContext, batch: Batch, training: bool, given: dict[Hashable, torch.dtype]
+    replica: ReplicaContext,
+    batch: Batch,
+    training: bool,
+    given: dict[Hashable, torch.dtype],
+    kind: type[TorchRehearsal] = TorchRehearsal,
 ) -> None:
     """Timesteps must not be rounded to bfloat16 only because the images beside them are."""
     chosen, narrow = replica.habits.input_types, dict.fromkeys(given, replica.types.real)
@@ -33,7 +37,7 @@ def try_input_types(
 
     with ExitStack() as stack:
         try:
-            rehearsal = stack.enter_context(rehearsing(replica, training, in_own_precision=True))
+            rehearsal = stack.enter_context(rehearsing(replica, training, True, kind))
         except ValueError:  # The model cannot be tried.
             chosen.update(narrow)  # type: ignore[arg-type]
             return

@@ -1,15 +1,17 @@
 """Putting the user's model in training or evaluation mode, and back as it was found."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from typing import NamedTuple
 
+import torch
 from torch import nn
 from torch.jit import ScriptModule
 
 from trainbridge.engines.contract.step import Setup
 from trainbridge.engines.torch.copies.statistics import normalises_batches
+from trainbridge.errors import TrainBridgeError
 from trainbridge.values.trees import Tree, call_with
 
 
@@ -52,6 +54,14 @@ def in_mode(model: nn.Module, modules: Sequence[nn.Module], training: bool) -> I
                 module.training = flag
             else:
                 vars(module)["training"] = flag
+
+
+def require_no_autocast(setup: Setup, kinds: Iterable[str]) -> None:
+    if setup.precision == "fp32" and any(map(torch.is_autocast_enabled, kinds)):
+        raise TrainBridgeError(
+            "torch.autocast around the trainer does not reach the devices' threads. Pass "
+            'precision="bf16" or "fp16" to the trainer instead.'
+        )
 
 
 def switches_by_hand(modules: Sequence[nn.Module]) -> bool:

@@ -11,7 +11,7 @@ from trainbridge.engines.contract.checkpoint import OptimizerState
 from trainbridge.engines.contract.step import Setup
 from trainbridge.engines.torch.copies.parameter_index import named_parameters
 from trainbridge.engines.torch.gradients.reducer import Reducer
-from trainbridge.engines.torch.ops.operations import host_tensor
+from trainbridge.engines.torch.ops.operations import host_tensor, to_source
 from trainbridge.engines.torch.optim import serialization
 from trainbridge.engines.torch.optim.formulas import is_elementwise
 from trainbridge.engines.torch.optim.scheduler import TorchSchedulers
@@ -57,12 +57,8 @@ class TrainerOptimizer:
         return math.nan if rate is None else float(rate)
 
     def state(self) -> OptimizerState[Source]:
-        if len(self._members) > 1:
-            each = [serialization.export(member, self._names(), None) for member in self._members]
-            merged = {name: own for state in each for name, own in state.arrays.items()}
-            return OptimizerState(self.kind, merged, [state.settings for state in each])
         if not self._is_ours:
-            return serialization.export(self.given, self._names(), self._view)
+            return self._state_of_members(lambda _, x: to_source(x)[0])
         state, updates = (
             self._state,
             {n: count for n, count in self._state.updates.items() if count},
@@ -74,8 +70,7 @@ class TrainerOptimizer:
 
     def load(self, stored: OptimizerState[Array]) -> None:
         if not self._is_ours:
-            settings = stored.settings if len(self._members) > 1 else [stored.settings]
-            serialization.load(self._members, self._names(), settings, stored.arrays)
+            self._load_members(stored, serialization.copied)
             return
         moments = {
             name: Moments(
@@ -91,6 +86,18 @@ class TrainerOptimizer:
             self._view.give_back()
             for member in self._members:
                 serialization.move_state_to_weights(member)
+
+    def _state_of_members(self, read: serialization.Read) -> OptimizerState[Source]:
+        is_one = len(self._members) == 1
+        view = self._view if is_one else None
+        each = [serialization.export(x, self._names(), view, read) for x in self._members]
+        arrays = {name: own for state in each for name, own in state.arrays.items()}
+        settings = [state.settings for state in each]
+        return OptimizerState(self.kind, arrays, settings[0] if is_one else settings)
+
+    def _load_members(self, stored: OptimizerState[Array], place: serialization.Place) -> None:
+        settings = stored.settings if len(self._members) > 1 else [stored.settings]
+        serialization.load(self._members, self._names(), settings, stored.arrays, place)
 
 
 def _names_of(model: Any, loss: object, optimizer: Any) -> dict[Tensor, str]:

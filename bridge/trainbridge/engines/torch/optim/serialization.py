@@ -1,7 +1,7 @@
 """A user's ``torch.optim`` optimizer, and its state as arrays and JSON."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -10,11 +10,17 @@ import torch
 from torch import Tensor
 
 from trainbridge.engines.contract.checkpoint import OptimizerState
-from trainbridge.engines.torch.ops.operations import to_source
 from trainbridge.engines.torch.optim.torch_state import TorchStateView
 from trainbridge.errors import CheckpointError
 from trainbridge.values.sources import Source
 from trainbridge.values.trees import Array
+
+Read = Callable[[Sequence[str], Tensor], Source]  # It is given the weight's name and the key.
+Place = Callable[[Tensor, Array], Tensor]  # It is given the weight.
+
+
+def copied(weight: Tensor, array: Array) -> Tensor:
+    return torch.tensor(array)
 
 
 def move_state_to_weights(optimizer: Any) -> None:
@@ -30,7 +36,10 @@ def kind_of(optimizer: torch.optim.Optimizer) -> str:
 
 
 def export(
-    optimizer: torch.optim.Optimizer, names: Mapping[Tensor, str], view: TorchStateView | None
+    optimizer: torch.optim.Optimizer,
+    names: Mapping[Tensor, str],
+    view: TorchStateView | None,
+    read: Read,
 ) -> OptimizerState[Source]:
     state = OptimizerState[Source](kind_of(optimizer), {}, None)
     owners, described = _owners(optimizer, names), {}
@@ -39,7 +48,8 @@ def export(
     for index, entries in whole["state"].items():
         arrays = {key: x for key, x in entries.items() if isinstance(x, (Tensor, Source))}
         state.arrays[owners[index]] = [
-            x if isinstance(x, Source) else to_source(x)[0] for x in arrays.values()
+            x if isinstance(x, Source) else read((owners[index], key), x)
+            for key, x in arrays.items()
         ]
         plain = {key: value for key, value in entries.items() if key not in arrays}
         described[index] = {"tensors": list(arrays), "plain": plain}
@@ -58,6 +68,7 @@ def load(
     names: Mapping[Tensor, str],
     settings: Sequence[Any],
     arrays: Mapping[str, list[Array]],
+    place: Place,
 ) -> None:
     """None is changed unless all fit."""
     pairs = list(zip(optimizers, settings, strict=True))
@@ -65,11 +76,13 @@ def load(
     for (optimizer, own), added in zip(pairs, to_add, strict=True):
         for parameters in added:
             optimizer.add_param_group({"params": parameters})
-        owners = _owners(optimizer, names)
-        entries = {
-            int(index): _entries(described, arrays.get(owners[int(index)], []))
-            for index, described in own["state"].items()
-        }
+        weights = [x for group in optimizer.param_groups for x in group["params"]]
+        entries = {}
+        for index, described in own["state"].items():
+            weight = weights[int(index)]
+            tensors = (place(weight, x) for x in arrays.get(names.get(weight, ""), []))
+            placed = dict(zip(described["tensors"], tensors, strict=True))
+            entries[int(index)] = described["plain"] | placed
         optimizer.load_state_dict({"state": entries, "param_groups": own["groups"]})
 
 
@@ -90,11 +103,6 @@ def _added_groups(
             "the same way, or load the weights only."
         )
     return added
-
-
-def _entries(described: dict[str, Any], arrays: list[Array]) -> dict[str, Any]:
-    tensors = zip(described["tensors"], map(torch.tensor, arrays), strict=True)
-    return {**described["plain"], **dict(tensors)}
 
 
 def _owners(optimizer: torch.optim.Optimizer, names: Mapping[Tensor, str]) -> list[str]:

@@ -1,0 +1,189 @@
+"""What ranks promise for a model whose weights are sharded. They run as cases of ``job``."""
+
+import numpy as np
+import pytest
+import torch
+from torch import distributed, nn
+from torch.nn.functional import cross_entropy
+
+import trainbridge as tb
+from oracle import batch
+from reference import assert_close, assert_identical, train
+
+X, Y = batch(11)
+Y[::3] = -100
+
+
+class Block(nn.Linear):
+    def forward(self, x):
+        return x + super().forward(x).tanh()
+
+
+class Network(nn.Module):
+    """Its sizes are odd, so that the shards are unequal, and one of them is empty."""
+
+    def __init__(self, seed=0, last=nn.Identity):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.first, self.blocks = nn.Linear(8, 5), nn.ModuleList(Block(5, 5) for _ in range(3))
+        self.head, self.gate, self.last = nn.Linear(5, 4), nn.Linear(5, 1), last()
+        self.tied = nn.Linear(5, 4)
+        self.tied.weight = self.head.weight
+
+    def forward(self, x, labels=None):
+        x = self.first(x)
+        for block in self.blocks:
+            x = block(x)
+        scores = self.last(self.head(x) * self.gate(x) + self.tied(x))
+        if labels is None:
+            return scores
+        return {"fit": cross_entropy(scores, labels), "size": scores.square().mean()}
+
+
+def by_hand(model, device):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    if not distributed.is_initialized():
+        distributed.init_process_group("gloo")
+    mesh = init_device_mesh(device, (2,))
+    for layer in (*model.blocks, model):
+        fully_shard(layer, mesh=mesh)
+    return model
+
+
+def contrastive(p, _):
+    return cross_entropy(p[:, :2] @ p[:, 2:].T, torch.arange(len(p)))
+
+
+def adamw(weights):
+    return torch.optim.AdamW(weights, 0.02, eps=1e-2)
+
+
+def unequal_rows_give_the_one_device_update_of_sharded_weights(kit, rank):
+    for loss, optimizer in (
+        (nn.CrossEntropyLoss(), tb.Adam(0.02, eps=1e-2)),
+        (None, adamw),
+        (contrastive, tb.SGD(0.1, 0.9)),
+    ):
+        options = {"clip_norm": 0.5, "metrics": ["accuracy"] if loss else []}
+        model = Network(seed=rank)
+        given = optimizer(model.parameters()) if callable(optimizer) else optimizer
+        with (
+            tb.Trainer(model, loss, given, kit.devices(1), shard_weights=True, **options) as ours,
+            tb.Trainer(Network(), loss, optimizer, "cpu:0", distributed=False, **options) as alone,
+        ):
+            assert model.blocks[1].weight.to_local().shape == (3 - rank, 5)
+
+            def pair(rows, loss=loss):
+                return (X[rows], Y[rows]) if loss else ((X[rows], Y[rows]), None)
+
+            for cut in 3, 11, 0, 6:  # At the ends, one rank has no rows.
+                own = np.split(np.arange(11), [cut])[rank]
+                accumulates = rank and isinstance(loss, nn.Module)
+                for part in np.array_split(own, 1 + accumulates) if len(own) else ():
+                    ours.train_batch(*pair(part))
+                found, wanted = ours.step(), train(alone, *pair(slice(None)))
+                assert found.metrics == pytest.approx(wanted.metrics, 1e-4)
+                figures = ([x.loss, x.rows, x.gradient_norm] for x in (found, wanted))
+                assert next(figures) == pytest.approx(next(figures), 1e-4)
+            assert_close(ours.state_dict(), alone.state_dict())
+            everything = [pair(slice(None))]
+            assert ours.evaluate(everything[rank:]) == pytest.approx(
+                alone.evaluate(everything), 1e-4
+            )
+            data = [(X, None)] * (1 + rank)
+            np.testing.assert_allclose(ours.predict(data), alone.predict(data), atol=1e-5)
+
+
+class Stop(tb.Listener):
+    def on_training_batch(self, progress):
+        if progress.steps == 3:
+            progress.stop(now=True)
+
+
+def a_run_resumes_and_opens_on_one_device(rank, folder):
+    data = tb.ArrayDataset(X, Y.clamp(min=0), 2, shuffle=True)  # The last batch has one row.
+    for number, optimizer in enumerate([tb.AdamW(0.02, eps=1e-2), adamw]):
+        run, file = folder / f"sharded-{number}", folder / f"sharded-{number}.safetensors"
+
+        def trainer(model, optimizer=optimizer, **options):
+            return tb.Trainer(model, "cross_entropy", optimizer, "cpu:0", seed=0, **options)
+
+        def fitted(model, run=None, listeners=(), is_in_stages=False, file=file):
+            with trainer(by_hand(model, "cpu")) as ours:
+                options = {"accumulate": 2, "checkpoint_dir": run, "listeners": listeners}
+                for epochs in (1, 2) if is_in_stages else (2,):
+                    ours.fit(data, data, epochs, progress=False, **options)
+                if rank == 0:
+                    ours.save(file)
+                return ours.state_dict()
+
+        fitted(Network(), run, [Stop()])
+        unbroken = fitted(Network(), run / "staged", is_in_stages=True)
+        assert_identical(fitted(Network(seed=1), run), unbroken)
+        with (
+            trainer(Network(seed=2), shard_weights=True) as ours,
+            trainer(Network(seed=3), distributed=False) as alone,
+            trainer(Network(), distributed=False) as unsharded,
+        ):
+            ours.load(file)
+            alone.load(file)
+            unsharded.fit(data, data, 2, accumulate=2, progress=False)
+            for each in ours, alone, unsharded:
+                each.fit(data, progress=False)
+            assert_close(ours.state_dict(), unsharded.state_dict())
+            assert_close(alone.state_dict(), unsharded.state_dict())
+
+
+class Halving(tb.Listener):
+    def on_gradients(self, progress, gradients):
+        for gradient in gradients.values():
+            gradient.mul_(0.5)
+
+
+def sharded_weights_keep_the_check_and_lower_precision(kit, rank):
+    x, y = X[rank::2], Y.clamp(min=0)[rank::2]
+    made = "cross_entropy", tb.SGD(0.1), kit.devices(1)
+    with (
+        tb.Trainer(model := Network(), *made, shard_weights=True, precision="bf16") as ours,
+        tb.Trainer(Network(), *made, distributed=False) as alone,
+    ):
+        seen, before = set(), ours.state_dict()
+        with pytest.raises(tb.GradientError, match="NaN"):
+            train(ours, x / (1 - rank), y)
+        ours.train_batch(x, y)
+        with pytest.raises(tb.TrainBridgeError, match="holds the gradients"):
+            model.first.weight.grad.norm()
+        with pytest.raises(tb.DataError, match="label 9 is out of range"):
+            ours.train_batch(x, y.clamp(min=9 * rank))
+        assert_identical(ours.state_dict(), before)
+        model.head.register_forward_hook(lambda _, __, output: seen.add(output.dtype))
+        ours.fit([(x, y)], listeners=[Halving()], progress=False)
+        alone.fit([(X, Y.clamp(min=0))], listeners=[Halving()], progress=False)
+        assert_close(ours.state_dict(), alone.state_dict(), 5e-4)
+        assert seen == {torch.bfloat16}
+
+
+class Clamping(nn.Linear):
+    def forward(self, x):
+        self.weight.detach().clamp_(-0.1, 0.1)
+        return super().forward(x)
+
+
+def what_sharded_weights_cannot_give_is_refused_on_every_rank(kit, rank):
+    for words, last in (
+        ("mixes rows", lambda: nn.Softmax(0)),
+        ("BatchNorm", lambda: nn.BatchNorm1d(4)),
+        ("writes the sharded weight last.weight", lambda: Clamping(4, 4)),
+    ):
+        made = Network(last=last), nn.CrossEntropyLoss(), None, kit.devices(1)
+        with (
+            tb.Trainer(*made, shard_weights=True) as ours,
+            pytest.raises(tb.TrainBridgeError, match=words),
+        ):
+            ours.fit([(X, Y)] * rank, progress=False)
+    with pytest.raises(tb.TrainBridgeError, match="Adafactor works on whole matrices"):
+        tb.Trainer(Network(), "l2", torch.optim.Adafactor, kit.devices(1), shard_weights=True)
+    with pytest.raises(tb.TrainBridgeError, match=r"alone.*torchrun"):
+        tb.Trainer(Network(), "l2", None, kit.devices(1), distributed=False, shard_weights=True)
