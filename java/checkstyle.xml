@@ -15,6 +15,10 @@
     <module name="EmptyCatchBlock"/>
     <module name="EqualsHashCode"/>
     <module name="FallThrough"/>
+    <module name="ImportControl">
+      <property name="file" value="${config_loc}/import-control.xml"/>
+      <property name="path" value=".*[/\\]src[/\\]main[/\\].*"/>
+    </module>
     <module name="LocalVariableName"/>
     <module name="MemberName"/>
     <module name="MethodLength">

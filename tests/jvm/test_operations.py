@@ -13,6 +13,7 @@ from jvm.operations_table import DIFFERENTIABLE, INPUTS, OTHERS, in_numpy
 TABLE = DIFFERENTIABLE | OTHERS
 PROGRAM = """
 import dev.trainbridge.internal.array.*;
+import dev.trainbridge.internal.ops.*;
 import dev.trainbridge.ndarray.*;
 import dev.trainbridge.ndarray.types.*;
 import dev.trainbridge.nn.Activation;

@@ -63,7 +63,7 @@ class Session:
             captures=options.graphs and core.group.traits.is_async,
             synchronises=options.sync_batch_norm,
         )
-        self.runs = GraphRunner(core, setting, settings["twins"])
+        self.runs = GraphRunner(core, setting, settings["ranks_share_batches"])
 
     def take_over(
         self, other: "Session", theirs: Mapping[int, Moments], earlier: Sequence[int]

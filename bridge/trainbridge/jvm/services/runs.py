@@ -20,8 +20,8 @@ class Runs(Service):
         self._opening = threading.Lock()
         self._searches: list[JavaSearch] = []  # With those that Java has cancelled.
 
-    def join(self, new_handle: int, timeout: float | None) -> Reply:
-        seconds = None if timeout is None else positive("The rank timeout", timeout)
+    def join(self, new_handle: int, timeout: float) -> Reply:
+        seconds = positive("The rank timeout", timeout)
         world = self._held.off_java(lambda: engines.join_world(seconds))
         self._held.add(self._held.worlds, new_handle, world)
         return {"rank": world.rank, "size": world.size}

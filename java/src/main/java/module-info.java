@@ -49,6 +49,8 @@ module dev.trainbridge {
             dev.trainbridge.djl;
     exports dev.trainbridge.internal.remote to
             dev.trainbridge.djl;
-    exports dev.trainbridge.internal.training to
+    exports dev.trainbridge.internal.fit to
+            dev.trainbridge.djl;
+    exports dev.trainbridge.internal.ops to
             dev.trainbridge.djl;
 }

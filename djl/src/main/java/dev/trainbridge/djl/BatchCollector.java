@@ -6,6 +6,9 @@ import ai.djl.training.evaluator.Accuracy;
 import ai.djl.training.evaluator.BinaryAccuracy;
 import ai.djl.training.evaluator.Evaluator;
 import ai.djl.training.evaluator.TopKAccuracy;
+import dev.trainbridge.internal.array.Goal;
+import dev.trainbridge.internal.array.Score;
+import dev.trainbridge.internal.session.LossKind;
 import java.util.List;
 import java.util.Set;
 
@@ -20,16 +23,24 @@ final class BatchCollector extends DjlCollector {
             Set.of(Accuracy.class, BinaryAccuracy.class, TopKAccuracy.class);
 
     private final List<Evaluator> heard;
+    private final LossKind lossKind;
+    private long rows;
     private NDList labels;
     private NDList predictions;
 
-    /** Takes the evaluators that a listener will update. */
-    BatchCollector(List<Evaluator> heard) {
+    /**
+     * Takes the evaluators that a listener will update.
+     *
+     * @param lossKind null unless the batch is one of several in its step
+     */
+    BatchCollector(List<Evaluator> heard, LossKind lossKind) {
+        this.lossKind = lossKind;
         this.heard = heard;
         recording().enterBatch();
     }
 
-    void note(NDList batchLabels, NDList batchPredictions) {
+    void note(NDList data, NDList batchLabels, NDList batchPredictions) {
+        rows = data.head().isScalar() ? 1 : data.head().size(0);
         labels = batchLabels;
         predictions = batchPredictions;
         recording().handOut(Across.ours(predictions));
@@ -45,6 +56,15 @@ final class BatchCollector extends DjlCollector {
                 recording().keep(Across.ours(evaluator.evaluate(labels, predictions).sum()));
             }
         }
-        super.backward(loss);
+        backward(loss, lossKind == null ? Goal::adding : this::asPartOfOneBatch);
+    }
+
+    private Goal asPartOfOneBatch(dev.trainbridge.ndarray.NDArray loss) {
+        Score score =
+                lossKind.weigh(loss, Across.ours(labels), Across.ours(predictions), rows, true)
+                        .trained();
+        return score.weight() == null
+                ? Goal.adding(score.sum())
+                : new Goal(Goal.Kind.MEAN, score.sum(), score.weight(), List.of());
     }
 }

@@ -12,32 +12,32 @@ final class Checkpoints {
 
     static void save(DjlTrainer trainer, RemoteTrainer.Destination place, Map<String, ?> position) {
         Training training = ready(trainer);
-        training.placement.run(
+        training.run(
                 () -> {
                     Map<String, Object> noted = new HashMap<>(position);
                     noted.put("updates", training.requireSchedule().updates());
-                    training.placement.session.save(place, noted);
+                    training.session.storage().save(place, noted);
                 });
     }
 
     /** Returns the position that was saved. A block without weights takes the saved shapes. */
     static Map<?, ?> load(DjlTrainer trainer, Path file) {
         if (!trainer.getModel().getBlock().isInitialized()) {
-            var world = trainer.training().placement.session.ranks().world();
-            var inputs = Faults.asDjls(() -> world.savedInputs(file));
+            var inputs =
+                    Faults.asDjls(() -> trainer.training().session.storage().savedInputs(file));
             if (inputs.length > 0) {
                 trainer.initialize(Across.djls(inputs));
             }
         }
         Training training = ready(trainer);
         AtomicReference<Map<?, ?>> position = new AtomicReference<>();
-        training.placement.run(
+        training.run(
                 () -> {
-                    position.set(training.placement.session.load(file, false, false));
+                    position.set(training.session.storage().load(file, false));
                     training.restored(
                             position.get().get("updates") instanceof Number updates
                                     ? updates.intValue()
-                                    : training.placement.session.steps());
+                                    : training.session.steps());
                 });
         return position.get();
     }
@@ -49,7 +49,7 @@ final class Checkpoints {
         }
         Training training = trainer.training();
         training.requireSchedule();
-        training.placement.run(training::fetchMoments);
+        training.run(training::fetchMoments);
         return training;
     }
 }

@@ -7,18 +7,18 @@ import ai.djl.training.dataset.Batch;
 import ai.djl.training.dataset.BatchSampler;
 import ai.djl.training.dataset.Dataset;
 import ai.djl.training.dataset.RandomAccessDataset;
+import ai.djl.translate.TranslateException;
 import ai.djl.util.RandomUtils;
 import dev.trainbridge.internal.Fields;
-import dev.trainbridge.internal.resume.DataMark;
-import dev.trainbridge.internal.resume.DataView;
+import dev.trainbridge.internal.fit.DataMark;
+import dev.trainbridge.internal.fit.DataView;
 import dev.trainbridge.ndarray.NDArray;
-import dev.trainbridge.translate.TranslateException;
 import java.io.IOException;
 import java.util.ArrayList;
 import java.util.List;
 
 /** Reads one of DJL's data sets for its marks. */
-record DatasetView(Trainer trainer, Dataset dataset) implements DataView {
+record DatasetView(Trainer trainer, Dataset dataset) implements DataView<TranslateException> {
     static long markOf(Batch batch) {
         return partOf(batch).checksum();
     }
@@ -33,11 +33,7 @@ record DatasetView(Trainer trainer, Dataset dataset) implements DataView {
         if (!(dataset instanceof RandomAccessDataset records)) {
             return -1;
         }
-        try {
-            records.prepare();
-        } catch (ai.djl.translate.TranslateException e) {
-            throw new TranslateException(e);
-        }
+        records.prepare();
         return records.size();
     }
 
@@ -59,20 +55,12 @@ record DatasetView(Trainer trainer, Dataset dataset) implements DataView {
     public DataMark.Part markOfRow(long index) throws IOException, TranslateException {
         var alone = new BatchSampler(all -> List.of(index).iterator(), 1);
         RandomAccessDataset records = (RandomAccessDataset) dataset;
-        try {
-            return markOfFirst(records.getData(trainer.getManager(), alone));
-        } catch (ai.djl.translate.TranslateException e) {
-            throw new TranslateException(e);
-        }
+        return markOfFirst(records.getData(trainer.getManager(), alone));
     }
 
     @Override
     public long markOfFirstBatch() throws IOException, TranslateException {
-        try {
-            return markOfFirst(dataset.getData(trainer.getManager())).checksum();
-        } catch (ai.djl.translate.TranslateException e) {
-            throw new TranslateException(e);
-        }
+        return markOfFirst(dataset.getData(trainer.getManager())).checksum();
     }
 
     @Override

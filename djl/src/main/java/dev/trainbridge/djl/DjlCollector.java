@@ -2,8 +2,10 @@ package dev.trainbridge.djl;
 
 import ai.djl.ndarray.NDArray;
 import ai.djl.training.GradientCollector;
+import dev.trainbridge.internal.array.Goal;
 import dev.trainbridge.internal.array.Recording;
-import dev.trainbridge.internal.training.Collector;
+import dev.trainbridge.internal.session.Collector;
+import java.util.function.Function;
 
 /** Records the operations of the thread that made it. */
 class DjlCollector implements GradientCollector {
@@ -11,7 +13,7 @@ class DjlCollector implements GradientCollector {
 
     @Override
     public void backward(NDArray target) {
-        Faults.run(() -> collector.backward(Across.ours(target)));
+        backward(target, Goal::adding);
     }
 
     @Override
@@ -22,6 +24,10 @@ class DjlCollector implements GradientCollector {
     @Override
     public void close() {
         Faults.run(collector::close);
+    }
+
+    final void backward(NDArray target, Function<dev.trainbridge.ndarray.NDArray, Goal> goal) {
+        Faults.run(() -> collector.backward(Across.ours(target), goal));
     }
 
     final Recording recording() {

@@ -13,7 +13,7 @@ import ai.djl.translate.Translator;
 import ai.djl.util.Utils;
 import dev.trainbridge.djl.array.DjlManager;
 import dev.trainbridge.internal.session.Inference;
-import dev.trainbridge.internal.training.Ranks;
+import dev.trainbridge.internal.session.Ranks;
 import java.io.FileNotFoundException;
 import java.io.IOException;
 import java.io.InputStream;
@@ -87,7 +87,7 @@ final class DjlModel extends BaseModel {
             throw new IllegalArgumentException("The list of devices is empty. Name at least one.");
         }
         if (wasLoaded) { // As in DJL, a script that is trained by itself is thawed.
-            block.freezeParameters(false, parameter -> !Mirror.isStatistic(parameter));
+            block.freezeParameters(false, parameter -> !DjlNetwork.isStatistic(parameter));
             wasLoaded = false;
         }
         for (var pair : config.getInitializers()) {
@@ -140,9 +140,7 @@ final class DjlModel extends BaseModel {
     synchronized Training acquire(Setup setup) {
         Training training = resting;
         resting = null;
-        if (training == null
-                || !training.setup.equals(setup)
-                || !training.placement.session.isOpen()) {
+        if (training == null || !training.setup.equals(setup) || !training.session.isOpen()) {
             if (training != null) {
                 if (training.setup.optimizer() == setup.optimizer()) {
                     training.shelveMoments();
@@ -157,12 +155,12 @@ final class DjlModel extends BaseModel {
 
     synchronized void release(Training training) {
         if (inUse.remove(training)) {
-            boolean rests = training.holdsMoments() && training.placement.session.isOpen();
+            boolean rests = training.holdsMoments() && training.session.isOpen();
             Training ending = rests ? resting : training;
             resting = rests ? training : resting;
             if (ending != null) {
                 if (ending.holdsMoments()) {
-                    ending.placement.session.finish(ending::shelveMoments);
+                    ending.session.finish(ending::shelveMoments);
                 }
                 ending.close();
             }

@@ -11,7 +11,6 @@ import ai.djl.translate.TranslateException;
 import ai.djl.translate.Translator;
 import ai.djl.translate.TranslatorContext;
 import dev.trainbridge.djl.array.DjlManager;
-import dev.trainbridge.internal.array.HostArray;
 import dev.trainbridge.internal.array.Recording;
 import dev.trainbridge.internal.remote.Place;
 import dev.trainbridge.internal.session.Inference;
@@ -53,13 +52,7 @@ final class DjlPredictor<I, O> extends Predictor<I, O> {
             if (parameter == null) {
                 return null;
             }
-            HostArray array = Across.ours(parameter.getArray());
-            if (array.role() == HostArray.Role.PLAIN) {
-                array.setRole(
-                        Mirror.isStatistic(parameter)
-                                ? HostArray.Role.STATISTIC
-                                : HostArray.Role.WEIGHT);
-            }
+            DjlNetwork.adopt(parameter);
             return parameter.getArray();
         }
     }

@@ -3,6 +3,7 @@ package dev.trainbridge.djl;
 import ai.djl.Device;
 import ai.djl.ndarray.NDArray;
 import ai.djl.ndarray.NDList;
+import ai.djl.ndarray.NDManager;
 import ai.djl.ndarray.types.Shape;
 import ai.djl.nn.Block;
 import ai.djl.nn.Parameter;
@@ -12,13 +13,21 @@ import ai.djl.training.GradientCollector;
 import ai.djl.training.ParameterStore;
 import ai.djl.training.Trainer;
 import ai.djl.training.TrainingConfig;
+import ai.djl.training.dataset.Batch;
+import ai.djl.training.dataset.Dataset;
 import ai.djl.training.listener.LoggingTrainingListener;
 import ai.djl.training.listener.TrainingListener;
+import ai.djl.translate.TranslateException;
 import ai.djl.util.Pair;
+import dev.trainbridge.internal.array.HostArray;
+import dev.trainbridge.internal.array.Manager;
 import dev.trainbridge.internal.array.Recording;
+import dev.trainbridge.internal.session.LossKind;
+import java.io.IOException;
 import java.util.List;
 import java.util.concurrent.atomic.AtomicBoolean;
 import java.util.function.Function;
+import java.util.stream.Stream;
 
 /**
  * A trainer that shows DJL one device, so that DJL never splits a batch. The whole batch is
@@ -28,9 +37,14 @@ final class DjlTrainer extends Trainer {
     private static final StackWalker STACK =
             StackWalker.getInstance(StackWalker.Option.RETAIN_CLASS_REFERENCE);
 
+    final int batchesPerStep;
+    final int maxSteps;
+
     private final DjlModel model;
     private final Listeners listeners;
     private final AtomicBoolean closed = new AtomicBoolean();
+    private final LossKind lossKind = new LossKind(this::scalarLoss);
+    private volatile boolean addsUp; // The batches of this step are several.
     private Training training;
     private volatile BatchCollector batch;
 
@@ -44,6 +58,8 @@ final class DjlTrainer extends Trainer {
         this.model = model;
         this.training = training;
         this.listeners = listeners;
+        batchesPerStep = config instanceof TrainbridgeConfig ours ? ours.batchesPerStep : 1;
+        maxSteps = config instanceof TrainbridgeConfig ours ? ours.maxSteps : 0;
         listeners.begin();
         notifyListeners(listener -> listener.onTrainingBegin(this));
     }
@@ -63,7 +79,7 @@ final class DjlTrainer extends Trainer {
                                 + " its block.");
             }
         }
-        training().placement.load();
+        training().load();
     }
 
     /** Only the listener that logs their number is told of all the GPUs. */
@@ -81,12 +97,24 @@ final class DjlTrainer extends Trainer {
     }
 
     @Override
+    public Iterable<Batch> iterateDataset(Dataset dataset) throws IOException, TranslateException {
+        if ((batchesPerStep > 1 || maxSteps > 0) && STACK.walk(DjlTrainer::isCalledByDjlsFit)) {
+            throw new UnsupportedOperationException(
+                    "EasyTrain.fit would pass over optAccumulate and optMaxSteps. Call"
+                            + " Trainbridge.fit, with the same arguments.");
+        }
+        return super.iterateDataset(dataset);
+    }
+
+    @Override
     public GradientCollector newGradientCollector() {
         if (STACK.getCallerClass() != EasyTrain.class) {
             return new DjlCollector();
         }
         BatchCollector collector =
-                new BatchCollector(listeners.updateEvaluators() ? getEvaluators() : List.of());
+                new BatchCollector(
+                        listeners.updateEvaluators() ? getEvaluators() : List.of(),
+                        addsUp ? lossKind : null);
         listeners.noteBatch(collector.recording());
         batch = collector;
         return collector;
@@ -106,15 +134,15 @@ final class DjlTrainer extends Trainer {
         NDList outputs = timed(data, store -> model.getBlock().forward(store, data, labels, null));
         BatchCollector collector = batch;
         if (collector != null && collector.recording() == recording) {
-            collector.note(labels, outputs);
-            training().placement.session.notePass(Across.ours(outputs));
+            collector.note(data, labels, outputs);
+            training().session.notePass(Across.ours(outputs));
         }
         return outputs;
     }
 
     @Override
     public NDList evaluate(NDList input) {
-        return training().placement.pass(input, s -> model.getBlock().forward(s, input, false));
+        return training().pass(input, s -> model.getBlock().forward(s, input, false));
     }
 
     @Override
@@ -135,6 +163,17 @@ final class DjlTrainer extends Trainer {
         }
     }
 
+    /** Makes one step of these batches, as if they were one. */
+    void stepOn(List<Batch> batches) {
+        addsUp = batches.size() > 1;
+        try {
+            batches.forEach(each -> EasyTrain.trainBatch(this, each));
+        } finally {
+            addsUp = false;
+        }
+        step();
+    }
+
     /** Returns the model on this trainer's devices, which it takes back if it has lost them. */
     synchronized Training training() {
         if (!getManager().isOpen()) {
@@ -142,7 +181,7 @@ final class DjlTrainer extends Trainer {
                     "This trainer is closed, or its model is. Make a new one; an open model keeps"
                             + " its weights.");
         }
-        if (!training.placement.session.isOpen()) {
+        if (!training.session.isOpen()) {
             model.release(training);
             training = model.acquire(training.setup);
         }
@@ -152,17 +191,37 @@ final class DjlTrainer extends Trainer {
     private NDList timed(NDList data, Function<ParameterStore, NDList> forward) {
         long begin = System.nanoTime();
         try {
-            Placement placement = training().placement;
+            Training current = training();
             // The block would do this itself, but only after the devices had started without it.
-            if (placement.mirror.weights().isEmpty() && !model.getBlock().isInitialized()) {
+            if (current.network.entries().isEmpty() && !model.getBlock().isInitialized()) {
                 model.getBlock()
                         .initialize(model.getNDManager(), model.getDataType(), data.getShapes());
-                placement.load();
+                current.load();
             }
-            return placement.pass(data, forward);
+            return current.pass(data, forward);
         } finally {
             addMetric("forward", begin);
         }
+    }
+
+    /** Its arrays close with the predictions' manager. */
+    private HostArray scalarLoss(
+            dev.trainbridge.ndarray.NDList labels, dev.trainbridge.ndarray.NDList predictions) {
+        NDManager scratch = getManager().newSubManager();
+        ((Manager) predictions.getManager()).own(scratch::close);
+        NDList given = Across.djls(labels, scratch, scratch.getDevice());
+        NDArray loss =
+                getLoss().evaluate(given, Across.djls(predictions, scratch, scratch.getDevice()));
+        return Across.ours(loss.isScalar() ? loss : loss.sum());
+    }
+
+    private static boolean isCalledByDjlsFit(Stream<StackWalker.StackFrame> frames) {
+        return frames.skip(1)
+                .limit(1)
+                .anyMatch(
+                        frame ->
+                                frame.getDeclaringClass() == EasyTrain.class
+                                        && frame.getMethodName().equals("fit"));
     }
 
     private static NDList withRowsOf(NDList data, NDList labels) {

@@ -86,7 +86,7 @@ final class PythonModel extends AbstractBlock {
         NDList weights = new NDList();
         for (Parameter parameter : parameters.values()) {
             NDArray weight = store.getValue(parameter, inputs.head().getDevice(), training);
-            if (Mirror.isStatistic(parameter)) { // The store may be the user's own.
+            if (DjlNetwork.isStatistic(parameter)) { // The store may be the user's own.
                 Across.ours(weight).becomeStatistic();
             }
             weights.add(weight);

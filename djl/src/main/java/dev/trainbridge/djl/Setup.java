@@ -29,6 +29,9 @@ record Setup(Optimizer optimizer, List<Device> devices, Map<String, ?> options) 
         options.put("sync_batch_norm", isOn("trainbridge.syncBatchNorm", true));
         options.put("split", System.getProperty("trainbridge.split", "auto"));
         options.put("precision", System.getProperty("trainbridge.precision", "fp32"));
+        if (config instanceof TrainbridgeConfig ours && ours.clipNorm != null) {
+            options.put("clip_norm", ours.clipNorm);
+        }
         String named = System.getProperty("trainbridge.devices");
         List<Device> devices =
                 named == null

@@ -5,6 +5,9 @@ import ai.djl.nn.Block;
 import ai.djl.training.Trainer;
 import ai.djl.training.dataset.Dataset;
 import ai.djl.translate.TranslateException;
+import dev.trainbridge.internal.fit.Loop;
+import dev.trainbridge.internal.fit.Results;
+import dev.trainbridge.internal.fit.ResumableRun;
 import dev.trainbridge.internal.remote.RemoteTrainer;
 import java.io.IOException;
 import java.nio.file.Path;
@@ -30,10 +33,18 @@ public final class Trainbridge {
         return Faults.asDjls(() -> new PythonModel(factory, arguments));
     }
 
+    /** Does what {@code EasyTrain.fit} does, and heeds all of a {@link TrainbridgeConfig}. */
+    public static void fit(
+            Trainer trainer, int numEpoch, Dataset trainingDataset, Dataset validateDataset)
+            throws IOException, TranslateException {
+        DjlFit fit = new DjlFit(ours(trainer), trainingDataset, validateDataset);
+        Faults.fit(() -> Loop.fit(fit, numEpoch));
+    }
+
     /**
-     * Does what {@code EasyTrain.fit} does, and saves in a folder after each epoch, on Ctrl-C or
-     * SIGTERM, and every so many steps unless that is 0. Called again with the folder, it goes on
-     * from the last checkpoint.
+     * Does the same, and saves in a folder after each epoch, on Ctrl-C or SIGTERM, and every so
+     * many steps unless that is 0. Called again with the folder, it goes on from the last
+     * checkpoint.
      */
     public static void fit(
             Trainer trainer,
@@ -43,8 +54,12 @@ public final class Trainbridge {
             Path checkpointDir,
             int checkpointEvery)
             throws IOException, TranslateException {
-        new ResumableFit(ours(trainer), checkpointDir, checkpointEvery)
-                .fit(numEpoch, trainingDataset, validateDataset);
+        Training training = ours(trainer).training();
+        training.requireSchedule();
+        training.run(() -> {}); // So that weights which were replaced are compared as they are.
+        DjlFit fit = new DjlFit(ours(trainer), trainingDataset, validateDataset);
+        Results results = new DjlResults(trainer);
+        Faults.fit(() -> ResumableRun.fit(fit, results, numEpoch, checkpointDir, checkpointEvery));
     }
 
     /** Writes the weights, and the state of the optimizer, its schedule and dropout. */
@@ -59,16 +74,12 @@ public final class Trainbridge {
 
     /** Writes the block as ONNX, from an example of its input. The number of rows is left free. */
     public static void export(Trainer trainer, Path file, NDList example) {
-        Placement placement = ours(trainer).training().placement;
-        placement.run(
-                () ->
-                        placement.mirror.export(
-                                () -> placement.session.export(file, Across.ours(example))));
+        ours(trainer).training().export(file, example);
     }
 
     /** Returns this process's number in a job, such as torchrun starts, or 0. */
     public static int getRank(Trainer trainer) {
-        return ours(trainer).training().placement.session.ranks().rank();
+        return ours(trainer).training().session.ranks().rank();
     }
 
     private static DjlTrainer ours(Trainer trainer) {

@@ -2,21 +2,31 @@ package dev.trainbridge.djl;
 
 import ai.djl.Model;
 import ai.djl.ndarray.NDArray;
+import ai.djl.ndarray.NDList;
+import ai.djl.ndarray.NDManager;
+import ai.djl.nn.Parameter;
+import ai.djl.training.ParameterStore;
 import ai.djl.training.optimizer.Optimizer;
-import dev.trainbridge.Device;
+import dev.trainbridge.djl.array.DjlManager;
 import dev.trainbridge.djl.array.Update;
 import dev.trainbridge.internal.array.HostArray;
+import dev.trainbridge.internal.array.Manager;
+import dev.trainbridge.internal.fit.LastFit;
 import dev.trainbridge.internal.remote.RemoteTrainer.Moments;
 import dev.trainbridge.internal.remote.RemoteTrainer.Terms;
-import dev.trainbridge.internal.training.Session;
-import dev.trainbridge.internal.training.UpdateRule;
-import dev.trainbridge.training.tracker.Tracker;
+import dev.trainbridge.internal.session.Scores;
+import dev.trainbridge.internal.session.Session;
+import dev.trainbridge.internal.session.TrainerSettings;
+import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.HashSet;
 import java.util.IdentityHashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Set;
+import java.util.concurrent.atomic.AtomicReference;
+import java.util.function.Function;
+import java.util.function.UnaryOperator;
 
 /**
  * A model on a trainer's devices, and its updates. One of DJL's optimizers is only asked for its
@@ -26,39 +36,75 @@ final class Training implements AutoCloseable {
     private static final Terms NO_CHANGE = new Terms(List.of(0f), null, 1);
 
     final Setup setup;
-    final Placement placement;
+    final DjlNetwork network;
+    final Session session;
+    final AtomicReference<LastFit> lastFit = new AtomicReference<>();
+    private final Model model;
 
     private final Schedule schedule; // Null for an optimizer of the user's own.
     private final Set<String> moved = new HashSet<>(); // The parameters that have had a gradient.
 
     Training(Model model, Setup setup) {
+        this.model = model;
         this.setup = setup;
         schedule = Schedule.of(setup.optimizer());
-        UpdateRule rule =
-                schedule == null
-                        ? new UpdateRule("SGD", Map.of(), Tracker.fixed(0))
-                        : new UpdateRule(
-                                schedule.rule().name(),
-                                schedule.rule().settings(),
-                                Tracker.fixed(0));
-        Device[] devices = setup.devices().toArray(Device[]::new);
-        placement =
-                new Placement(
-                        model::getBlock,
-                        model.getNDManager(),
-                        ours -> Session.forLoops(ours, devices, rule, setup.options()));
-        placement.session.beforeHandOver(this::shelveMoments);
-        placement.mirror.beforeLosingArrays(this::shelveMoments);
+        network = new DjlNetwork(model, this::shelveMoments);
+        Manager owner = ((DjlManager) model.getNDManager()).ours();
+        TrainerSettings settings =
+                new TrainerSettings(
+                        owner.getEngine().getEngineName(),
+                        setup.devices(),
+                        schedule == null ? "SGD" : schedule.rule().name(),
+                        schedule == null ? Map.of() : schedule.rule().settings(),
+                        setup.options(),
+                        true);
+        session = Faults.asDjls(() -> new Session(network, settings, Scores.none(), owner));
+        session.beforeHandOver(this::shelveMoments);
+    }
+
+    /** Does something with the session, on the block's present weights. */
+    void run(Runnable call) {
+        synchronized (session) {
+            network.follow();
+            Faults.run(call);
+        }
+    }
+
+    /** Takes on whatever weights the block has now, and puts them on the devices. */
+    void load() {
+        run(
+                () -> {
+                    network.walk();
+                    session.requireWeights("train");
+                });
+    }
+
+    /** Records a forward pass, whose rows are shared out. Outside a collector it also runs. */
+    NDList pass(NDList data, Function<ParameterStore, NDList> forward) {
+        return Across.pass(
+                data,
+                () -> forward.apply(network.store()),
+                block -> run(() -> session.pass(Across.ours(data), block)));
+    }
+
+    void export(Path file, NDList example) {
+        try (NDManager scratch = model.getNDManager().newSubManager()) {
+            UnaryOperator<dev.trainbridge.ndarray.NDList> forward =
+                    inputs -> {
+                        NDList given = Across.djls(inputs, scratch, scratch.getDevice());
+                        return Across.ours(model.getBlock().forward(network.store(), given, false));
+                    };
+            run(() -> session.storage().export(file, Across.ours(example), forward));
+        }
     }
 
     /** In DJL the moments are the optimizer's, and outlast a trainer and a parameter's array. */
     void shelveMoments() {
         if (holdsMoments()) {
-            Map<HostArray, Moments> held = placement.session.moments();
-            for (Mirror.Weight weight : placement.mirror.weights()) {
+            Map<HostArray, Moments> held = session.storage().moments();
+            for (DjlNetwork.Entry weight : network.entries()) {
                 if (held.containsKey(weight.array())) {
-                    schedule.shelf.moments.putIfAbsent(
-                            weight.djls().getId(), held.get(weight.array()));
+                    schedule.shelf.moments.putIfAbsent(weight.id(), held.get(weight.array()));
                 }
             }
         }
@@ -70,16 +116,16 @@ final class Training implements AutoCloseable {
             return;
         }
         Map<HostArray, Moments> found = new IdentityHashMap<>();
-        for (Mirror.Weight weight : placement.mirror.weights()) {
-            Moments moments = schedule.shelf.moments.remove(weight.djls().getId());
+        for (DjlNetwork.Entry weight : network.entries()) {
+            Moments moments = schedule.shelf.moments.remove(weight.id());
             if (moments != null
                     && moments.arrays().get(0).shape().size() == weight.array().size()) {
                 found.put(weight.array(), moments);
-                moved.add(weight.djls().getId());
+                moved.add(weight.id());
             }
         }
         if (!found.isEmpty()) {
-            placement.session.addMoments(found);
+            session.storage().addMoments(found);
         }
     }
 
@@ -101,12 +147,12 @@ final class Training implements AutoCloseable {
     }
 
     void step() {
-        placement.run(
+        run(
                 () -> {
                     dropFrozenGradients();
-                    if (schedule != null && placement.session.hasGradients()) {
+                    if (schedule != null && session.hasGradients()) {
                         fetchMoments();
-                        placement.session.step(this::terms);
+                        session.step(this::terms, false, false, false);
                     } else {
                         stepOnHost();
                     }
@@ -115,23 +161,23 @@ final class Training implements AutoCloseable {
 
     /** Notes that a checkpoint has given every weight its moments, after so many updates. */
     void restored(int updates) {
-        List<String> ids = placement.mirror.weights().stream().map(w -> w.djls().getId()).toList();
+        List<String> ids = network.entries().stream().map(w -> w.id()).toList();
         requireSchedule().restore(ids, updates);
         moved.addAll(ids);
     }
 
     @Override
     public void close() {
-        placement.close();
+        Faults.run(session::close);
     }
 
     private Terms terms(List<HostArray> arrays) {
         Map<HostArray, Float> rates = new IdentityHashMap<>();
-        List<Mirror.Weight> learning = learning();
+        List<DjlNetwork.Entry> learning = learning();
         if (learning.isEmpty()) {
             return NO_CHANGE;
         }
-        List<String> ids = learning.stream().map(weight -> weight.djls().getId()).toList();
+        List<String> ids = learning.stream().map(weight -> weight.id()).toList();
         List<Update> updates = schedule.next(ids);
         Update.Rule rule = schedule.rule();
         Double correction = null;
@@ -159,20 +205,22 @@ final class Training implements AutoCloseable {
 
     /** A step at a rate of zero makes the check, and throws if there is nothing to check. */
     private void stepOnHost() {
-        Session session = placement.session;
-        List<Mirror.Weight> learning = session.hasGradients() ? learning() : List.of();
+        List<DjlNetwork.Entry> learning = session.hasGradients() ? learning() : List.of();
         List<NDArray> gradients = new ArrayList<>();
         try {
-            for (Mirror.Weight weight : learning) {
-                try (NDArray gradient = weight.djls().getArray().getGradient()) {
+            for (DjlNetwork.Entry weight : learning) {
+                try (NDArray gradient = weight.parameter().getArray().getGradient()) {
                     gradients.add(gradient.duplicate());
                 }
             }
             int skipped = session.skippedSteps();
-            session.step(arrays -> NO_CHANGE);
+            double norm = session.step(arrays -> NO_CHANGE, false, false, false).gradientNorm();
+            if (setup.options().get("clip_norm") instanceof Float most && norm > most) {
+                gradients.forEach(gradient -> gradient.muli(most / norm));
+            }
             Optimizer optimizer = setup.optimizer();
             for (int i = 0; i < learning.size() && session.skippedSteps() == skipped; i++) {
-                ai.djl.nn.Parameter parameter = learning.get(i).djls();
+                Parameter parameter = learning.get(i).parameter();
                 optimizer.update(parameter.getId(), parameter.getArray(), gradients.get(i));
             }
         } finally {
@@ -180,17 +228,20 @@ final class Training implements AutoCloseable {
         }
     }
 
-    private List<Mirror.Weight> learning() {
-        return placement.mirror.weights().stream()
-                .filter(weight -> weight.array().hasGradient() && weight.djls().requiresGradient())
+    private List<DjlNetwork.Entry> learning() {
+        return network.entries().stream()
+                .filter(
+                        weight ->
+                                weight.array().hasGradient()
+                                        && weight.parameter().requiresGradient())
                 .toList();
     }
 
     /** A program may have asked for the gradient of a frozen parameter's array. */
     private void dropFrozenGradients() {
-        for (Mirror.Weight weight : placement.mirror.weights()) {
-            if (weight.array().hasGradient() && !weight.djls().requiresGradient()) {
-                placement.session.bringGradients();
+        for (DjlNetwork.Entry weight : network.entries()) {
+            if (weight.array().hasGradient() && !weight.parameter().requiresGradient()) {
+                session.bringGradients();
                 weight.array().gradient().clear();
             }
         }

@@ -46,6 +46,7 @@ import java.util.Collections;
 import java.util.List;
 import java.util.Map;
 import java.util.concurrent.CancellationException;
+import java.util.function.BinaryOperator;
 import java.util.logging.Handler;
 import java.util.logging.LogRecord;
 import java.util.logging.Logger;
@@ -252,6 +253,55 @@ class EngineTest {
     }
 
     @Test
+    void accumulatedBatchesGiveTheUpdateOfOneWhateverTheLossDividesBy() throws Exception {
+        List<BinaryOperator<NDArray>> losses =
+                List.of(
+                        (errors, labels) -> errors.mean(),
+                        (errors, labels) -> errors.sum().div(labels.size()),
+                        (errors, labels) -> errors.mul(0.01f),
+                        (errors, labels) -> errors.mul(labels).sum().div(labels.sum()));
+        for (var reduce : losses) {
+            Loss loss =
+                    new Loss("own") {
+                        @Override
+                        public NDArray evaluate(NDList labels, NDList predictions) {
+                            NDArray errors = predictions.head().get(":, 0").sub(1).square();
+                            return reduce.apply(errors, labels.head());
+                        }
+                    };
+            assertArrayEquals(
+                    fitted(new TrainbridgeConfig(loss), 13),
+                    fitted(new TrainbridgeConfig(loss).optAccumulate(4), 5),
+                    1e-5f);
+        }
+    }
+
+    @Test
+    void eachTrainerHasItsOwnClipAndLimitOnSteps() throws Exception {
+        Optimizer own =
+                new Optimizer(Optimizer.sgd()) {
+                    @Override
+                    public void update(String id, NDArray weight, NDArray gradient) {
+                        weight.subi(gradient);
+                    }
+                };
+        Optimizer sgd = Optimizer.sgd().setLearningRateTracker(Tracker.fixed(1)).build();
+        for (Optimizer optimizer : List.of(sgd, own)) {
+            var config = new TrainbridgeConfig(Loss.l2Loss()).optClipGradNorm(1e-2f).optMaxSteps(1);
+            Block layer = Linear.builder().setUnits(1).optBias(false).build();
+            try (Trainer trainer = trainer(layer, config.optOptimizer(optimizer))) {
+                trainer.initialize(ROW);
+                NDArray before = manager.create(weights());
+                assertThrows(
+                        UnsupportedOperationException.class,
+                        () -> EasyTrain.fit(trainer, 9, data(), null));
+                Trainbridge.fit(trainer, 9, data(), null);
+                assertEquals(1e-2f, before.sub(manager.create(weights())).norm().getFloat(), 1e-6f);
+            }
+        }
+    }
+
+    @Test
     void aFitThatIsStoppedInsideAnEpochGoesOnToTheSameWeights() throws Exception {
         float[] unbroken = fitted(folder.resolve("unbroken"), Integer.MAX_VALUE);
         Path run = folder.resolve("run");
@@ -353,7 +403,14 @@ class EngineTest {
     @Test
     void thePublicMethodsAreThoseThatWerePromised() {
         assertEquals(
-                List.of("export/3", "fit/6", "fromPython/2", "getRank/1", "load/2", "save/2"),
+                List.of(
+                        "export/3",
+                        "fit/4",
+                        "fit/6",
+                        "fromPython/2",
+                        "getRank/1",
+                        "load/2",
+                        "save/2"),
                 Stream.of(Trainbridge.class.getDeclaredMethods())
                         .filter(method -> Modifier.isPublic(method.getModifiers()))
                         .map(method -> method.getName() + "/" + method.getParameterCount())
@@ -401,6 +458,19 @@ class EngineTest {
             trainer.initialize(ROW);
             Trainbridge.fit(trainer, 3, data(), data(), run, 1);
             assertEquals(3, trainer.getTrainingResult().getEpoch());
+        }
+        return weights();
+    }
+
+    private float[] fitted(TrainbridgeConfig config, int rows) throws Exception {
+        Engine.getEngine(Trainbridge.ENGINE_NAME).setRandomSeed(3);
+        config.optOptimizer(Optimizer.sgd().setLearningRateTracker(Tracker.fixed(0.1f)).build())
+                .optDevices(new Device[] {Device.cpu(), Device.cpu()})
+                .addTrainingListeners(TrainingListener.Defaults.basic());
+        try (Trainer trainer = trainer(network(), config)) {
+            trainer.initialize(ROW);
+            var data = new ArrayDataset.Builder().setData(x).optLabels(y).setSampling(rows, false);
+            Trainbridge.fit(trainer, 2, data.build(), null);
         }
         return weights();
     }

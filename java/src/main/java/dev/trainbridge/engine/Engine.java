@@ -4,7 +4,7 @@ import dev.trainbridge.Device;
 import dev.trainbridge.internal.array.Manager;
 import dev.trainbridge.internal.array.Randomness;
 import dev.trainbridge.internal.remote.RemoteEngine;
-import dev.trainbridge.internal.training.Collector;
+import dev.trainbridge.internal.training.EngineCollector;
 import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.training.GradientCollector;
 import java.util.List;
@@ -74,7 +74,7 @@ public final class Engine {
 
     /** Starts to record this thread's operations, for their gradients. */
     public GradientCollector newGradientCollector() {
-        return new Collector();
+        return new EngineCollector();
     }
 
     public NDManager newBaseManager() {

@@ -2,13 +2,13 @@ package dev.trainbridge.inference;
 
 import dev.trainbridge.Device;
 import dev.trainbridge.Model;
-import dev.trainbridge.engine.DataException;
 import dev.trainbridge.internal.Structure;
 import dev.trainbridge.internal.array.HostArray;
 import dev.trainbridge.internal.array.Manager;
 import dev.trainbridge.internal.array.Recording;
 import dev.trainbridge.internal.remote.Place;
 import dev.trainbridge.internal.session.Inference;
+import dev.trainbridge.internal.session.Session;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
@@ -94,9 +94,7 @@ public class Predictor<I, O> implements AutoCloseable {
     }
 
     private NDList forward(NDList data, NDManager owner) {
-        if (data.isEmpty()) {
-            throw new DataException("The block was given no array. Pass at least one.");
-        }
+        Session.requireData(data);
         Block block = model.getBlock();
         long version = Structure.version();
         if (initializedAt != version && !block.isInitialized()) {

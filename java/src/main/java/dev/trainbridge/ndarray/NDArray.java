@@ -1,16 +1,16 @@
 package dev.trainbridge.ndarray;
 
 import dev.trainbridge.Device;
-import dev.trainbridge.internal.Access;
-import dev.trainbridge.internal.array.Assignment;
-import dev.trainbridge.internal.array.Elementwise;
 import dev.trainbridge.internal.array.HostArray;
-import dev.trainbridge.internal.array.Ordering;
-import dev.trainbridge.internal.array.Padding;
-import dev.trainbridge.internal.array.Products;
-import dev.trainbridge.internal.array.Reductions;
-import dev.trainbridge.internal.array.Shapes;
 import dev.trainbridge.internal.array.Values;
+import dev.trainbridge.internal.ops.Assignment;
+import dev.trainbridge.internal.ops.Elementwise;
+import dev.trainbridge.internal.ops.Ordering;
+import dev.trainbridge.internal.ops.Padding;
+import dev.trainbridge.internal.ops.Products;
+import dev.trainbridge.internal.ops.Reductions;
+import dev.trainbridge.internal.ops.Shapes;
+import dev.trainbridge.internal.training.Access;
 import dev.trainbridge.ndarray.index.NDIndex;
 import dev.trainbridge.ndarray.types.DataType;
 import dev.trainbridge.ndarray.types.Shape;
@@ -189,7 +189,7 @@ public interface NDArray extends AutoCloseable {
     }
 
     default void set(NDIndex index, NDArray value) {
-        Assignment.set(this, index, value);
+        Assignment.set(this, Access.entriesOf(index), value);
     }
 
     default void set(NDIndex index, Number value) {

@@ -1,7 +1,7 @@
 package dev.trainbridge.ndarray;
 
-import dev.trainbridge.internal.array.Elementwise;
-import dev.trainbridge.internal.array.Shapes;
+import dev.trainbridge.internal.ops.Elementwise;
+import dev.trainbridge.internal.ops.Shapes;
 import java.util.stream.Stream;
 
 /** Operations that take several arrays, or a number first. */

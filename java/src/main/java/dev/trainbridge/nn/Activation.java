@@ -1,6 +1,6 @@
 package dev.trainbridge.nn;
 
-import dev.trainbridge.internal.array.Elementwise;
+import dev.trainbridge.internal.ops.Elementwise;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDArrays;
 import dev.trainbridge.ndarray.NDList;

@@ -1,7 +1,7 @@
 package dev.trainbridge.nn;
 
 import dev.trainbridge.MalformedModelException;
-import dev.trainbridge.internal.python.PythonBlock;
+import dev.trainbridge.internal.training.PythonBlock;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.ndarray.types.DataType;

@@ -2,13 +2,13 @@ package dev.trainbridge.nn;
 
 import dev.trainbridge.MalformedModelException;
 import dev.trainbridge.engine.DataException;
-import dev.trainbridge.internal.Access;
 import dev.trainbridge.internal.Structure;
-import dev.trainbridge.internal.array.Assignment;
 import dev.trainbridge.internal.array.Copies;
 import dev.trainbridge.internal.array.HostArray;
+import dev.trainbridge.internal.ops.Assignment;
 import dev.trainbridge.internal.params.Encoding;
 import dev.trainbridge.internal.params.Loading;
+import dev.trainbridge.internal.training.Access;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.ndarray.types.DataType;

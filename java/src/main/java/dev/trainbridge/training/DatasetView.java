@@ -1,8 +1,8 @@
 package dev.trainbridge.training;
 
-import dev.trainbridge.internal.Access;
-import dev.trainbridge.internal.resume.DataMark;
-import dev.trainbridge.internal.resume.DataView;
+import dev.trainbridge.internal.fit.DataMark;
+import dev.trainbridge.internal.fit.DataView;
+import dev.trainbridge.internal.training.Access;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.training.dataset.Batch;
@@ -14,7 +14,7 @@ import java.io.IOException;
 import java.util.List;
 
 /** Reads one of our data sets for its marks. */
-record DatasetView(Trainer trainer, Dataset dataset) implements DataView {
+record DatasetView(Trainer trainer, Dataset dataset) implements DataView<TranslateException> {
     static long markOf(Batch batch) {
         return DataMark.Part.of(
                         batch.getData(), batch.getLabels() == null ? List.of() : batch.getLabels())

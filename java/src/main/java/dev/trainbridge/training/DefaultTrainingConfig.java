@@ -2,8 +2,9 @@ package dev.trainbridge.training;
 
 import dev.trainbridge.Device;
 import dev.trainbridge.engine.Engine;
-import dev.trainbridge.internal.Access;
 import dev.trainbridge.internal.Settings;
+import dev.trainbridge.internal.fit.Plan;
+import dev.trainbridge.internal.training.Access;
 import dev.trainbridge.nn.Parameter;
 import dev.trainbridge.training.evaluator.Evaluator;
 import dev.trainbridge.training.initializer.Initializer;

@@ -5,6 +5,8 @@ import dev.trainbridge.engine.CheckpointException;
 import dev.trainbridge.engine.DataException;
 import dev.trainbridge.engine.WorkerException;
 import dev.trainbridge.internal.data.Shareable;
+import dev.trainbridge.internal.fit.Loop;
+import dev.trainbridge.internal.fit.ResumableRun;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.training.dataset.Batch;
 import dev.trainbridge.training.dataset.Dataset;
@@ -25,8 +27,7 @@ public final class EasyTrain {
     public static void fit(
             Trainer trainer, int numEpoch, Dataset trainingDataset, Dataset validateDataset)
             throws IOException, TranslateException {
-        new Run(trainer, new Standing(), Run.Keeper.NONE, trainingDataset, validateDataset)
-                .go(numEpoch);
+        Loop.fit(new Fit(trainer, trainingDataset, validateDataset), numEpoch);
     }
 
     /**
@@ -43,8 +44,8 @@ public final class EasyTrain {
             Path checkpointDir,
             int checkpointEvery)
             throws IOException, TranslateException {
-        new ResumableRun(trainer, checkpointEvery)
-                .fit(checkpointDir, numEpoch, trainingDataset, validateDataset);
+        Fit fit = new Fit(trainer, trainingDataset, validateDataset);
+        ResumableRun.fit(fit, new History(trainer), numEpoch, checkpointDir, checkpointEvery);
     }
 
     /**
@@ -56,7 +57,7 @@ public final class EasyTrain {
      */
     public static void trainBatch(Trainer trainer, Batch batch) {
         long begin = System.nanoTime();
-        TrainingListener.BatchData told = dataOf(batch, trainer.session().train(batch));
+        TrainingListener.BatchData told = dataOf(batch, trainer.batches().train(batch));
         trainer.addMetric("train", begin);
         trainer.notifyListeners(listener -> listener.onTrainingBatch(trainer, told));
     }
@@ -64,7 +65,7 @@ public final class EasyTrain {
     /** Adds a batch to the evaluators' validation accumulators. */
     public static void validateBatch(Trainer trainer, Batch batch) {
         long begin = System.nanoTime();
-        TrainingListener.BatchData told = dataOf(batch, trainer.session().validate(batch));
+        TrainingListener.BatchData told = dataOf(batch, trainer.batches().validate(batch));
         trainer.addMetric("validate", begin);
         trainer.notifyListeners(listener -> listener.onValidationBatch(trainer, told));
     }
@@ -84,22 +85,14 @@ public final class EasyTrain {
                 }
             }
             // A rank that has run out of batches goes on serving the others, until all have.
-            while (trainer.session().validateForOtherRanks()) {
+            while (trainer.batches().validateForOtherRanks()) {
                 anyCame = true;
             }
         } catch (RuntimeException e) {
             trainer.session().announce(e);
             throw e;
         }
-        requireBatches(anyCame);
-    }
-
-    static void requireBatches(boolean anyCame) {
-        if (!anyCame) {
-            throw new DataException(
-                    "The data set gave no batch. Give it rows, and if it drops the last batch, at"
-                            + " least a full one.");
-        }
+        Loop.requireBatches(anyCame);
     }
 
     private static TrainingListener.BatchData dataOf(Batch batch, NDList predictions) {

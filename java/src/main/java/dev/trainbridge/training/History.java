@@ -3,8 +3,9 @@ package dev.trainbridge.training;
 import static dev.trainbridge.training.listener.EvaluatorTrainingListener.TRAIN_EPOCH;
 import static dev.trainbridge.training.listener.EvaluatorTrainingListener.VALIDATE_EPOCH;
 
-import dev.trainbridge.internal.Access;
+import dev.trainbridge.internal.fit.Results;
 import dev.trainbridge.internal.remote.Total;
+import dev.trainbridge.internal.training.Access;
 import dev.trainbridge.internal.training.Ledger;
 import dev.trainbridge.training.evaluator.Evaluator;
 import dev.trainbridge.training.listener.EarlyStoppingListener;
@@ -14,10 +15,11 @@ import java.util.ArrayList;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
+import java.util.Optional;
 import java.util.Set;
 
 /** The evaluators' totals in each epoch of a run, from which its listeners can be set up again. */
-final class History {
+final class History implements Results {
     private static final List<String> STAGES = List.of(TRAIN_EPOCH, VALIDATE_EPOCH);
     private static final List<String> PREFIXES = List.of("train_", "validate_");
     // Their state follows from the epochs' totals. Other listeners must not hear an epoch twice.
@@ -29,53 +31,52 @@ final class History {
 
     private final Trainer trainer;
     private final List<Object> epochs = new ArrayList<>();
-    private long unlike; // How many of the first epochs are of other data, or of another loss.
 
     History(Trainer trainer) {
         this.trainer = trainer;
         clearTotals();
     }
 
-    int size() {
+    @Override
+    public int size() {
         return epochs.size();
     }
 
-    Map<String, Object> position() {
-        return Map.of("history", epochs, "totals", totals(TRAIN_EPOCH), "unlike_results", unlike);
+    @Override
+    public Map<String, ?> position() {
+        return Map.of("history", epochs, "totals", totals(TRAIN_EPOCH));
     }
 
-    /** Results from now on cannot be compared with those so far. */
-    void startANewBest() {
-        unlike = epochs.size();
-    }
-
-    /** Tells whether the last results have none before them to be compared with. */
-    boolean hasOneOfAKind() {
-        return epochs.size() == unlike + 1;
-    }
-
-    /** Adds the epoch that is ending, and returns its results, such as validate_loss. */
-    Map<String, Float> add() {
-        List<Map<String, ?>> epoch = STAGES.stream().<Map<String, ?>>map(this::totals).toList();
-        epochs.add(epoch);
-        return results(epoch);
-    }
-
-    void restore(Map<?, ?> position, boolean hasOtherScores) {
-        epochs.addAll((List<?>) position.get("history"));
-        unlike = position.get("unlike_results") instanceof Long stored ? stored : 0;
-        if (hasOtherScores) {
-            startANewBest();
+    @Override
+    public void add(Runnable listeners) {
+        epochs.add(STAGES.stream().map(this::totals).toList());
+        try {
+            listeners.run();
+        } finally {
+            clearTotals();
         }
+    }
+
+    @Override
+    public Map<String, Float> latest() {
+        return results((List<?>) epochs.get(epochs.size() - 1));
+    }
+
+    @Override
+    public Optional<String> restore(Map<?, ?> position, long unlike, Epoch underWay) {
+        epochs.addAll((List<?>) position.get("history"));
         // A trainer that goes on with its own run has heard some of these epochs already.
-        for (int epoch = trainer.session().epochs(); epoch < epochs.size(); epoch++) {
+        for (int epoch = trainer.log().epochs(); epoch < epochs.size(); epoch++) {
             replay((List<?>) epochs.get(epoch), epoch < unlike);
         }
         clearTotals();
-        setTotals(TRAIN_EPOCH, position.get("totals"));
+        if (underWay == Epoch.GOES_ON) {
+            setTotals(TRAIN_EPOCH, position.get("totals"));
+        }
+        return Optional.empty();
     }
 
-    void clearTotals() {
+    private void clearTotals() {
         trainer.getEvaluators().forEach(evaluator -> STAGES.forEach(evaluator::addAccumulator));
     }
 
@@ -83,7 +84,7 @@ final class History {
         for (int stage = 0; stage < STAGES.size(); stage++) {
             setTotals(STAGES.get(stage), epoch.get(stage));
         }
-        trainer.session().noteEpoch();
+        trainer.log().noteEpoch();
         trainer.notifyListeners(
                 listener -> {
                     if (REPLAYED.contains(listener.getClass())

@@ -4,11 +4,17 @@ import dev.trainbridge.Device;
 import dev.trainbridge.Model;
 import dev.trainbridge.engine.CheckpointException;
 import dev.trainbridge.engine.GradientException;
-import dev.trainbridge.internal.Access;
+import dev.trainbridge.internal.array.HostArray;
 import dev.trainbridge.internal.array.Manager;
+import dev.trainbridge.internal.array.Recording;
+import dev.trainbridge.internal.fit.LastFit;
+import dev.trainbridge.internal.fit.Plan;
 import dev.trainbridge.internal.remote.RemoteTrainer;
+import dev.trainbridge.internal.session.Session;
+import dev.trainbridge.internal.training.Access;
+import dev.trainbridge.internal.training.Batches;
 import dev.trainbridge.internal.training.EngineModel;
-import dev.trainbridge.internal.training.Session;
+import dev.trainbridge.internal.training.RunLog;
 import dev.trainbridge.metric.Metrics;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
@@ -30,6 +36,7 @@ import java.util.Map;
 import java.util.Optional;
 import java.util.concurrent.ExecutorService;
 import java.util.concurrent.atomic.AtomicBoolean;
+import java.util.concurrent.atomic.AtomicReference;
 import java.util.function.Consumer;
 import java.util.stream.Stream;
 
@@ -47,14 +54,17 @@ public class Trainer implements AutoCloseable {
     private final List<TrainingListener> listeners;
     private final ExecutorService executorService;
     private final Plan plan;
+    private final Batches batches;
     private final Session session;
+    private final RunLog log;
+    private final AtomicReference<LastFit> lastFit = new AtomicReference<>();
     private final Manager manager;
     private final AtomicBoolean closed = new AtomicBoolean();
     private volatile Metrics metrics;
     private volatile Thread fitting;
 
     static {
-        Access.toSessions(Trainer::session);
+        Access.toLogs(Trainer::log);
     }
 
     @SuppressWarnings("this-escape") // Listeners are told last, when all is set.
@@ -98,14 +108,16 @@ public class Trainer implements AutoCloseable {
                                                         measured && !selfKept.contains(evaluator)))
                         .distinct()
                         .toList();
-        session =
-                new Session(
+        batches =
+                new Batches(
                         model,
-                        devices,
+                        List.of(devices),
                         Access.ruleOf(trainingConfig.getOptimizer()),
                         scored,
                         selfKept,
                         ours == null ? Map.of() : Map.copyOf(ours.options()));
+        session = batches.session();
+        log = new RunLog(batches, model);
         manager = (Manager) model.getNDManager().newSubManager();
         manager.own(session);
         notifyListeners(listener -> listener.onTrainingBegin(this));
@@ -113,7 +125,7 @@ public class Trainer implements AutoCloseable {
 
     /** Draws the weights for inputs of these shapes. Otherwise the first batch does so. */
     public void initialize(Shape... shapes) {
-        session.initialize(shapes);
+        batches.initialize(shapes);
     }
 
     /**
@@ -124,8 +136,8 @@ public class Trainer implements AutoCloseable {
             records.prepare();
             return () -> timed(Access.sharing().pass(records, manager, session.ranks()));
         }
-        Iterable<Batch> batches = dataset.getData(manager, executorService);
-        return () -> timed(batches.iterator());
+        Iterable<Batch> pass = dataset.getData(manager, executorService);
+        return () -> timed(pass.iterator());
     }
 
     /**
@@ -151,7 +163,7 @@ public class Trainer implements AutoCloseable {
     private void stepAs(boolean patient) {
         long begin = System.nanoTime();
         Metrics kept = metrics;
-        List<Double> seconds = session.step(kept != null, patient);
+        List<Double> seconds = batches.step(kept != null, patient);
         for (int i = 0; i < seconds.size(); i++) {
             String part = i == 0 ? "reduce" : i == 1 ? "update" : "compute_" + (i - 2);
             kept.addMetric(part, Math.round(1e9 * seconds.get(i)));
@@ -178,7 +190,11 @@ public class Trainer implements AutoCloseable {
 
     /** Returns the block's outputs in inference mode, computed on all the devices. */
     public NDList evaluate(NDList input) {
-        return session.predict(input, input.isEmpty() ? manager : input.getManager());
+        NDList outputs = batches.forward(input, null, false);
+        if (!Recording.isDifferentiating()) {
+            outputs.forEach(output -> HostArray.of(output).moveTo(input.getManager()));
+        }
+        return outputs;
     }
 
     /**
@@ -186,7 +202,7 @@ public class Trainer implements AutoCloseable {
      * optimizer, its schedule and dropout. A failure leaves an earlier file whole.
      */
     public void save(Path file) {
-        session.save(RemoteTrainer.Destination.file(file), Map.of());
+        log.save(RemoteTrainer.Destination.file(file), Map.of());
     }
 
     /**
@@ -195,12 +211,12 @@ public class Trainer implements AutoCloseable {
      * @throws CheckpointException if the file is damaged or does not fit, which changes nothing
      */
     public void load(Path file) {
-        session.load(file, false, false);
+        log.load(file, false, false);
     }
 
     /** Reads only the weights of a checkpoint, whatever optimizer it was saved with. */
     public void loadWeights(Path file) {
-        session.load(file, true, false);
+        log.load(file, true, false);
     }
 
     /**
@@ -208,7 +224,7 @@ public class Trainer implements AutoCloseable {
      * so is the length of a sequence if the block takes any.
      */
     public void export(Path file, NDList example) {
-        session.export(file, example);
+        batches.export(file, example);
     }
 
     /** Returns how many steps {@link DefaultTrainingConfig#optSkipNonFinite} has dropped. */
@@ -315,28 +331,40 @@ public class Trainer implements AutoCloseable {
         return session;
     }
 
+    Batches batches() {
+        return batches;
+    }
+
+    RunLog log() {
+        return log;
+    }
+
+    AtomicReference<LastFit> lastFit() {
+        return lastFit;
+    }
+
     Plan plan() {
         return plan;
     }
 
     private NDList timedForward(NDList data, NDList labels) {
         long begin = System.nanoTime();
-        NDList outputs = session.forward(data, labels);
+        NDList outputs = batches.forward(data, labels, true);
         addMetric("forward", begin);
         return outputs;
     }
 
-    private Iterator<Batch> timed(Iterator<Batch> batches) {
+    private Iterator<Batch> timed(Iterator<Batch> source) {
         return new Iterator<>() {
             @Override
             public boolean hasNext() {
-                return batches.hasNext();
+                return source.hasNext();
             }
 
             @Override
             public Batch next() {
                 long begin = System.nanoTime();
-                Batch batch = batches.next();
+                Batch batch = source.next();
                 addMetric("data", begin);
                 return batch;
             }

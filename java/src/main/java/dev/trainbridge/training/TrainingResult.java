@@ -1,6 +1,6 @@
 package dev.trainbridge.training;
 
-import dev.trainbridge.internal.bridge.Json;
+import dev.trainbridge.internal.Json;
 import java.util.Map;
 import java.util.TreeMap;
 

@@ -7,7 +7,7 @@ import static org.junit.jupiter.api.Assertions.assertNotEquals;
 import dev.trainbridge.OnBothEngines;
 import dev.trainbridge.Rig;
 import dev.trainbridge.engine.Engine;
-import dev.trainbridge.internal.Access;
+import dev.trainbridge.internal.training.Access;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
@@ -50,7 +50,7 @@ class LiveBlocksTest {
     }
 
     private static long graphsOf(Rig rig) {
-        return Access.sessionOf(rig.trainer).graphsSent();
+        return Access.logOf(rig.trainer).session().graphsSent();
     }
 
     /** Returns the weights after three steps, which must be the same on one device and on three. */

@@ -4,12 +4,12 @@ import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import dev.trainbridge.OnBothEngines;
 import dev.trainbridge.Rig;
-import dev.trainbridge.internal.array.Elementwise;
-import dev.trainbridge.internal.array.Functions;
-import dev.trainbridge.internal.array.Recurrence;
-import dev.trainbridge.internal.array.Reductions;
-import dev.trainbridge.internal.array.Shapes;
-import dev.trainbridge.internal.array.Window;
+import dev.trainbridge.internal.ops.Elementwise;
+import dev.trainbridge.internal.ops.Functions;
+import dev.trainbridge.internal.ops.Recurrence;
+import dev.trainbridge.internal.ops.Reductions;
+import dev.trainbridge.internal.ops.Shapes;
+import dev.trainbridge.internal.ops.Window;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDArrays;
 import dev.trainbridge.ndarray.NDList;

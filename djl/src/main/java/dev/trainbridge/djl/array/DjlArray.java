@@ -5,8 +5,8 @@ import ai.djl.ndarray.NDArray;
 import ai.djl.ndarray.internal.NDArrayEx;
 import ai.djl.ndarray.types.DataType;
 import dev.trainbridge.internal.Settings;
-import dev.trainbridge.internal.array.Elementwise;
-import dev.trainbridge.internal.array.Fourier;
+import dev.trainbridge.internal.ops.Elementwise;
+import dev.trainbridge.internal.ops.Fourier;
 import java.util.function.Supplier;
 
 /**

@@ -3,8 +3,8 @@ package dev.trainbridge.djl.array;
 import ai.djl.Device;
 import ai.djl.ndarray.NDArray;
 import ai.djl.ndarray.types.DataType;
-import dev.trainbridge.internal.array.Elementwise;
-import dev.trainbridge.internal.array.Functions;
+import dev.trainbridge.internal.ops.Elementwise;
+import dev.trainbridge.internal.ops.Functions;
 import java.util.function.UnaryOperator;
 
 /** The part of {@link DjlArray} that treats each element by itself. */

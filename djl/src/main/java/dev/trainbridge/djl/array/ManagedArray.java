@@ -8,15 +8,14 @@ import ai.djl.ndarray.NDScope;
 import ai.djl.ndarray.types.DataType;
 import ai.djl.ndarray.types.Shape;
 import ai.djl.ndarray.types.SparseFormat;
-import dev.trainbridge.internal.array.Assignment;
 import dev.trainbridge.internal.array.Copies;
 import dev.trainbridge.internal.array.Dispatch;
-import dev.trainbridge.internal.array.Elementwise;
-import dev.trainbridge.internal.array.Fourier;
 import dev.trainbridge.internal.array.HostArray;
-import dev.trainbridge.internal.array.Layout;
 import dev.trainbridge.internal.array.Values;
-import dev.trainbridge.internal.array.View;
+import dev.trainbridge.internal.ops.Assignment;
+import dev.trainbridge.internal.ops.Elementwise;
+import dev.trainbridge.internal.ops.Fourier;
+import dev.trainbridge.internal.ops.Layout;
 import java.nio.Buffer;
 import java.nio.ByteBuffer;
 import java.nio.charset.Charset;
@@ -99,7 +98,7 @@ abstract class ManagedArray implements NDArray {
 
     /** Has the result of a selection share this array's elements, as it does on PyTorch. */
     final DjlArray viewing(NDArray selected, UnaryOperator<Layout> selection) {
-        View.link(values, ((DjlArray) selected).stored(), selection);
+        Layout.link(values, ((DjlArray) selected).stored(), selection);
         return (DjlArray) selected;
     }
 

@@ -6,9 +6,9 @@ import ai.djl.Device;
 import ai.djl.ndarray.NDArray;
 import ai.djl.ndarray.NDList;
 import ai.djl.ndarray.types.DataType;
-import dev.trainbridge.internal.array.Functions;
-import dev.trainbridge.internal.array.Rearranging;
-import dev.trainbridge.internal.array.Reductions;
+import dev.trainbridge.internal.ops.Functions;
+import dev.trainbridge.internal.ops.Rearranging;
+import dev.trainbridge.internal.ops.Reductions;
 import java.util.function.UnaryOperator;
 
 /** The part of {@link DjlArray} that computes along axes. */

@@ -9,12 +9,12 @@ import ai.djl.ndarray.NDManager;
 import ai.djl.ndarray.types.DataType;
 import ai.djl.ndarray.types.Shape;
 import dev.trainbridge.internal.Settings;
-import dev.trainbridge.internal.array.Assignment;
 import dev.trainbridge.internal.array.Dispatch;
-import dev.trainbridge.internal.array.Index;
-import dev.trainbridge.internal.array.Rearranging;
-import dev.trainbridge.internal.array.Shapes;
-import dev.trainbridge.internal.array.Window;
+import dev.trainbridge.internal.ops.Assignment;
+import dev.trainbridge.internal.ops.Index;
+import dev.trainbridge.internal.ops.Rearranging;
+import dev.trainbridge.internal.ops.Shapes;
+import dev.trainbridge.internal.ops.Window;
 import java.util.Arrays;
 import java.util.stream.IntStream;
 

@@ -119,12 +119,6 @@ public final class Creation {
         return values;
     }
 
-    /** Returns zeros, at this rate, among values that make their mean 1. */
-    public static NDArray dropoutMask(NDArray x, float rate) {
-        return Dispatch.apply(
-                "dropout_mask", x.getShape(), x.getDataType(), Map.of("rate", rate), x);
-    }
-
     private static boolean drawsOnDevices(Shape shape) {
         return Dispatch.isDeferred() && shape.size() > 0;
     }

@@ -61,7 +61,7 @@ public final class Dispatch {
     }
 
     /** Applies operations now, even inside a recording. Their results have no gradients. */
-    static NDList atOnce(Supplier<NDList> operations) {
+    public static NDList atOnce(Supplier<NDList> operations) {
         try (Recording recording = Recording.open(Recording.Purpose.BRIEF, null)) {
             NDList results = operations.get();
             recording.finish(results);
@@ -70,7 +70,7 @@ public final class Dispatch {
     }
 
     /** Returns what an array was computed from, if that was by this operation in this recording. */
-    static NDArray sourceOf(NDArray array, String operation, int operand) {
+    public static NDArray sourceOf(NDArray array, String operation, int operand) {
         Node node = HostArray.of(array).node();
         boolean ours = node.recording != null && node.recording == Recording.current() && !node.ran;
         if (!ours

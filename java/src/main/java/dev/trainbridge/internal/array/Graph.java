@@ -1,7 +1,7 @@
 package dev.trainbridge.internal.array;
 
+import dev.trainbridge.internal.Json;
 import dev.trainbridge.internal.bridge.Bridge;
-import dev.trainbridge.internal.bridge.Json;
 import dev.trainbridge.ndarray.types.DataType;
 import dev.trainbridge.ndarray.types.Shape;
 import java.util.Arrays;

@@ -88,7 +88,7 @@ public final class Growth {
         Node by = scaling.operands[1];
         double factor = scaling.operation.equals("mul") ? massOf(by) : 1 / massOf(by);
         isPlain &= factor == 1;
-        hasNoRowsLeft |= by.scalar instanceof Reductions.Count && scaling.shape.size() == 1;
+        hasNoRowsLeft |= by.scalar instanceof Count && scaling.shape.size() == 1;
         double multiple = 1 / factor / rows;
         dividesByRows |= multiple > 0.5 && Math.abs(multiple - Math.rint(multiple)) < 1e-4;
         leastFactor = Math.min(leastFactor, factor);

@@ -185,9 +185,9 @@ public final class HostArray implements NDArray {
         }
     }
 
-    /** Counts the writes by the user, and if asked the keepers' too. */
-    public long changes(boolean keepersToo) {
-        return edits.get() + (keepersToo ? receipts.get() : 0);
+    /** Counts the user's writes to a variable. */
+    public long edits() {
+        return edits.get();
     }
 
     /** Ends the present keeper's charge, if there is one. */
@@ -408,6 +408,11 @@ public final class HostArray implements NDArray {
         return role != Role.PLAIN || gradient != null;
     }
 
+    /** Tells whether its values are a variable's, and would change with them. */
+    public boolean followsVariable() {
+        return isVariable() || node().viewsVariable;
+    }
+
     /** Returns what it points to now, or throws if it is closed. */
     Node node() {
         View shared = view;
@@ -430,7 +435,7 @@ public final class HostArray implements NDArray {
     }
 
     /** Gives it, and all that share its elements, the values of a temporary array of its kind. */
-    void assign(HostArray values) {
+    public void assign(HostArray values) {
         node();
         if (viewed != null) {
             viewed.requireNoParameter();
@@ -509,7 +514,9 @@ public final class HostArray implements NDArray {
         if (!isVariable()) {
             return node();
         }
-        return current == null ? changes(true) : List.of(edits.get(), current, current.revision());
+        return current == null
+                ? (Object) (edits.get() + receipts.get())
+                : List.of(edits.get(), current, current.revision());
     }
 
     /** Returns an array of no manager's that goes on in its place. Not for a variable. */

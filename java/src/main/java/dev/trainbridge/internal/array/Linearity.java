@@ -71,7 +71,7 @@ public final class Linearity {
             case "add", "sub" -> isSum(first) && isSum(node.operands[1]);
             case "mul", "div" ->
                     numberIn(node.operands[1]) != null
-                            && !(node.operands[1].scalar instanceof Reductions.Count)
+                            && !(node.operands[1].scalar instanceof Count)
                             && isSum(first);
             default -> node.operation.equals("sum");
         };

@@ -190,7 +190,7 @@ public final class Recording implements AutoCloseable {
 
     /** Returns zeros that take no memory until they are read. */
     public NDArray zeros(NDManager manager, Shape shape, DataType type) {
-        return Shapes.broadcast(manager.zeros(new Shape(), type), shape);
+        return manager.zeros(new Shape(), type).broadcast(shape);
     }
 
     /**
@@ -329,6 +329,20 @@ public final class Recording implements AutoCloseable {
         finish(
                 arrays.stream().map(this::nodeOf).filter(node -> node.variable == null).toList(),
                 null);
+    }
+
+    /** Records a forward pass, computes its outputs, and closes. */
+    public NDList compute(Supplier<NDList> forward) {
+        try (this) {
+            try {
+                NDList outputs = forward.get();
+                finish(outputs);
+                return outputs;
+            } catch (RuntimeException | Error e) {
+                abandon();
+                throw e;
+            }
+        }
     }
 
     /** Returns the graph from these inputs to these outputs, with every weight as a parameter. */

@@ -15,9 +15,17 @@ import java.util.stream.Stream;
  */
 public final class View {
     private final Original original;
-    private final Layout layout;
+    private final Selection selection;
     private final long madeIn = Recording.currentNumber();
     private volatile Object seen;
+
+    /** Which of the original's elements a view has. */
+    public interface Selection {
+        NDArray select(NDArray original);
+
+        /** Returns a copy of the original, with these values for the selected elements. */
+        NDArray putBack(NDArray original, NDArray values);
+    }
 
     /** The array that views were taken from. Its values outlive it while they need them. */
     static final class Original {
@@ -77,9 +85,9 @@ public final class View {
         }
     }
 
-    private View(Original original, Layout layout, Object seen) {
+    private View(Original original, Selection selection, Object seen) {
         this.original = original;
-        this.layout = layout;
+        this.selection = selection;
         this.seen = seen;
         original.addView(seen);
     }
@@ -87,20 +95,20 @@ public final class View {
     /**
      * Makes the result of a selection a view of its source.
      *
-     * @param step the selection, which gives null if it is one that copies
+     * @param step from the source's own selection, or null, to the result's, or null for a copy
      */
-    public static void link(HostArray source, HostArray result, UnaryOperator<Layout> step) {
+    public static void link(HostArray source, HostArray result, UnaryOperator<Selection> step) {
         if (result.size() == 0) {
             return;
         }
         View outer = source.view();
         HostArray shared = outer == null ? null : outer.arrayOrNull();
-        Layout layout = step.apply(shared == null ? Layout.whole(source.getShape()) : outer.layout);
-        if (layout != null) {
+        Selection selection = step.apply(shared == null ? null : outer.selection);
+        if (selection != null) {
             result.setView(
                     shared == null
-                            ? new View(source.asOriginal(), layout, source.stamp())
-                            : new View(outer.original, layout, outer.seen));
+                            ? new View(source.asOriginal(), selection, source.stamp())
+                            : new View(outer.original, selection, outer.seen));
         }
     }
 
@@ -114,7 +122,8 @@ public final class View {
         // Only a view that this collector has made passes a gradient on to a variable.
         boolean isConstant = array.isVariable() && madeIn != Recording.currentNumber();
         try (HostArray values =
-                computed(() -> layout.select(isConstant ? array.stopGradient() : array), false)) {
+                computed(
+                        () -> selection.select(isConstant ? array.stopGradient() : array), false)) {
             seen = now;
             view.store(values);
         }
@@ -126,7 +135,8 @@ public final class View {
         if (array == null || array.node().isLost()) {
             return;
         }
-        try (HostArray whole = computed(() -> layout.putBack(array, values), array.isVariable())) {
+        try (HostArray whole =
+                computed(() -> selection.putBack(array, values), array.isVariable())) {
             original.requireNoParameter();
             whole.node().used = true; // Nobody need ever read it.
             array.assign(whole);

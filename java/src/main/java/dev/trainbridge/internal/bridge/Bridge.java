@@ -6,6 +6,7 @@ import dev.trainbridge.engine.DeviceException;
 import dev.trainbridge.engine.EngineException;
 import dev.trainbridge.engine.GradientException;
 import dev.trainbridge.engine.WorkerException;
+import dev.trainbridge.internal.Json;
 import dev.trainbridge.internal.install.PythonSettings;
 import dev.trainbridge.ndarray.types.DataType;
 import dev.trainbridge.ndarray.types.Shape;

@@ -1,6 +1,7 @@
 package dev.trainbridge.internal.bridge;
 
 import dev.trainbridge.engine.EngineException;
+import dev.trainbridge.internal.Json;
 import java.io.Closeable;
 import java.io.EOFException;
 import java.io.IOException;

@@ -1,6 +1,6 @@
 package dev.trainbridge.internal.data;
 
-import dev.trainbridge.internal.training.Ranks;
+import dev.trainbridge.internal.session.Ranks;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.training.dataset.Batch;

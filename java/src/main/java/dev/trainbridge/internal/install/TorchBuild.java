@@ -1,6 +1,6 @@
 package dev.trainbridge.internal.install;
 
-import dev.trainbridge.internal.bridge.Json;
+import dev.trainbridge.internal.Json;
 import java.util.Map;
 
 /**

@@ -5,17 +5,15 @@ import dev.trainbridge.internal.bridge.Reply;
 import dev.trainbridge.internal.files.Home;
 import dev.trainbridge.ndarray.types.Shape;
 import java.nio.file.Path;
-import java.util.Collections;
 import java.util.List;
 import java.util.Map;
 import java.util.Optional;
 
 /** The ranks of a job, as Python has joined them. */
 public record RemoteWorld(long handle, int rank, int size) {
-    /** Joins the other ranks, if there are any. With a null timeout it stays alone. */
-    public static RemoteWorld join(Double timeoutSeconds) {
-        Reply reply =
-                Bridge.open("join", Collections.singletonMap("timeout", timeoutSeconds), List.of());
+    /** Joins the other ranks, if there are any. */
+    public static RemoteWorld join(double timeoutSeconds) {
+        Reply reply = Bridge.open("join", Map.of("timeout", timeoutSeconds), List.of());
         if (reply.number("size") > 1) {
             Bridge.pythonOf(reply.number("handle")).hold(); // A new child could not join again.
         }

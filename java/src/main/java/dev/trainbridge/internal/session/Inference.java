@@ -17,17 +17,12 @@ public final class Inference implements Manager.Resource {
 
     /** Records a pass over the data, and computes its outputs. */
     public NDList run(Place place, NDList data, Supplier<NDList> forward) {
-        try (Recording recording = Recording.predicting(place, parked)) {
-            try {
-                recording.markRows(data);
-                NDList outputs = forward.get();
-                recording.finish(outputs);
-                return outputs;
-            } catch (RuntimeException | Error e) {
-                recording.abandon();
-                throw e;
-            }
-        }
+        Recording recording = Recording.predicting(place, parked);
+        return recording.compute(
+                () -> {
+                    recording.markRows(data);
+                    return forward.get();
+                });
     }
 
     @Override

@@ -4,7 +4,7 @@ import dev.trainbridge.Device;
 import dev.trainbridge.Model;
 import dev.trainbridge.engine.DataException;
 import dev.trainbridge.engine.GradientException;
-import dev.trainbridge.internal.Access;
+import dev.trainbridge.internal.training.Access;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;

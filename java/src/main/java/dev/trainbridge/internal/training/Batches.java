@@ -1,68 +1,198 @@
 package dev.trainbridge.internal.training;
 
+import dev.trainbridge.Device;
 import dev.trainbridge.Model;
 import dev.trainbridge.engine.DataException;
 import dev.trainbridge.internal.array.Goal;
+import dev.trainbridge.internal.array.Manager;
 import dev.trainbridge.internal.array.Recording;
+import dev.trainbridge.internal.data.Shareable;
+import dev.trainbridge.internal.session.BatchRows;
+import dev.trainbridge.internal.session.Collector;
+import dev.trainbridge.internal.session.Scores;
+import dev.trainbridge.internal.session.Session;
+import dev.trainbridge.internal.session.TrainerSettings;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
+import dev.trainbridge.ndarray.types.Shape;
 import dev.trainbridge.training.ParameterStore;
+import dev.trainbridge.training.dataset.Batch;
 import dev.trainbridge.training.evaluator.Evaluator;
 import dev.trainbridge.training.listener.EvaluatorTrainingListener;
+import java.nio.file.Path;
 import java.util.List;
+import java.util.Map;
 import java.util.function.Supplier;
 
-/** Runs a session's block, loss and evaluators on batches. The caller holds the session's lock. */
-final class Batches {
+/** Runs a model's block, loss and evaluators on batches, in a session. Thread-safe. */
+public final class Batches {
     private final Session session;
     private final Model model;
     private final ParameterStore store;
     private final Scoring scoring;
+    private final Rates rates;
     private final List<Evaluator> selfKept;
     private final boolean gathers;
 
     /**
-     * Takes the evaluators that the devices compute, with the loss first, and those that have
-     * accumulators of their own.
+     * Opens the session.
+     *
+     * @param scored the evaluators that the devices compute, with the loss first
+     * @param selfKept those that have accumulators of their own
+     * @param options keyword arguments of the Python trainer
      */
-    Batches(Session session, Model model, List<Evaluator> scored, List<Evaluator> selfKept) {
-        this.session = session;
+    public Batches(
+            Model model,
+            List<Device> devices,
+            UpdateRule rule,
+            List<Evaluator> scored,
+            List<Evaluator> selfKept,
+            Map<String, ?> options) {
         this.model = model;
         this.selfKept = selfKept;
-        store = new ParameterStore(model.getNDManager(), false);
+        Manager manager = (Manager) model.getNDManager();
+        String engine = manager.getEngine().getEngineName();
+        List<Ledger> ledgers = scored.stream().map(Access::ledgerOf).toList();
+        session =
+                new Session(
+                        new BlockNetwork(model),
+                        new TrainerSettings(
+                                engine, devices, rule.name(), rule.settings(), options, false),
+                        new Scores(ledgers.size(), new Scoreboard(ledgers)),
+                        manager);
+        ledgers.forEach(ledger -> ledger.setCatchUp(session::catchUp));
+        store = new ParameterStore(manager, false);
         scoring = new Scoring(scored, session.ranks().size() == 1);
+        rates = new Rates(rule.rate(), session, model);
         gathers = session.ranks().size() > 1 && !(scoring.isStock() && selfKept.isEmpty());
     }
 
-    /** Runs the block in training mode, within this thread's collector if there is one. */
-    NDList forward(NDList data, NDList labels) {
-        Supplier<NDList> forward =
-                () ->
-                        labels == null
-                                ? model.getBlock().forward(store, new NDList(data), true)
-                                : model.getBlock().forward(store, new NDList(data), labels, null);
-        return withinOrAlone(data, forward);
+    public Session session() {
+        return session;
     }
 
-    /** Runs a pass whose outputs are the caller's to keep, as they are. */
-    void pass(NDList data, Supplier<NDList> forward) {
-        if (Recording.isDifferentiating()) {
-            withinOrAlone(data, forward);
-        } else {
-            computed(data, forward);
+    /** Draws the weights that the block lacks, and puts them all on the devices. */
+    public void initialize(Shape... shapes) {
+        synchronized (session) {
+            session.requireOpen();
+            if (!session.hasStarted()
+                    || !session.isUpToDate() && !model.getBlock().isInitialized()) {
+                model.getBlock().initialize(model.getNDManager(), model.getDataType(), shapes);
+            }
+            session.requireWeights("train");
         }
     }
 
-    /** Runs the block in inference mode. */
-    NDList infer(NDList data) {
-        return withinOrAlone(data, () -> model.getBlock().forward(store, new NDList(data), false));
+    /** Runs forward and backward on every device, and returns the predictions at their end. */
+    public NDList train(Batch batch) {
+        Collector.requireNone("A training batch");
+        synchronized (session) {
+            try {
+                if (batch instanceof Shareable.Spare) {
+                    initialize(batch.getData().getShapes());
+                    serveOthers(true);
+                    return new NDList();
+                }
+                BatchRows.of(batch.getData(), batch.getLabels());
+                prepareFor(batch.getData());
+                return score(batch.getData(), batch.getLabels(), true);
+            } catch (RuntimeException e) {
+                session.announce(e);
+                throw e;
+            }
+        }
+    }
+
+    /** Credits the evaluators with a batch, trains nothing, and returns the predictions. */
+    public NDList validate(Batch batch) {
+        synchronized (session) {
+            if (batch instanceof Shareable.Spare) {
+                initialize(batch.getData().getShapes());
+                validateForOtherRanks();
+                return new NDList();
+            }
+            BatchRows.of(batch.getData(), batch.getLabels());
+            prepareFor(batch.getData());
+            return score(batch.getData(), batch.getLabels(), false);
+        }
+    }
+
+    /** Runs the block, within this thread's collector if there is one. The labels may be null. */
+    public NDList forward(NDList data, NDList labels, boolean training) {
+        Supplier<NDList> forward =
+                () ->
+                        labels == null
+                                ? model.getBlock().forward(store, new NDList(data), training)
+                                : model.getBlock().forward(store, new NDList(data), labels, null);
+        // Copies, since a block may return its input or a weight.
+        Supplier<NDList> copied =
+                () -> new NDList(forward.get().stream().map(NDArray::duplicate).toList());
+        synchronized (session) {
+            prepareFor(data);
+            return session.pass(data, Recording.isDifferentiating() ? forward : copied);
+        }
+    }
+
+    /** Returns the seconds of the reduction, of the update and of each device's pass, if timed. */
+    public List<Double> step(boolean timed, boolean patient) {
+        return session.step(rates, timed, false, patient).seconds();
+    }
+
+    /** Takes this rank's part in so many training batches that only others have. */
+    public void sitOut(int count) {
+        synchronized (session) {
+            for (int i = 0; i < count && session.hasStarted(); i++) {
+                serveOthers(true);
+            }
+        }
+    }
+
+    /** Takes a step with no rows of this rank's. Returns false once no rank has any. */
+    public boolean stepForOtherRanks() {
+        synchronized (session) {
+            if (session.ranks().size() == 1 || !session.hasStarted()) {
+                return false;
+            }
+            serveOthers(true);
+            return session.step(rates, false, true, true).rows() > 0;
+        }
+    }
+
+    /** Validates no rows of this rank's. Returns false once no rank has any. */
+    public boolean validateForOtherRanks() {
+        synchronized (session) {
+            if (session.ranks().size() == 1 || !session.hasStarted()) {
+                return false;
+            }
+            serveOthers(false);
+            return session.validateNothing();
+        }
+    }
+
+    /** Writes the block as ONNX. */
+    public void export(Path file, NDList example) {
+        session.storage()
+                .export(file, example, inputs -> model.getBlock().forward(store, inputs, false));
+    }
+
+    private void prepareFor(NDList data) {
+        session.requireOpen();
+        Session.requireData(data);
+        if (!session.isUpToDate() && !model.getBlock().isInitialized()) {
+            initialize(data.getShapes());
+        }
+        session.requireWeights("run");
+    }
+
+    private Scoring.Turn turnOfTraining() {
+        return session.beginBatch() ? Scoring.Turn.FIRST_OF_STEP : Scoring.Turn.LATER_IN_STEP;
     }
 
     /** Trains on a batch or validates it, and returns the predictions. */
-    NDList score(NDList data, NDList labels, boolean training) {
-        long rows = Rows.of(data, labels);
-        Scoring.Turn turn = training ? session.beginBatch() : Scoring.Turn.VALIDATION;
+    private NDList score(NDList data, NDList labels, boolean training) {
+        long rows = BatchRows.of(data, labels);
+        Scoring.Turn turn = training ? turnOfTraining() : Scoring.Turn.VALIDATION;
         Rows.Whole seen;
         NDList predictions;
         try (Recording recording =
@@ -75,7 +205,7 @@ final class Batches {
                         training
                                 ? model.getBlock().forward(store, new NDList(data), labels, null)
                                 : model.getBlock().forward(store, new NDList(data), false);
-                session.followBlock();
+                session.followNetwork();
                 recording.handOut(predictions);
                 if (training) {
                     session.notePass(predictions);
@@ -107,7 +237,7 @@ final class Batches {
     }
 
     /** Takes this rank's part in a batch of which it has no rows. */
-    void serveOthers(boolean training) {
+    private void serveOthers(boolean training) {
         if (gathers) {
             try (NDManager scratch = model.getNDManager().newSubManager()) {
                 Rows.Whole whole = gather(scratch, new NDList(), new NDList(), 0);
@@ -127,7 +257,7 @@ final class Batches {
                         labels,
                         predictions,
                         rows);
-        if (whole == null && rows > 0 && !session.alwaysSplits()) {
+        if (whole == null && rows > 0 && !session.settings().alwaysSplits()) {
             throw new DataException(
                     "The ranks' labels or predictions cannot be joined along their rows, so the"
                         + " loss and the evaluators cannot see them all. Pad every rank's batch to"
@@ -151,38 +281,6 @@ final class Batches {
             }
             evaluator.updateAccumulators(
                     keys, new NDList(batch.labels()), new NDList(batch.predictions()));
-        }
-    }
-
-    private NDList withinOrAlone(NDList data, Supplier<NDList> forward) {
-        if (!Recording.isDifferentiating()) {
-            return alone(data, forward);
-        }
-        Recording.current().markRows(data);
-        NDList outputs = forward.get();
-        session.followBlock();
-        return outputs;
-    }
-
-    private NDList alone(NDList data, Supplier<NDList> forward) {
-        // Copies, since a block may return its input or a weight.
-        return computed(
-                data, () -> new NDList(forward.get().stream().map(NDArray::duplicate).toList()));
-    }
-
-    private NDList computed(NDList data, Supplier<NDList> forward) {
-        try (Recording recording =
-                Recording.open(Recording.Purpose.INFERENCE, session.executor())) {
-            try {
-                recording.markRows(data);
-                NDList outputs = forward.get();
-                session.followBlock();
-                recording.finish(outputs);
-                return outputs;
-            } catch (RuntimeException | Error e) {
-                recording.abandon();
-                throw e;
-            }
         }
     }
 }

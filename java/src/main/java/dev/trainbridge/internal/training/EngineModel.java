@@ -4,11 +4,13 @@ import dev.trainbridge.Device;
 import dev.trainbridge.MalformedModelException;
 import dev.trainbridge.Model;
 import dev.trainbridge.engine.Engine;
+import dev.trainbridge.internal.array.HostArray;
 import dev.trainbridge.internal.array.Manager;
 import dev.trainbridge.internal.files.Home;
 import dev.trainbridge.internal.params.ParamsFile;
-import dev.trainbridge.internal.python.PythonBlock;
 import dev.trainbridge.internal.remote.RemoteEngine;
+import dev.trainbridge.internal.session.Network;
+import dev.trainbridge.internal.session.Ranks;
 import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.ndarray.types.DataType;
 import dev.trainbridge.nn.Block;
@@ -20,7 +22,9 @@ import java.io.InputStream;
 import java.io.UncheckedIOException;
 import java.nio.file.Files;
 import java.nio.file.Path;
+import java.util.List;
 import java.util.Map;
+import java.util.Objects;
 import java.util.concurrent.ConcurrentHashMap;
 
 /** The model behind {@link Model#newInstance}. */
@@ -116,7 +120,9 @@ public final class EngineModel implements Model {
         }
         Path file = ParamsFile.path(folder, prefix, epoch);
         try {
-            Weights.whileStill(new Weights(block, false).arrays(), () -> write(file, prefix));
+            whileStill(
+                    new BlockNetwork(this).weights().stream().map(Network.Weight::array).toList(),
+                    () -> write(file, prefix));
         } catch (UncheckedIOException e) {
             throw e.getCause();
         }
@@ -169,6 +175,26 @@ public final class EngineModel implements Model {
             throw new IllegalStateException(
                     "A .params file holds no layers. Call setBlock before load.");
         }
+    }
+
+    /** Runs something while no trainer of these arrays can step. */
+    private static void whileStill(List<HostArray> arrays, Runnable action) {
+        Runnable locked = action;
+        for (HostArray.Keeper keeper :
+                arrays.stream()
+                        .map(HostArray::keeper)
+                        .filter(Objects::nonNull)
+                        .distinct()
+                        .toList()) {
+            Runnable inner = locked;
+            locked =
+                    () -> {
+                        synchronized (keeper) {
+                            inner.run();
+                        }
+                    };
+        }
+        locked.run();
     }
 
     private void write(Path file, String prefix) {

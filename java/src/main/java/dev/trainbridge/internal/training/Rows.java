@@ -1,73 +1,26 @@
 package dev.trainbridge.internal.training;
 
-import dev.trainbridge.engine.DataException;
 import dev.trainbridge.internal.array.HostArray;
 import dev.trainbridge.internal.bridge.Payload;
 import dev.trainbridge.internal.remote.RemoteTrainer;
+import dev.trainbridge.internal.session.BatchRows;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDArrays;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.ndarray.types.Shape;
 import java.util.ArrayList;
-import java.util.Arrays;
 import java.util.List;
-import java.util.OptionalInt;
 import java.util.function.IntFunction;
-import java.util.stream.Collectors;
 import java.util.stream.IntStream;
 import java.util.stream.LongStream;
 
-/** The rows of a batch: checking them, and joining those of all the ranks. */
+/** Joins the rows that all the ranks have of a batch. */
 final class Rows {
     private Rows() {}
 
     /** A batch as all the ranks have it, with this rank's own arrays in their places. */
     record Whole(NDList labels, NDList predictions, long rows, boolean leads) {}
-
-    /** Returns the number of rows, on which all the arrays must agree. */
-    static long of(NDList data, NDList labels) {
-        NDList arrays = new NDList(data).addAll(labels);
-        boolean lacksRows = data.isEmpty();
-        boolean disagrees = false;
-        for (NDArray array : arrays) {
-            lacksRows |= array.getShape().isScalar();
-            disagrees |= !lacksRows && array.getShape().head() != data.head().getShape().head();
-        }
-        if (lacksRows) {
-            throw new DataException(
-                    "A batch needs data, and each of its arrays a first axis of rows. It has "
-                            + Arrays.toString(arrays.getShapes())
-                            + ".");
-        }
-        long rows = data.head().getShape().head();
-        if (disagrees) {
-            String found =
-                    IntStream.range(0, arrays.size())
-                            .mapToObj(
-                                    i ->
-                                            (i < data.size() ? "x[" + i : "y[" + (i - data.size()))
-                                                    + "] has "
-                                                    + arrays.get(i).size(0))
-                            .collect(Collectors.joining(", "));
-            throw new DataException(
-                    "The arrays disagree on the number of rows: "
-                            + found
-                            + ". Give each one row per example along its first axis.");
-        }
-        if (rows == 0) {
-            throw new DataException("The batch is empty: it has 0 rows. Pass at least one row.");
-        }
-        return rows;
-    }
-
-    /** Returns a shape with another number of rows, on the first axis that can hold them. */
-    static Shape resized(Shape shape, long rows, long newRows) {
-        OptionalInt axis = candidates(shape, rows).findFirst();
-        return axis.isEmpty()
-                ? shape
-                : Shape.update(shape, axis.getAsInt(), shape.get(axis.getAsInt()) / rows * newRows);
-    }
 
     /**
      * Meets the other ranks, each of which calls it once for each batch. The other ranks' arrays
@@ -133,7 +86,7 @@ final class Rows {
     /** Returns the first axis that is the same multiple of the rows in every part, or -1. */
     private static int axisOfRows(NDList parts, long[] rows) {
         Shape first = parts.head().getShape();
-        for (int axis : candidates(first, rows[0]).toArray()) {
+        for (int axis : BatchRows.candidates(first, rows[0]).toArray()) {
             long each = first.get(axis) / rows[0];
             IntFunction<Shape> expected = i -> Shape.update(first, axis, each * rows[i]);
             if (IntStream.range(0, rows.length)
@@ -142,14 +95,5 @@ final class Rows {
             }
         }
         return -1;
-    }
-
-    /**
-     * Returns the axes that are as long as the rows are many, and then those that are a multiple.
-     */
-    private static IntStream candidates(Shape shape, long rows) {
-        return IntStream.concat(
-                IntStream.range(0, shape.dimension()).filter(axis -> shape.get(axis) == rows),
-                IntStream.range(0, shape.dimension()).filter(axis -> shape.get(axis) % rows == 0));
     }
 }

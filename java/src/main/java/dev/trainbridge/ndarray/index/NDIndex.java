@@ -1,7 +1,7 @@
 package dev.trainbridge.ndarray.index;
 
-import dev.trainbridge.internal.Access;
-import dev.trainbridge.internal.array.Index;
+import dev.trainbridge.internal.ops.Index;
+import dev.trainbridge.internal.training.Access;
 import dev.trainbridge.ndarray.NDArray;
 import java.util.stream.IntStream;
 import java.util.stream.LongStream;

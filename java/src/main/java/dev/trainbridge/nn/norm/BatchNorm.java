@@ -1,9 +1,9 @@
 package dev.trainbridge.nn.norm;
 
 import dev.trainbridge.MalformedModelException;
-import dev.trainbridge.internal.Access;
-import dev.trainbridge.internal.array.BatchStatistics;
-import dev.trainbridge.internal.array.Shapes;
+import dev.trainbridge.internal.ops.BatchStatistics;
+import dev.trainbridge.internal.ops.Shapes;
+import dev.trainbridge.internal.training.Access;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.types.Shape;
 import dev.trainbridge.nn.AbstractBlock;

@@ -1,7 +1,6 @@
 package dev.trainbridge.nn.norm;
 
-import dev.trainbridge.internal.array.Creation;
-import dev.trainbridge.internal.array.Elementwise;
+import dev.trainbridge.internal.ops.Elementwise;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.types.Shape;
@@ -17,7 +16,7 @@ public class Dropout extends AbstractBlock {
 
     Dropout(float rate) {
         super((byte) 2);
-        this.rate = checked(rate);
+        this.rate = Elementwise.dropoutRate(rate);
     }
 
     public static Builder builder() {
@@ -33,12 +32,7 @@ public class Dropout extends AbstractBlock {
     }
 
     public static NDList dropout(NDArray input, float rate, boolean training) {
-        if (checked(rate) == 0 || !training) {
-            return new NDList(input);
-        }
-        NDArray x = Elementwise.asReal(input);
-        return new NDList(
-                Elementwise.fused(new NDList(x), only -> x.mul(Creation.dropoutMask(x, rate))));
+        return new NDList(Elementwise.dropout(input, rate, training));
     }
 
     @Override
@@ -53,14 +47,6 @@ public class Dropout extends AbstractBlock {
     @Override
     public Shape[] getOutputShapes(Shape[] inputShapes) {
         return inputShapes;
-    }
-
-    private static float checked(float rate) {
-        if (!(rate >= 0 && rate < 1)) {
-            throw new IllegalArgumentException(
-                    "The dropout rate is " + rate + ". Give one of at least 0 and below 1.");
-        }
-        return rate;
     }
 
     /** Builds a {@link Dropout}, whose rate is 0.5 by default. */

@@ -3,7 +3,7 @@ package dev.trainbridge.nn.norm;
 import dev.trainbridge.MalformedModelException;
 import dev.trainbridge.engine.DataException;
 import dev.trainbridge.internal.array.Dispatch;
-import dev.trainbridge.internal.array.Shapes;
+import dev.trainbridge.internal.ops.Shapes;
 import dev.trainbridge.internal.params.Encoding;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;

@@ -1,7 +1,7 @@
 package dev.trainbridge.nn.pooling;
 
 import dev.trainbridge.engine.DataException;
-import dev.trainbridge.internal.array.Window;
+import dev.trainbridge.internal.ops.Window;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.types.Shape;
 import dev.trainbridge.nn.Block;

@@ -2,7 +2,7 @@ package dev.trainbridge.nn.recurrent;
 
 import dev.trainbridge.MalformedModelException;
 import dev.trainbridge.internal.Settings;
-import dev.trainbridge.internal.array.Recurrence;
+import dev.trainbridge.internal.ops.Recurrence;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.types.Shape;
 import dev.trainbridge.nn.AbstractBlock;

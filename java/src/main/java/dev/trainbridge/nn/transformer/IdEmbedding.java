@@ -3,7 +3,7 @@ package dev.trainbridge.nn.transformer;
 import dev.trainbridge.Device;
 import dev.trainbridge.internal.Settings;
 import dev.trainbridge.internal.array.HostArray;
-import dev.trainbridge.internal.array.Shapes;
+import dev.trainbridge.internal.ops.Shapes;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.types.Shape;

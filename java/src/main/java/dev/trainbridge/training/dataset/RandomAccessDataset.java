@@ -1,13 +1,13 @@
 package dev.trainbridge.training.dataset;
 
 import dev.trainbridge.engine.DataException;
-import dev.trainbridge.internal.Access;
 import dev.trainbridge.internal.Settings;
 import dev.trainbridge.internal.array.Copies;
 import dev.trainbridge.internal.array.HostArray;
 import dev.trainbridge.internal.array.Randomness;
 import dev.trainbridge.internal.data.Shareable;
-import dev.trainbridge.internal.training.Ranks;
+import dev.trainbridge.internal.session.Ranks;
+import dev.trainbridge.internal.training.Access;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;

@@ -1,6 +1,6 @@
 package dev.trainbridge.training.evaluator;
 
-import dev.trainbridge.internal.array.Shapes;
+import dev.trainbridge.internal.ops.Shapes;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.types.DataType;

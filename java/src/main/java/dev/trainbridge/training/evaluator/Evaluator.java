@@ -1,10 +1,10 @@
 package dev.trainbridge.training.evaluator;
 
 import dev.trainbridge.engine.DataException;
-import dev.trainbridge.internal.Access;
 import dev.trainbridge.internal.Overrides;
 import dev.trainbridge.internal.array.Score;
 import dev.trainbridge.internal.remote.Total;
+import dev.trainbridge.internal.training.Access;
 import dev.trainbridge.internal.training.Ledger;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;

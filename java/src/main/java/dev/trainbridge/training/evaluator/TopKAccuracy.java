@@ -1,7 +1,7 @@
 package dev.trainbridge.training.evaluator;
 
 import dev.trainbridge.internal.Settings;
-import dev.trainbridge.internal.array.Reductions;
+import dev.trainbridge.internal.ops.Reductions;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.util.Pair;

@@ -2,13 +2,13 @@ package dev.trainbridge.training.hyperparameter;
 
 import dev.trainbridge.MalformedModelException;
 import dev.trainbridge.Model;
-import dev.trainbridge.internal.Access;
 import dev.trainbridge.internal.array.Randomness;
 import dev.trainbridge.internal.files.Home;
 import dev.trainbridge.internal.remote.RemoteSearch;
 import dev.trainbridge.internal.search.Dimension;
 import dev.trainbridge.internal.search.Reports;
 import dev.trainbridge.internal.search.TrialJvm;
+import dev.trainbridge.internal.training.Access;
 import dev.trainbridge.metric.Metrics;
 import dev.trainbridge.ndarray.types.Shape;
 import dev.trainbridge.training.EasyTrain;

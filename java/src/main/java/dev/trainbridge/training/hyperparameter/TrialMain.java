@@ -1,7 +1,7 @@
 package dev.trainbridge.training.hyperparameter;
 
+import dev.trainbridge.internal.Json;
 import dev.trainbridge.internal.array.Randomness;
-import dev.trainbridge.internal.bridge.Json;
 import dev.trainbridge.internal.files.Urls;
 import dev.trainbridge.internal.search.Reports;
 import dev.trainbridge.training.TrainingResult;

@@ -1,7 +1,7 @@
 package dev.trainbridge.training.listener;
 
-import dev.trainbridge.internal.Access;
 import dev.trainbridge.internal.Settings;
+import dev.trainbridge.internal.training.Access;
 import dev.trainbridge.training.Trainer;
 import java.io.IOException;
 import java.io.UncheckedIOException;
@@ -35,7 +35,7 @@ public class SaveModelTrainingListener extends TrainingListenerAdapter {
 
     @Override
     public void onEpoch(Trainer trainer) {
-        epoch = Math.max(epoch + 1, Access.sessionOf(trainer).epochs());
+        epoch = Math.max(epoch + 1, Access.logOf(trainer).epochs());
         if (checkpoint > 0 && epoch % checkpoint == 0) {
             saveModel(trainer);
         }
@@ -43,7 +43,7 @@ public class SaveModelTrainingListener extends TrainingListenerAdapter {
 
     @Override
     public void onTrainingEnd(Trainer trainer) {
-        epoch = Math.max(epoch, Access.sessionOf(trainer).epochs()); // It may have been resumed.
+        epoch = Math.max(epoch, Access.logOf(trainer).epochs()); // It may have been resumed.
         if (savedEpoch != epoch && trainer.getModel().getBlock().isInitialized()) {
             saveModel(trainer);
         }

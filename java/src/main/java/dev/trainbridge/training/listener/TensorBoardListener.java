@@ -1,9 +1,9 @@
 package dev.trainbridge.training.listener;
 
-import dev.trainbridge.internal.Access;
 import dev.trainbridge.internal.files.Home;
 import dev.trainbridge.internal.remote.RemoteEvents;
-import dev.trainbridge.internal.training.Session;
+import dev.trainbridge.internal.training.Access;
+import dev.trainbridge.internal.training.RunLog;
 import dev.trainbridge.training.Trainer;
 import dev.trainbridge.training.evaluator.Evaluator;
 import java.nio.file.Path;
@@ -30,7 +30,7 @@ public final class TensorBoardListener extends TrainingListenerAdapter {
     @Override
     public void onTrainingBatch(Trainer trainer, BatchData batchData) {
         open(trainer);
-        int step = Access.sessionOf(trainer).steps() + 1;
+        int step = Access.logOf(trainer).session().steps() + 1;
         if (step % EVERY == 0) {
             Map<String, Float> scalars = new HashMap<>();
             for (Evaluator evaluator : trainer.getEvaluators()) {
@@ -59,7 +59,7 @@ public final class TensorBoardListener extends TrainingListenerAdapter {
                 .getEvaluations()
                 .forEach((name, value) -> scalars.put("epoch/" + name, value));
         scalars.values().removeIf(value -> value.isNaN()); // There was no validation.
-        add(Access.sessionOf(trainer).steps(), scalars);
+        add(Access.logOf(trainer).session().steps(), scalars);
     }
 
     @Override
@@ -80,12 +80,11 @@ public final class TensorBoardListener extends TrainingListenerAdapter {
 
     /** Not when training begins, since a run that is resumed learns its step only later. */
     private void open(Trainer trainer) {
-        Session session = Access.sessionOf(trainer);
-        if (trainer.getRank() == 0
-                && (events == null || !events.run().equals(session.loggedAs()))) {
+        RunLog log = Access.logOf(trainer);
+        if (trainer.getRank() == 0 && (events == null || !events.run().equals(log.loggedAs()))) {
             onTrainingEnd(trainer);
-            events = RemoteEvents.open(folder, session.loggedAs(), session.steps());
-            session.logAs(events.run());
+            events = RemoteEvents.open(folder, log.loggedAs(), log.session().steps());
+            log.logAs(events.run());
         }
     }
 

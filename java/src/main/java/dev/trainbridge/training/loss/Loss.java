@@ -1,7 +1,7 @@
 package dev.trainbridge.training.loss;
 
 import dev.trainbridge.engine.DataException;
-import dev.trainbridge.internal.array.Shapes;
+import dev.trainbridge.internal.ops.Shapes;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.training.evaluator.Evaluator;

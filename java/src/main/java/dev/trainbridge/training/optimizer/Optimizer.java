@@ -1,6 +1,6 @@
 package dev.trainbridge.training.optimizer;
 
-import dev.trainbridge.internal.Access;
+import dev.trainbridge.internal.training.Access;
 import dev.trainbridge.internal.training.UpdateRule;
 import dev.trainbridge.training.tracker.ParameterTracker;
 import java.util.HashMap;

@@ -8,6 +8,7 @@ import static org.junit.jupiter.api.Assertions.assertThrows;
 import dev.trainbridge.Model;
 import dev.trainbridge.Rig;
 import dev.trainbridge.engine.EngineException;
+import dev.trainbridge.internal.Json;
 import java.io.IOException;
 import java.nio.ByteBuffer;
 import java.nio.ByteOrder;

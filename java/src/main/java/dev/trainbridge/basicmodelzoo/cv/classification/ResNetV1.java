@@ -1,7 +1,7 @@
 package dev.trainbridge.basicmodelzoo.cv.classification;
 
 import dev.trainbridge.internal.Settings;
-import dev.trainbridge.internal.array.Window;
+import dev.trainbridge.internal.ops.Window;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.types.Shape;
 import dev.trainbridge.nn.Activation;

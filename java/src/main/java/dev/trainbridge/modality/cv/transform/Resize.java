@@ -1,8 +1,8 @@
 package dev.trainbridge.modality.cv.transform;
 
 import dev.trainbridge.internal.Settings;
-import dev.trainbridge.internal.array.Resampling;
 import dev.trainbridge.internal.data.Pixels;
+import dev.trainbridge.internal.ops.Resampling;
 import dev.trainbridge.modality.cv.Image;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.types.DataType;

@@ -1,7 +1,7 @@
 package dev.trainbridge.training.hyperparameter.param;
 
-import dev.trainbridge.internal.Access;
 import dev.trainbridge.internal.search.Dimension;
+import dev.trainbridge.internal.training.Access;
 
 /** A named setting to search over. Only the kinds in this package can be searched. */
 public abstract class Hyperparameter<T> {

@@ -1,0 +1,21 @@
+package dev.trainbridge.internal.session;
+
+import dev.trainbridge.internal.array.HostArray;
+import dev.trainbridge.ndarray.types.Shape;
+import java.util.List;
+
+/** A block of either face, as far as a session needs it. */
+public interface Network {
+    /** One array of weights. Parameters that share one count once. */
+    record Weight(String name, HostArray array, boolean isStatistic) {}
+
+    /** Tells whether every weight has values. */
+    boolean isInitialized();
+
+    List<Weight> weights();
+
+    /** Returns a number above 0 that is new whenever the weights may be other arrays. */
+    long version();
+
+    Shape[] inputShapes();
+}

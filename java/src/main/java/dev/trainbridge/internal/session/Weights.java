@@ -1,0 +1,109 @@
+package dev.trainbridge.internal.session;
+
+import dev.trainbridge.internal.array.Gradient;
+import dev.trainbridge.internal.array.HostArray;
+import dev.trainbridge.internal.bridge.Buffers;
+import dev.trainbridge.internal.bridge.Payload;
+import java.util.ArrayList;
+import java.util.IdentityHashMap;
+import java.util.List;
+import java.util.Map;
+import java.util.function.Consumer;
+import java.util.stream.IntStream;
+
+/** A network's weights, while a session's devices hold their newest values. */
+final class Weights {
+    private final List<Network.Weight> all;
+    private final List<HostArray> arrays;
+    private final Map<HostArray, Integer> indices = new IdentityHashMap<>();
+    private long editsSent;
+
+    Weights(Network network) {
+        all = network.weights();
+        arrays = all.stream().map(Network.Weight::array).toList();
+        IntStream.range(0, arrays.size()).forEach(i -> indices.put(arrays.get(i), i));
+    }
+
+    /** Ends the charge of any keeper but this one. */
+    void takeOverFor(HostArray.Keeper keeper) {
+        arrays.stream().filter(array -> array.keeper() != keeper).forEach(HostArray::reclaim);
+    }
+
+    int indexOf(HostArray array) {
+        return indices.getOrDefault(array, -1);
+    }
+
+    List<Gradient> gradients() {
+        List<Gradient> gradients = new ArrayList<>(arrays.size());
+        for (HostArray array : arrays) {
+            Gradient gradient = array.gradient();
+            if (gradient != null) {
+                gradients.add(gradient);
+            }
+        }
+        return gradients;
+    }
+
+    /** Returns those whose gradients have come to the host. */
+    List<HostArray> withGradientsOnHost() {
+        List<HostArray> found = new ArrayList<>();
+        for (HostArray array : arrays) {
+            if (array.hasGradient() && array.gradient().pending() != null) {
+                found.add(array);
+            }
+        }
+        return found;
+    }
+
+    List<HostArray> arrays() {
+        return arrays;
+    }
+
+    List<Boolean> trainable() {
+        List<Boolean> flags = new ArrayList<>(arrays.size());
+        for (HostArray array : arrays) {
+            flags.add(array.hasGradient());
+        }
+        return flags;
+    }
+
+    void setKeeper(HostArray.Keeper keeper) {
+        arrays.forEach(array -> array.setKeeper(keeper));
+    }
+
+    void receive(List<Payload> newer) {
+        for (int i = 0; i < arrays.size(); i++) {
+            arrays.get(i).receive(newer.get(i));
+            Buffers.release(newer.get(i).buffer());
+        }
+    }
+
+    List<String> names() {
+        return all.stream().map(Network.Weight::name).toList();
+    }
+
+    List<Boolean> statistics() {
+        return all.stream().map(Network.Weight::isStatistic).toList();
+    }
+
+    /** Sends the host's values. */
+    void send(Consumer<List<Payload>> receiver) {
+        List<Payload> payloads = arrays.stream().map(HostArray::payload).toList();
+        long edits = edits();
+        receiver.accept(payloads);
+        editsSent = edits;
+    }
+
+    /** Tells whether the host has values that the devices have not been sent. */
+    boolean changedOnHost() {
+        return edits() != editsSent;
+    }
+
+    long edits() {
+        long edits = 0;
+        for (HostArray array : arrays) {
+            edits += array.edits();
+        }
+        return edits;
+    }
+}
