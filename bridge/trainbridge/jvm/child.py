@@ -7,6 +7,7 @@ needs no answer and so no waiting. The input's end means that the JVM has gone.
 
 import faulthandler
 import hmac
+import itertools
 import json
 import mmap
 import os
@@ -14,16 +15,21 @@ import signal
 import socket
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
 from trainbridge.devices.allocator import keep_freed_memory
+from trainbridge.devices.cores import available_cores
 from trainbridge.errors import TrainBridgeError
 from trainbridge.jvm import wire
-from trainbridge.jvm.endpoint import Endpoint, error_reply
+from trainbridge.jvm.endpoint import QUICK, Endpoint, error_reply
 
 _GREETING_SECONDS = 300
+_AWAKE_SECONDS = 500e-6
+_CAN_STAY_AWAKE = hasattr(socket, "MSG_DONTWAIT") and len(available_cores()) > 1
+_replies = itertools.count()
 
 
 def serve_parent() -> NoReturn:
@@ -100,7 +106,7 @@ def _connect_by_port(port: int, ours: bytes, theirs: bytes) -> socket.socket | N
 
 
 def converse(connection: socket.socket, endpoint: Endpoint) -> None:
-    area = _Area()
+    area, number = _Area(), 0
     with connection, connection.makefile("rb") as stream, suppress(EOFError, OSError):
         try:
             while True:
@@ -108,13 +114,27 @@ def converse(connection: socket.socket, endpoint: Endpoint) -> None:
                 if operation == "area":
                     wire.send(connection, "ok", json.dumps(area.grow(header)), [])
                 else:
-                    wire.send(connection, *endpoint.serve(operation, header, buffers))
+                    reply = endpoint.serve(operation, header, buffers)
+                    wire.send(connection, *reply)
+                    earlier, number = number, next(_replies)
+                    # If another thread has replied in between, it will need the GIL again.
+                    if reply[0] == QUICK and number == earlier + 1:
+                        _stay_awake(connection)
         except (wire.MalformedError, MemoryError) as error:
             remedy = "Send less at a time, with the jar of this version."
             refusal = f"A message from Java was refused: {error}. {remedy}"
             wire.send(connection, *error_reply(TrainBridgeError(refusal)))
         finally:
             area.close()
+
+
+def _stay_awake(connection: socket.socket) -> None:
+    """Watch for the next request for a moment. To wake a core takes longer than a small graph."""
+    deadline = time.perf_counter() + _AWAKE_SECONDS
+    while _CAN_STAY_AWAKE and time.perf_counter() < deadline:
+        with suppress(BlockingIOError):
+            connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+            return
 
 
 class _Area:

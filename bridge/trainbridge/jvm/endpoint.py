@@ -22,6 +22,7 @@ from trainbridge.jvm.services.trainers import Trainers
 from trainbridge.ranks.world import is_known_to_all
 from trainbridge.values.trees import Array
 
+QUICK = "quick"  # The status of a success that took one core for a moment.
 _warnings: deque[str] = deque(maxlen=100)
 
 
@@ -66,7 +67,7 @@ class Endpoint:
             return "ok", '{"arrays": []}', []
         results = reply.get("arrays", [])
         reply["arrays"] = [(_type_name(array.dtype), array.shape) for array in results]
-        return "ok", _with_warnings(reply), results
+        return QUICK if reply.pop(QUICK, False) else "ok", _with_warnings(reply), results
 
     def abandon(self, handle: int) -> None:
         self._held.abandon(handle)

@@ -83,7 +83,7 @@ class _Host:
             self._this_thread.kept = ctypes.pythonapi.PyGILState_Ensure()
         views = [] if buffers is None else [memoryview(buffers[i]) for i in range(len(buffers))]
         status, header, arrays = self._endpoint.serve(str(operation), str(request), views)
-        if status == "ok" and not arrays:
+        if status != "error" and not arrays:
             return header
         results = [self._pool.acquire(array.nbytes) for array in arrays]
         for result, array in zip(results, arrays, strict=True):

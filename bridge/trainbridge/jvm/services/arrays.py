@@ -38,7 +38,7 @@ class Arrays(Service):
         run = partial(executor.run, known, scalars, sources, arrays, staying, wanted)
         # Any other needs state that a thread keeps: helpers, or a Python block's copy.
         runs_here = known.is_small and not executor.engine.keeps_threads
-        return {"arrays": run() if runs_here else self._threads[place].run(run)}
+        return {"arrays": run() if runs_here else self._threads[place].run(run), "quick": runs_here}
 
     def read(self, place: str, handles: list[int], layouts: list[Any]) -> Reply:
         to_numpy = self._held.executor(place).engine.operations.to_numpy

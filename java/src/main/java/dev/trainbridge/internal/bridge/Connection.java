@@ -32,17 +32,22 @@ final class Connection implements Closeable {
     private static final int ALIGNMENT = 64;
     private static final long SMALLEST_AREA = 1 << 20;
 
+    private static final long AWAKE_NANOSECONDS = 1_000_000;
+    private static final boolean HAS_A_SPARE_CORE = Runtime.getRuntime().availableProcessors() > 1;
+
     private final SocketChannel channel;
     private final ByteBuffer incoming = ByteBuffer.allocateDirect(1 << 16).limit(0);
     private ByteBuffer area = ByteBuffer.allocate(0);
     private long largestArea;
+    private String quickOperation; // That of the last call, if it was quick.
 
     Connection(SocketChannel channel, long largestArea) {
         this.channel = channel;
         this.largestArea = largestArea;
     }
 
-    Message call(Message request) throws IOException {
+    /** It is alone if no other call is under way. */
+    Message call(Message request, boolean isAlone) throws IOException {
         long needed =
                 Stream.of(request.buffers()).mapToLong(buffer -> aligned(buffer.capacity())).sum();
         if (needed > area.capacity() && needed <= largestArea) {
@@ -52,7 +57,12 @@ final class Connection implements Closeable {
                             Math.max(SMALLEST_AREA, 2 * Long.highestOneBit(needed - 1))));
         }
         send(request);
-        return receive();
+        if (isAlone && HAS_A_SPARE_CORE && request.operation().equals(quickOperation)) {
+            stayAwake();
+        }
+        Message reply = receive();
+        quickOperation = reply.operation().equals("quick") ? request.operation() : null;
+        return reply;
     }
 
     @Override
@@ -62,6 +72,18 @@ final class Connection implements Closeable {
         } catch (IOException e) {
             throw new UncheckedIOException(e);
         }
+    }
+
+    /** Watches for the reply for a moment. To wake a core takes longer than a small graph. */
+    private void stayAwake() throws IOException {
+        long deadline = System.nanoTime() + AWAKE_NANOSECONDS;
+        channel.configureBlocking(false);
+        incoming.clear();
+        while (channel.read(incoming) == 0 && System.nanoTime() < deadline) {
+            Thread.yield();
+        }
+        incoming.flip();
+        channel.configureBlocking(true);
     }
 
     private void growArea(long size) throws IOException {

@@ -104,7 +104,7 @@ final class ToChild implements Transport {
         try {
             Connection connection = idle.pollFirst();
             connection = call.waitOn(connection == null ? connect(call) : connection);
-            Message reply = connection.call(request);
+            Message reply = connection.call(request, calls.size() == 1);
             answered = true;
             silent = false;
             if (idle.size() < MOST_IDLE && call.takeBack()) {

@@ -325,7 +325,7 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
     public void close() {
         ending.end(
                 "It is closed, or its model is. Make a new trainer; an open model keeps its"
-                    + " weights.");
+                        + " weights.");
     }
 
     /** Returns where its graphs' inputs may stay between calls, or null if they are always sent. */
