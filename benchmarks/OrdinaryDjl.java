@@ -141,7 +141,10 @@ public final class OrdinaryDjl {
                 .optOptimizer(Optimizer.adam().optLearningRateTracker(rate).build())
                 .optInitializer(
                         (manager, shape, type) ->
-                                normal(manager, shape, Math.sqrt(1.0 * shape.head() / shape.size())),
+                                normal(
+                                        manager,
+                                        shape,
+                                        Math.sqrt(1.0 * shape.head() / shape.size())),
                         Parameter.Type.WEIGHT)
                 .addEvaluator(new Accuracy())
                 .addTrainingListeners(TrainingListener.Defaults.basic())
@@ -163,7 +166,11 @@ public final class OrdinaryDjl {
         if (name.equals("mlp")) {
             return new Mlp(784, CLASSES, new int[] {256, 128});
         } else if (name.equals("resnet18")) {
-            return ResNetV1.builder().setImageShape(row).setNumLayers(18).setOutSize(CLASSES).build();
+            return ResNetV1.builder()
+                    .setImageShape(row)
+                    .setNumLayers(18)
+                    .setOutSize(CLASSES)
+                    .build();
         }
         Block body =
                 name.equals("lstm")

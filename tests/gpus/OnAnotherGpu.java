@@ -137,6 +137,12 @@ public final class OnAnotherGpu extends NOP_FallbackServiceProvider {
                 Files.delete(sent);
                 predictor.predict(predictor.predict(state)).head().sum().getFloat();
                 System.out.println("sent " + Files.readString(sent).replace('\n', ' '));
+                NDList onHost = new NDList(rows.get(":9").toDevice(Device.cpu(), false));
+                Files.delete(sent);
+                for (int i = 0; i < 3; i++) {
+                    predictor.predict(onHost);
+                }
+                System.out.println("sent " + Files.readString(sent).replace('\n', ' '));
             }
         }
     }

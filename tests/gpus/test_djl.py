@@ -36,6 +36,7 @@ def test_it_trains_as_on_the_models_own_gpu_and_its_arrays_stay_where_they_say(t
     # The array, its product and its gradient, and then what was computed after each move.
     assert printed("resident").count("cuda:1 5929") >= 3
     assert {"cuda:1 847", "cuda:2 847", "cpu 539"} <= set(printed("resident"))
-    in_an_epoch, in_predictions = (set(line.split()) for line in printed("sent"))
-    assert in_an_epoch == {"8"}  # The rows' numbers.
+    in_an_epoch, in_predictions, from_the_host = (line.split() for line in printed("sent"))
+    assert set(in_an_epoch) == {"8"}  # The rows' numbers.
     assert not in_predictions
+    assert from_the_host == ["5400"] * 3  # It takes up no room on the card.

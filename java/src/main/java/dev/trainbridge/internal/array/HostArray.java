@@ -157,6 +157,7 @@ public final class HostArray implements NDArray {
         if (!value.isOnHost() && !value.isLoose()) {
             payload();
         }
+        value.isOfAGpu |= gpu >= 0;
         if (gradientOf != null) {
             return value.hold();
         }

@@ -111,9 +111,9 @@ public final class Manager implements NDManager {
             held.forEach(HostArray::close);
         } finally {
             if (endsAModel) {
+                Python.modelClosed();
                 Recording.retireOwn();
                 RemoteArrays.sweep();
-                Python.modelClosed();
             }
         }
         if (parent != null) {

@@ -63,6 +63,7 @@ public final class Node {
     int gpu = -1; // On which it is computed, if no trainer does that.
     int uses; // How often its values have been sent or copied. Threads may miscount.
     boolean isWeight; // These are, or were, the values of a variable.
+    boolean isOfAGpu; // An array that has them says that it is on one.
     volatile Backlog backlog; // Null unless it waits there.
     Place place; // Where it waits to be computed.
     final Object uploading = new Object();

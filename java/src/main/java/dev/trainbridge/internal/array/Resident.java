@@ -44,6 +44,10 @@ final class Resident {
         return HANDLES.incrementAndGet();
     }
 
+    static long liveBytes() {
+        return LIVE_BYTES.get();
+    }
+
     /**
      * Arrays that nobody closes weigh almost nothing on Java's heap, so the collector has to be
      * asked. It is asked ever more rarely while it finds none.

@@ -17,6 +17,8 @@ import java.util.stream.LongStream;
 
 /** Gets one graph's inputs to a device. What it is likely to need again stays there. */
 public final class Transfer {
+    private static final int MOST_SPARE_BYTES = 256 << 20;
+
     private final Python python;
     private final Place place;
     private final List<Node> nodes;
@@ -138,9 +140,14 @@ public final class Transfer {
             return node.residentAt(place).handle;
         }
         payloads.add(node.payload());
-        boolean stays =
-                place != null
-                        && (node.isWeight || isUsedAgain && (place.isGpu() || !node.isSmall()));
+        boolean stays = place != null && (node.isWeight || isUsedAgain && mayStay(node));
         return stays ? -Resident.newHandle() : 0;
+    }
+
+    /** Batches that a program keeps on the host must not fill a card, or the host's memory. */
+    private boolean mayStay(Node node) {
+        return place.isGpu()
+                ? node.isOfAGpu
+                : !node.isSmall() && Resident.liveBytes() + node.bytes() <= MOST_SPARE_BYTES;
     }
 }

@@ -71,15 +71,21 @@ public final class RemoteArrays {
     public static void sweep() {
         GONE.removeIf(gone -> !gone.python.isAlive());
         Gone first = GONE.peek();
-        if (first != null) {
-            Python python = first.python;
-            Bridge.finish(
-                    python,
-                    () -> {
-                        long[] gone = takeGone(python);
-                        callWith(gone, python, "forget", Map.of("handles", gone), List.of());
-                    });
+        if (first == null) {
+            return;
         }
+        try {
+            Bridge.finish(first.python, () -> send(first.python));
+        } catch (EngineException e) {
+            if (first.python.isAlive()) { // Else all has been freed with it.
+                throw e;
+            }
+        }
+    }
+
+    private static void send(Python python) {
+        long[] gone = takeGone(python);
+        callWith(gone, python, "forget", Map.of("handles", gone), List.of());
     }
 
     private static void sweepInTurn() {

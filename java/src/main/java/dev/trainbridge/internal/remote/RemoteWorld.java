@@ -14,9 +14,7 @@ public record RemoteWorld(long handle, int rank, int size) {
     /** Joins the other ranks, if there are any. */
     public static RemoteWorld join(double timeoutSeconds) {
         Reply reply = Bridge.open("join", Map.of("timeout", timeoutSeconds), List.of());
-        if (reply.number("size") > 1) {
-            Bridge.pythonOf(reply.number("handle")).hold(); // A new child could not join again.
-        }
+        Bridge.pythonOf(reply.number("handle")).hold();
         return new RemoteWorld(
                 reply.number("handle"), (int) reply.number("rank"), (int) reply.number("size"));
     }
@@ -53,5 +51,8 @@ public record RemoteWorld(long handle, int rank, int size) {
     /** Leaves the other ranks. */
     public void close() {
         Bridge.release(handle);
+        if (size == 1) { // A job keeps its child, since a new one could not join it again.
+            Bridge.pythonOf(handle).release();
+        }
     }
 }
