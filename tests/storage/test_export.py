@@ -35,7 +35,9 @@ def test_an_export_takes_any_number_of_rows_and_training_goes_on(tmp_path):
         assert not train(trainer, inputs(6), [0, 1, 2] * 2).skipped
 
 
-@pytest.mark.parametrize("number", [lambda x: float(x.sum().numpy()), lambda x: x.shape[0] - 4])
+@pytest.mark.parametrize(
+    "number", [lambda x: float(x.sum().numpy()), lambda x: x.shape[0] - 4, lambda x: x.shape[0] - 1]
+)
 def test_a_model_that_branches_on_values_or_rows_is_refused_and_leaves_no_file(tmp_path, number):
     class Branching(nn.Linear):
         def forward(self, x):

@@ -64,6 +64,8 @@ def export(
         raise _refusal(f"it holds only for {limits} rows")
     if any(free) and _fixes_length(program, free):
         raise _refusal("it fixes the length")
+    if _differs_on_one_row(flat, program.exported_program.module(), inputs):
+        raise _refusal("it gives another result for exactly one row")
     _drop_metadata(program.model)
     file.write_bytes(program.model_proto.SerializeToString())
 
@@ -82,6 +84,22 @@ def _limits_on_rows(program: Any) -> str | None:
         if str(symbol).startswith("s") and is_narrow:  # The others are sizes found from values.
             return f"{span.lower} to {span.upper}"
     return None
+
+
+def _differs_on_one_row(model: nn.Module, exported: nn.Module, inputs: Sequence[Tensor]) -> bool:
+    """The exporter takes every free size for two or more, and so never sees that branch."""
+
+    def values(module: nn.Module) -> Tensor:
+        with torch.no_grad(), torch.random.fork_rng([]):  # So both draw the same.
+            outputs = module(*(x[:1].clone() for x in inputs))
+        return torch.cat([x.flatten().double() for x in outputs if isinstance(x, Tensor)])
+
+    try:
+        wanted, found = values(model), values(exported)
+    except Exception:  # One that fails on one row gives no wrong result.
+        return False
+    bound = 0.01 * float(wanted.nan_to_num(0, 0, 0).abs().max()) if len(wanted) else 0.0
+    return found.shape != wanted.shape or not torch.allclose(found, wanted, 0, bound, True)
 
 
 def _fixes_length(program: Any, free: Sequence[int]) -> bool:
