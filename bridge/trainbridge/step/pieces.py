@@ -26,8 +26,8 @@ OTHER_RESULT = (
     "fit too, but even if accumulated they give another result"
 )
 _MAYBE_THE_SAME = (
-    f"{_LESS_MEMORY}. Smaller batches, accumulated, give the same result if the loss is one sum "
-    "or mean over independent rows"
+    f"{_LESS_MEMORY}. So do smaller batches, which if accumulated give the same result where the "
+    "loss is one sum or mean over independent rows"
 )
 
 
