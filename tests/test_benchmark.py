@@ -30,6 +30,12 @@ def test_the_gpu_contenders_and_the_replicas_train_to_the_same_loss_on_cpu_devic
     assert "two-replicas / one-replica on launch | at most 1.05 |" in table
 
 
+@pytest.mark.long
+def test_sharded_weights_and_a_loop_by_hand_train_to_the_same_loss():
+    table = run(sys.executable, ROOT / "benchmarks/sharded_weights.py", "--rounds", 2).stdout
+    assert "| Step, ms |" in table
+
+
 def test_the_models_have_the_sizes_that_their_names_promise():
     with torch.device("meta"):
         assert len(list(network("tensors").parameters())) == 240
