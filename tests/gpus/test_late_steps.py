@@ -190,9 +190,11 @@ def weights_after(devices, data, seed=0, **options):
         return trainer.state_dict()
 
 
-@pytest.mark.parametrize(("listeners", "ahead"), [([], 0), ([Watching()], 2)])
-def test_a_batch_is_fetched_before_the_last_step_is_read(gpus, listeners, ahead):
-    steps_at_fetch, uploads = [], []
+@pytest.mark.parametrize(("listeners", "steps"), [([], [1, 1, 2]), ([Watching()], [1, 2, 3])])
+def test_a_batch_is_fetched_before_the_last_step_is_read_unless_a_listener_could_edit_it(
+    gpus, listeners, steps
+):
+    steps_at_fetch = []
 
     def batches():
         for _ in range(3):
@@ -201,10 +203,19 @@ def test_a_batch_is_fetched_before_the_last_step_is_read(gpus, listeners, ahead)
 
     with trainer_on(gpus(2)) as trainer:
         train(trainer, *rows(8))
+        trainer.fit(batches(), listeners=listeners, progress=False)
+    assert steps_at_fetch == steps
+
+
+@pytest.mark.parametrize(("is_list", "ahead"), [(True, 2), (False, 0)])
+def test_only_fixed_data_is_sent_ahead_of_an_update_that_the_host_waits_for(gpus, is_list, ahead):
+    model, uploads, data = torch.nn.Linear(4, 3), [], [rows(8)] * 3
+    unsharded = torch.optim.RMSprop(model.parameters())
+    with tb.Trainer(model, "cross_entropy", unsharded, gpus(2)) as trainer:
         upload = trainer._core.upload
         trainer._core.upload = lambda batch: uploads.append(upload(batch))
-        trainer.fit(batches(), listeners=listeners, progress=False)
-    assert (steps_at_fetch, len(uploads)) == ([1, 1, 2], ahead)
+        trainer.fit(data if is_list else iter(data), progress=False)
+    assert len(uploads) == ahead
 
 
 def test_data_that_refills_its_arrays_is_not_misread_even_if_a_listener_goes_over_it(gpus):

@@ -93,20 +93,15 @@ class Feed:
             self.taken, self._loader, self._ahead = self.taken + 1, fetched.loader, None
         return fetched.batch
 
-    def look_ahead(self, *, copy: bool) -> None:
-        """Start the next batch on its way to the devices. Its error waits until it is taken.
-
-        ``copy`` is for when the data may be read meanwhile, and so refill the batch's arrays.
-        """
+    def look_ahead(self) -> None:
+        """Start the next batch on its way to the devices. Its error waits until it is taken."""
         if self._ahead is not None:
             return
         fetched = self._ahead = self._fetch()
         if fetched.batch is not None:
             try:
-                batch = deepcopy(fetched.batch) if copy else fetched.batch
                 with self._core.turn():
-                    self._core.upload(batch)
-                self._ahead = fetched._replace(batch=batch)
+                    self._core.upload(fetched.batch)
             except Exception as error:
                 self._ahead = fetched._replace(error=error)
 

@@ -8,6 +8,7 @@ from trainbridge.errors import DeviceError, GradientError, TrainBridgeError, Wor
 from trainbridge.fitting.average import WeightAverage
 from trainbridge.fitting.best import Best
 from trainbridge.fitting.csv_log import CsvLog
+from trainbridge.fitting.data_marks import is_read_whole
 from trainbridge.fitting.display import Display
 from trainbridge.fitting.feed import Feed
 from trainbridge.fitting.interrupts import Interrupts
@@ -156,11 +157,13 @@ class Run:
                     has_rows = True
                 # Where the host is to wait for the step, it has the next batch on its way first.
                 waits = core.group.traits.is_async and not self._is_late()
-                looks_ahead = waits and (left or not self._ends_a_stretch(1))
+                # Not before an update or a listener that could change it, though.
+                is_fixed = is_read_whole(self._plan.train) and not self._is_watched
+                looks_ahead = waits and (left or (is_fixed and not self._ends_a_stretch(1)))
                 if feed.has_ended or not (left or looks_ahead):
                     return self._launch(has_rows, feed.taken - taken)
             if looks_ahead:
-                feed.look_ahead(copy=self._is_watched and not left)
+                feed.look_ahead()
         with core.turn():
             return self._launch(has_rows, feed.taken - taken)
 
