@@ -41,6 +41,27 @@ class Holding(nn.Module):
         return self.loss(out, y)
 
 
+class Weighing(nn.Module):
+    def __init__(self, *alpha):
+        super().__init__()
+        self.alpha, self.beta = torch.tensor(alpha), alpha[0]
+
+    def forward(self, out, y):
+        return (self.alpha[y] * cross_entropy(out, y, reduction="none")).mean()
+
+    def scale(self, out, y):
+        return self.beta * cross_entropy(out, y)
+
+
+def configured(beta, epochs=1):
+    args = SimpleNamespace(loss={"beta": beta}, epochs=epochs)
+    return lambda out, y: args.loss["beta"] * cross_entropy(out, y)
+
+
+def with_plain_labels(labels):
+    return DataLoader(list(zip(X[:12], labels.tolist(), strict=False)), 4)
+
+
 def calling(loss):
     return lambda out, y: loss(out, y)
 
@@ -132,6 +153,22 @@ def of_loaders(words, role, first, second):
                 for y, n in ((Y, 4), (OTHER_Y, 2))
             ),
         ),
+        of_loss("args.loss.beta=1, not 2", configured(1), configured(2)),
+        of_loss("self.beta=1.0, not 2.0", Weighing(1.0).scale, Weighing(2.0).scale),
+        of_loss("other alpha", Weighing(1.0, 1, 1), Weighing(1.0, 5, 1)),
+        of_loss(
+            "had other code",
+            lambda out, y: cross_entropy(out, y, torch.tensor([1.0, 1.0, 1.0])),
+            lambda out, y: cross_entropy(out, y, torch.tensor([1.0, 5.0, 1.0])),
+        ),
+        case(
+            "was trained on other data",
+            *({"data": with_plain_labels(y)} for y in (Y, np.r_[Y[:4], OTHER_Y[4:]])),
+        ),
+        case(
+            "1.negative_slope=0.1, not 0.2",
+            *({"made": {"layer": partial(nn.LeakyReLU, slope)}} for slope in (0.1, 0.2)),
+        ),
         case("validate_loss was", {}, {"made": {"validation_loss": scaled(2)}}),
         case("GELU, ReLU", {}, {"made": {"layer": nn.GELU}}),
         case("least validate_loss", {}, {"monitor": "train_loss"}),
@@ -140,7 +177,6 @@ def of_loaders(words, role, first, second):
 def test_another_run_is_refused_by_name_and_if_let_in_deletes_no_model(
     tmp_path, words, first, second
 ):
-    fit(tmp_path, 1, **first)
     fit(tmp_path, 2, **first)
     before = files_in(tmp_path)
     with pytest.raises(tb.CheckpointError, match=f"{words}.*new folder.*strict_resume=False"):
@@ -157,10 +193,26 @@ def test_another_run_is_refused_by_name_and_if_let_in_deletes_no_model(
     assert len(fit(tmp_path, 7, **second)) == 7
 
 
+def test_an_edited_program_deletes_no_model_whatever_has_changed_unseen(tmp_path):
+    first, second = (DataLoader(Lazy(y), 4) for y in (Y, np.r_[Y[:4], OTHER_Y[4:]]))
+    fit(tmp_path, 2, first, made={"loss": configured(1, epochs=2)})
+    before = files_in(tmp_path)
+    fit(tmp_path, 9, second, made={"loss": configured(1, epochs=9)})
+    kept = "best.safetensors", "batch-000000006.safetensors"
+    assert files_in(tmp_path / "earlier-1") == {name: before[name] for name in kept}
+
+
+class StopsInSecondEpoch(tb.Listener):
+    def on_training_batch(self, progress):
+        if progress.history:
+            raise KeyboardInterrupt
+
+
 @pytest.mark.parametrize("role", ["data", "validation"])
 def test_a_loader_with_a_state_is_told_from_one_of_other_data(tmp_path, role):
-    for epochs in 1, 2:
-        history = fit(tmp_path, epochs, **{role: Stateful()})
+    with pytest.raises(KeyboardInterrupt):
+        fit(tmp_path, 2, **{role: Stateful()}, listeners=[StopsInSecondEpoch()])
+    history = fit(tmp_path, 2, **{role: Stateful()})
     assert history == fit(None, 2, **{role: Stateful()})
     assert not list(tmp_path.glob("earlier-*"))
     with pytest.raises(tb.CheckpointError, match="began with another batch"):

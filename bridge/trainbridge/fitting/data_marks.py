@@ -45,6 +45,15 @@ def mark_of_data(dataset: Dataset) -> DataMark:
     return mark._replace(checksum=_checksum_up_to(dataset, mark))
 
 
+def mark_of_plain_values(dataset: Dataset | None) -> tuple[int, int] | None:
+    """Count a loader's rows in memory, and sum up what is no array in them, such as a label."""
+    _, rows = _under_subsets(dataset)
+    if type(rows) not in (list, tuple):
+        return None
+    plain = [x for x in leaves(tuple(rows)) if isinstance(x, int | float | str | np.number)]
+    return len(rows), zlib.crc32(" ".join(map(str, plain)).encode(errors="replace"))
+
+
 def begins_with(dataset: Dataset, earlier: DataMark) -> bool:
     """Tell whether data in memory has the earlier data's rows, and any others only after them."""
     return bool(earlier.checksum) and _checksum_up_to(dataset, earlier) == earlier.checksum
@@ -79,7 +88,7 @@ def _checksum_up_to(dataset: Any, end: DataMark) -> int:
     return checksum([*map(np.asarray, [chosen[0][: end.rows], *chosen[1:]]), *_held_by(rows, None)])
 
 
-def _under_subsets(loader: Dataset) -> tuple[list[Any], Any]:
+def _under_subsets(loader: Dataset | None) -> tuple[list[Any], Any]:
     """Return the indices of each Subset, the outermost first, and the data set under them all."""
     chosen: list[Any] = []
     rows: Any = getattr(loader, "dataset", None)

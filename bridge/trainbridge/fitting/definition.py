@@ -2,14 +2,15 @@
 
 import inspect
 import math
+import re
 import sys
 import sysconfig
 import zlib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from functools import partial
 from numbers import Real
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypedDict
 
 from trainbridge import schedules
@@ -23,10 +24,15 @@ _ENGINES = ("torch.", "mxnet.")
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
 # Bytecode is comparable only within one version of Python.
 _CODE = "code on Python {}.{}".format(*sys.version_info)
+_MOST_ELEMENTS = 1 << 20  # A larger array is data, and too slow to read at every save.
+_DEEPEST = 3  # As in config.loss.weights.first.
+# A lazy layer learns these from its first batch, and the weights' shapes show them anyway.
+_LEARNT_SIZES = ("in_features", "in_channels", "num_features")
 
 
 class Definition(TypedDict):
     layers: list[str]
+    numbers: Description  # The layers' own, such as a count of heads.
     scores: dict[str, Description]  # By the result's name, such as validate_loss.
 
 
@@ -34,7 +40,8 @@ def define(
     model: Any, training: Mapping[str, object], validation: Mapping[str, object]
 ) -> Definition:
     """Call it before any training, which may anneal a loss's numbers or swap a layer."""
-    return {"layers": _kinds_of_layer(model), "scores": _scores(training, validation)}
+    scores = _scores(training, validation)
+    return {"layers": _kinds_of_layer(model), "numbers": _numbers_of(model), "scores": scores}
 
 
 def recipe_of(optimizer: object, **settings: object) -> Description:
@@ -48,16 +55,15 @@ def recipe_of(optimizer: object, **settings: object) -> Description:
     return found
 
 
-def without_state(
-    first: Definition, training: Mapping[str, object], validation: Mapping[str, object]
-) -> Definition:
-    """A number that has moved since ``define``, such as a count of calls, is no setting."""
-    now = _scores(training, validation)
-    scores = {
-        name: {key: x for key, x in then.items() if now[name].get(key) == x}
-        for name, then in first["scores"].items()
-    }
-    return {"layers": first["layers"], "scores": scores}
+def without_state(first: Definition, now: Definition) -> Definition:
+    """A number that has moved since the first, such as a count of calls, is no setting."""
+
+    def steady(then: Description, later: Description) -> Description:
+        return {key: x for key, x in then.items() if later.get(key) == x}
+
+    scores = {name: steady(then, now["scores"][name]) for name, then in first["scores"].items()}
+    numbers = steady(first["numbers"], now["numbers"])
+    return {"layers": first["layers"], "numbers": numbers, "scores": scores}
 
 
 def change_in(then: Description, now: Description) -> str | None:
@@ -87,17 +93,31 @@ def _kinds_of_layer(model: Any) -> list[str]:
         layers += model.modules()
     else:
         model.apply(layers.append)
-    kinds = (kind for kind in map(type, layers) if kind.__module__.startswith(_ENGINES))
-    names = {kind.__name__.removeprefix("Lazy") for kind in kinds}
+    # fully_shard gives a layer a class of its own, on top of the one that it had.
+    kinds = (k.__bases__[-1] if k.__name__.startswith("FSDP") else k for k in map(type, layers))
+    stock = (kind.__name__ for kind in kinds if kind.__module__.startswith(_ENGINES))
+    names = {re.sub(r"^Lazy|^Sync|(?<=BatchNorm)\dd$", "", name) for name in stock}
     wrappers = ("Sequential", "Parallel", "Module", "Block", "List", "Dict")
     return sorted(name for name in names if not name.endswith(wrappers))
+
+
+def _numbers_of(model: Any) -> Description:
+    """Switches are left out: most, such as activation checkpointing, change no result."""
+    layers = model.named_modules() if hasattr(model, "named_modules") else [("", model)]
+    return {"name": ""} | {
+        f".{path}.{name}": x
+        for path, layer in layers
+        for name, x in vars(layer).items()
+        if type(x) in (int, float) and x == x and name[0] != "_" and name not in _LEARNT_SIZES
+    }
 
 
 def _describe(given: Any, seen: set[int]) -> Description:
     if given is None or isinstance(given, str):
         return {"name": given or "the model's own"}
     if isinstance(given, partial):
-        return _describe(given.func, seen) | _settings(given.keywords, seen)
+        bound = {f"argument {index + 1}": x for index, x in enumerate(given.args)}
+        return _describe(given.func, seen) | _settings(bound | given.keywords, seen)
     if inspect.isroutine(given):
         return {"name": given.__name__} | _of_function(given, seen)
     kind = type(given)
@@ -127,33 +147,60 @@ def _of_function(given: Any, seen: set[int]) -> Description:
             used[name] = cell.cell_contents
     parameters = inspect.signature(function).parameters.items()
     used |= {name: parameter.default for name, parameter in parameters}
-    is_ours = function.__module__ == schedules.__name__
-    return ({} if is_ours else {_CODE: _checksum_of(code)}) | _settings(used, seen)
+    used["self"] = getattr(given, "__self__", None)
+    if function.__module__ == schedules.__name__:
+        return _settings(used, seen)
+    return {_CODE: _checksum_of(code, function.__doc__)} | _settings(used, seen, _words_of(code))
 
 
-def _checksum_of(code: CodeType) -> int:
+def _checksum_of(code: CodeType, docstring: str | None = None) -> int:
     constants = [
         _checksum_of(x) if isinstance(x, CodeType) else x
         for x in code.co_consts
-        if isinstance(x, CodeType | int | float | str)
+        if isinstance(x, CodeType | int | float | str | tuple) and x is not docstring
     ]
     return zlib.crc32(code.co_code + repr((code.co_names, constants)).encode())
 
 
-def _settings(values: Mapping[str, Any], seen: set[int]) -> Description:
-    """Other text is left out: it may be a path or a secret, and seldom changes a score."""
+def _words_of(code: CodeType) -> set[str]:
+    """Return all by which it could name an attribute or a key."""
+    inner = (_words_of(x) for x in code.co_consts if isinstance(x, CodeType))
+    return {*code.co_names, *(x for x in code.co_consts if isinstance(x, str))}.union(*inner)
+
+
+def _settings(
+    values: Mapping[str, Any], seen: set[int], words: Container[str] = (), depth: int = 0
+) -> Description:
+    """Other text is left out: it may be a path or a secret, and seldom changes a score.
+
+    Of a dict or an object, such as a program's arguments, only what the code names counts.
+    """
     found: Description = {}
     for name, x in values.items():
         is_number = isinstance(x, int | float) and not math.isnan(x)
         if is_number or (isinstance(x, str) and name in ("reduction", "average")):
             found[f".{name}"] = x
-        elif is_array(x) and "weight" in name and not getattr(x, "requires_grad", False):
-            found[f".{name}"] = [checksum([x])]
+        elif is_array(x):
+            if math.prod(x.shape) <= _MOST_ELEMENTS and _is_constant(x):
+                found[f".{name}"] = [checksum([x])]
+        elif isinstance(x, list | tuple):
+            if x and len(x) <= _MOST_ELEMENTS and all(type(y) in (int, float) for y in x):
+                found[f".{name}"] = [zlib.crc32(repr(list(x)).encode())]
         elif _is_part_of_a_score(x) and id(x) not in seen:
             seen.add(id(x))
             parts = _describe(x, seen).items()
             found |= {f".{name}.{key.lstrip('.')}": value for key, value in parts}
+        elif words and depth < _DEEPEST and not isinstance(x, ModuleType):
+            held = x if isinstance(x, dict) else getattr(x, "__dict__", {})
+            named = {key: y for key, y in held.items() if key in words and key != "training"}
+            found |= {f".{name}{k}": y for k, y in _settings(named, seen, words, depth + 1).items()}
     return found
+
+
+def _is_constant(array: Any) -> bool:
+    """A weight is no setting, even while it is frozen."""
+    kind = type(array).__name__
+    return "Parameter" not in kind and kind != "DTensor" and not getattr(array, "requires_grad", 0)
 
 
 def _is_part_of_a_score(x: object) -> bool:

@@ -1,6 +1,8 @@
 """What a Python trainer's loops run."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,7 +31,8 @@ class LastFit(NamedTuple):
 class Programs:
     training: Objective
     validation: Objective
-    definition: Definition
+    define: Callable[[], Definition]
+    definition: Definition  # As it was when the trainer was made.
     recipe: Description
     detector: Detector | None
     samplers: Samplers = field(default_factory=Samplers)
@@ -37,11 +40,11 @@ class Programs:
 
     @classmethod
     def of(cls, options: Options, training: Objective, validation: Objective) -> "Programs":
-        definition = define(options.model, _by_name(training), _by_name(validation))
+        defining = partial(define, options.model, _by_name(training), _by_name(validation))
         settings = {name: getattr(options, name) for name in ("seed", "precision", "clip_norm")}
         recipe = recipe_of(options.optimizer, **settings)
         detector = Detector.of(options.model, options.split == "always")
-        return cls(training, validation, definition, recipe, detector)
+        return cls(training, validation, defining, defining(), recipe, detector)
 
     def read(self, x: object, y: object) -> Batch:
         return self.detector.read(x, y) if self.detector else read_batch(x, y)
@@ -56,7 +59,7 @@ class Programs:
             )
 
     def steady_definition(self) -> Definition:
-        return without_state(self.definition, _by_name(self.training), _by_name(self.validation))
+        return without_state(self.definition, self.define())
 
 
 def _by_name(objective: Objective) -> dict[str, object]:

@@ -53,10 +53,13 @@ class Resume:
             self._place = self._load_own_rank(state_in(contents, "ranks"), position)
         if undone:
             self._warn(f"{undone}. Its fit has failed, so it goes back to the checkpoint.")
-        # It may be too old to show that this is its run.
-        changes.is_unproven = state_in(contents, "definition") is None
+        # No comparison sees everything. A restart asks for the same again, and an edited program,
+        # in which more may have changed, for something else.
+        is_live = bool(last and self._is_in_step and last.train is self._plan.train)
+        is_edited = state_in(contents, "request") != memory.request or changes.has_other_batches
+        changes.is_unproven = is_edited and not is_live
         self._state.restore(position, state_in(contents, "history"))
-        self._make_room_for(changes)
+        self._make_room_for(self._agreed(changes))
         if changes.refused and changes.has_other_scores:  # It was stopped by unlike scores.
             self._state.progress.stopped = False
         if changes.has_other_loss or (changes.has_other_batches and position["batch"]):

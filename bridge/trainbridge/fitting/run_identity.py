@@ -12,6 +12,7 @@ from trainbridge.fitting.data_marks import (
     holds_its_rows,
     length_of,
     mark_of_data,
+    mark_of_plain_values,
 )
 from trainbridge.fitting.definition import Definition, change_in
 from trainbridge.fitting.passes import Dataset
@@ -44,6 +45,7 @@ class RunIdentity:
         self._train = mark_of_data(plan.train)
         self._outgrown: list[DataMark] = []
         self._validation = None if plan.validation is None else mark_of_data(plan.validation)
+        self._plain = [mark_of_plain_values(data) for data in (plan.train, plan.validation)]
 
     @property
     def judges_training(self) -> bool:
@@ -60,7 +62,8 @@ class RunIdentity:
         return data is not None and bool(mark and mark.checksum) and holds_its_rows(data)
 
     def of_rank(self) -> dict[str, Any]:
-        return {"data": self._train, "outgrown": self._outgrown, "validation": self._validation}
+        marks = {"data": self._train, "outgrown": self._outgrown, "validation": self._validation}
+        return marks | {"plain": self._plain}
 
     def compare(self, contents: Contents, own: PlainState, rank: int, size: int) -> Changes:
         changes, record = Changes(), contents.record or {}
@@ -75,6 +78,8 @@ class RunIdentity:
             self._compare_training(changes, stored, record["position"], same_ranks)
         if "validation" in stored:
             self._compare_validation(changes, stored["validation"], same_ranks)
+        if "plain" in stored and not changes.refused:
+            self._compare_plain_values(changes, stored["plain"])
         if (kind := record.get("scheduler", own.scheduler_kind)) != own.scheduler_kind:
             change = f"its scheduler was {kind}, and is {own.scheduler_kind}"
             changes.add(change, of_scores=False)
@@ -87,6 +92,8 @@ class RunIdentity:
         if unlike := sorted(set(then["layers"]) ^ set(now["layers"])):
             change = f"its model had other layers (only one of the two has {', '.join(unlike)})"
             changes.add(change, of_scores=False)
+        elif "numbers" in then and (how := change_in(then["numbers"], now["numbers"])):
+            changes.add(f"its model {how}", of_scores=False)
         monitor = self._best.monitor
         for name in dict.fromkeys(("train_loss", "validate_loss", monitor)):
             is_known = name in then["scores"] and name in now["scores"]
@@ -97,6 +104,12 @@ class RunIdentity:
                 changes.has_other_loss |= name == "train_loss"
                 # A listener's own result may follow from any of them.
                 changes.has_other_scores |= name == monitor or monitor not in now["scores"]
+
+    def _compare_plain_values(self, changes: Changes, stored: list[Any]) -> None:
+        for use, then, now in zip(("trained", "validated"), stored, self._plain, strict=True):
+            if then and now and then[0] == now[0] and then[1] != now[1]:
+                of_scores = self.judges_training == (use == "trained")
+                changes.add(f"it was {use} on other data", of_scores=of_scores)
 
     def _compare_monitor(self, changes: Changes, then: dict[str, Any]) -> None:
         is_same = (then["monitor"], then["maximize"]) == (self._best.monitor, self._best.maximize)

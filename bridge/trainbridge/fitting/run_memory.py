@@ -38,6 +38,7 @@ class RunMemory:
         self.first_settings = self._store.plain_state().settings
         self.flipped: dict[str, Any] = {}  # The switches that the run itself has flipped.
         self.recipe = programs.recipe | {".accumulate": plan.accumulate}
+        self.request = self.recipe | {".epochs": plan.epochs, ".max_steps": plan.max_steps}
         self.recipes: list[Description] = []  # All that the run has trained by.
         self._first_switches: dict[str, Any] = {}
         self._definition: Definition | None = None
@@ -78,4 +79,5 @@ class RunMemory:
             "last_settings": plain.settings,
             "definition": self._definition,
             "recipes": self.recipes,
+            "request": self.request,
         }

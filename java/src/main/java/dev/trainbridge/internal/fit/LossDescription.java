@@ -27,6 +27,7 @@ final class LossDescription {
                             } else if (field.getName().equals("components")
                                     && value instanceof Collection<?> parts) {
                                 found.put(field.getName(), namesOf(parts));
+                                addParts(parts, found);
                             }
                         });
         return found;
@@ -47,6 +48,14 @@ final class LossDescription {
     private static boolean isASetting(Field field) {
         return Modifier.isFinal(field.getModifiers())
                 || field.getDeclaringClass().getName().startsWith("ai.djl.");
+    }
+
+    private static void addParts(Collection<?> parts, Map<String, String> found) {
+        int number = 0;
+        for (Object part : parts) {
+            String prefix = "part " + ++number + "'s ";
+            of(part).forEach((key, value) -> found.put(prefix + key, value));
+        }
     }
 
     private static String namesOf(Collection<?> parts) {
