@@ -153,3 +153,16 @@ def test_a_detector_says_what_it_needs_to_be_validated_before_it_trains():
 
     with tb.Trainer(detector(), None, None, cpus(1), validation_loss=objects) as trainer:
         assert trainer.fit(data, data, progress=False)[0]["validate_loss"] == 1.5
+
+
+@pytest.mark.parametrize("name", ["total_loss", "objective"])
+def test_a_sum_beside_its_own_terms_is_refused(name):
+    def loss(out, y):
+        near, small = (out - y).square().mean(), out.abs().mean()
+        return {"near": near, name: near + 0.1 * small, "small": small}
+
+    with (
+        tb.Trainer(nn.Linear(3, 1), loss, devices="cpu:0") as trainer,
+        pytest.raises(tb.DataError, match=f'"{name}" may be their sum'),
+    ):
+        trainer.train_batch(torch.randn(4, 3), torch.randn(4, 1))

@@ -44,6 +44,9 @@ def test_two_graphs_give_what_their_nodes_would_together(loss):
         lambda p, y: summed(p, y) / torch.tensor(100.0),
         lambda p, y: summed(p, y) * (1 / len(y)),
         lambda p, y: p.square().mean(1).sum(),
+        lambda p, y: p[:, 0] @ p[:, 0],
+        lambda p, y: torch.einsum("ij,ij", p, p),
+        lambda p, y: p.norm(1),
     ],
 )
 def test_what_may_be_a_sum_or_a_mean_is_refused(loss):

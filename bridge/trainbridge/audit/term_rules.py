@@ -6,7 +6,15 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from trainbridge.engines.contract.operations import Operations, Tensor
-from trainbridge.engines.contract.terms import UNSEEN, ByTerms, Factor, Term, TermRule, form_of
+from trainbridge.engines.contract.terms import (
+    PRODUCT,
+    UNSEEN,
+    ByTerms,
+    Factor,
+    Term,
+    TermRule,
+    form_of,
+)
 
 _NEGLIGIBLE = 1e-3  # A count that is clamped to less adds nothing to the others'.
 
@@ -100,7 +108,7 @@ def guess(term: Term) -> TermRule:
     counts = tuple(index for index, f in each if f.divides and (f.is_exact or f.is_computed))
     if counts and term.origin:
         return TermRule("mean", counts)
-    if term.origin in ("number", UNSEEN):
+    if term.origin in ("number", UNSEEN, PRODUCT):
         return TermRule("same" if term.origin == "number" else "rows")
     is_scaled = any(factor.divides or factor.is_inside for factor in term.factors)
     return TermRule("sum" if term.origin and not is_scaled else "rows")

@@ -1,6 +1,8 @@
 """A loss that is a dict of terms, which are added up and each reported."""
 
+import re
 from collections.abc import Iterable, Mapping
+from itertools import combinations
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -10,6 +12,8 @@ from trainbridge.engines.contract.scores import Score
 from trainbridge.errors import DataError
 from trainbridge.values.outputs import named_part
 from trainbridge.values.trees import Tree
+
+_TOTAL = re.compile(r"(loss\W?_?)?total(\W?_?loss)?", re.IGNORECASE)
 
 
 class Loss(NamedTuple):
@@ -38,15 +42,28 @@ def own_loss(context: PassContext, output: Tree) -> Loss:
 
 
 def added_up(context: PassContext, named: Mapping[Any, Any]) -> Loss:
-    if "loss" in named and len(named) > 1:
-        raise DataError(
-            'The loss\'s terms would be added up, but one is called "loss", and may be their sum '
-            "already. Leave the sum out, or give that term another name."
-        )
     if not named or not all(isinstance(name, str) for name in named):
         raise DataError(f"The loss's terms are called {list(named)}. Name each with a string.")
+    if len(named) > 1 and (name := _a_total(context, named)):
+        raise DataError(
+            f'The loss\'s terms would be added up, but "{name}" may be their sum already. '
+            "Leave the sum out, or if it is none, give that term another name."
+        )
     total = context.call(lambda *terms: sum(terms[1:], terms[0]), *named.values(), with_terms=True)
     return Loss(total, {} if "loss" in named else dict(named))
+
+
+def _a_total(context: PassContext, named: Mapping[str, Any]) -> str | None:
+    """Name a term that says that it is the sum, or that shares a part with another."""
+    if called := [name for name in named if name == "loss" or _TOTAL.fullmatch(name)]:
+        return called[0]
+    parts = {
+        name: {id(term.core) for term in context.terms_of(x) if term.origin not in ("", "number")}
+        for name, x in named.items()
+        if context.ops.is_tensor(x)
+    }
+    sharing = (pair for pair in combinations(parts, 2) if parts[pair[0]] & parts[pair[1]])
+    return max(next(sharing, ()), key=lambda name: len(parts[name]), default=None)
 
 
 def joined_scores(parts: Iterable[Mapping[str, Score]]) -> dict[str, Score]:

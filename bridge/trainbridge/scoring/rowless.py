@@ -4,7 +4,7 @@ import math
 from collections.abc import Container, Sequence
 from numbers import Real
 
-from trainbridge.engines.contract.terms import UNSEEN, Factor, Term, TermRule
+from trainbridge.engines.contract.terms import PRODUCT, UNSEEN, Factor, Term, TermRule
 from trainbridge.errors import TrainBridgeError
 from trainbridge.values.batch import Batch
 
@@ -38,7 +38,9 @@ def _rule_or_doubt(term: Term, sizes: Container[int]) -> TermRule | str:
         return "The loss divides a sum by something that may be a count or a constant"
     if any(_may_be_a_reciprocal(_number_of(factor), sizes) for factor in term.factors):
         return "The loss multiplies a sum by what may be the reciprocal of a count"
-    return TermRule("sum")
+    return (
+        "The loss is a norm or a product of vectors" if term.origin == PRODUCT else TermRule("sum")
+    )
 
 
 def _is_a_count(factor: Factor, term: Term) -> bool:

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from trainbridge.engines.contract.operations import Tensor
 
+PRODUCT = "product"  # Of vectors. It adds up, but either may have been divided by a count.
 UNSEEN = "unseen"  # The origin of every term, on an engine that does not show its operations.
 
 

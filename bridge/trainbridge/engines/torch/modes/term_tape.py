@@ -16,7 +16,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from trainbridge.engines.contract.scores import SeenLoss
-from trainbridge.engines.contract.terms import Factor, Term
+from trainbridge.engines.contract.terms import PRODUCT, Factor, Term
 from trainbridge.engines.torch import compat
 
 _MOST_TERMS = 64  # More come from a loop over the rows.
@@ -31,6 +31,8 @@ _OPERATIONS = {
     "sum": "sum nansum",
     "mean": "mean nanmean",
     "stack": "stack",
+    "norm": "norm",
+    "product": "dot vdot inner matmul __matmul__ tensordot einsum",
     "clamp": "clamp clamp_min clip",
     "same": "to float double type type_as clone contiguous squeeze view reshape flatten nan_to_num",
 }
@@ -78,6 +80,10 @@ class TermTape(TorchFunctionMode):
 
     def _is_followed(self, kind: str, args: Sequence[Any], kwargs: Any) -> bool:
         x = args[0]
+        if kind == "norm":  # Only the first adds up.
+            return self._follows_arrays and (args[1:2] or [(kwargs or {}).get("p")])[0] == 1
+        if kind == "product":
+            return self._follows_arrays and (isinstance(x, str) or x.ndim == 1 or len(args) > 2)
         if kind == "stack":
             return 0 < len(x) <= _MOST_STACKED and x[0].ndim == 0
         if not isinstance(x, Tensor):
@@ -99,6 +105,9 @@ class TermTape(TorchFunctionMode):
         note: Any = None
         if kind == "stack":
             note = _Stacked([term for each in x for term in self._kept_terms(each)])
+        elif kind in ("product", "norm"):
+            result = func(*args, **kwargs)
+            return self._with_note(result, None if result.ndim else [Term(_copy(result), PRODUCT)])
         elif kind == "loss":
             result = func(*args, **kwargs)
             return self._with_note(result, self._of_loss(func.__name__, result, args, kwargs))
