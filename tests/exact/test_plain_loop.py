@@ -1,5 +1,7 @@
 """What a plain loop's own habits do in the trainer: they work, or are refused."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -178,3 +180,41 @@ def test_a_scripted_model_trains_under_a_scripted_loss():
         return torch.jit.script(nn.Linear(8, 4)), torch.jit.script(nn.CrossEntropyLoss())
 
     assert_exact(make, devices=1)
+
+
+class BehindAFrozenEncoder(nn.Module):
+    """Its convolution, dropout and wide layer each bring a function mode."""
+
+    def __init__(self):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 1).requires_grad_(False)
+        self.unused = nn.ModuleList([nn.Conv2d(1, 1, 1), nn.Dropout(), nn.Linear(256, 256)])
+        self.head = nn.Linear(8, 1)
+
+    def forward(self, x):
+        padding = torch.arange(5).expand(len(x), 5) > 2
+        return self.head(self.encoder(x, src_key_padding_mask=padding).mean(1))
+
+
+class Vmapping(nn.Conv2d):
+    def forward(self, x):
+        return torch.vmap(super().forward)(torch.stack([x, 2 * x])).sum(0).mean((2, 3))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("devices", ["cpu:0", "cpu:0,cpu:1"])
+@pytest.mark.parametrize("is_encoder", [True, False])
+def test_function_modes_change_no_path_and_bear_with_torch_func(devices, is_encoder):
+    torch.manual_seed(0)
+    model = BehindAFrozenEncoder() if is_encoder else Vmapping(5, 1, 1)
+    x, y = torch.randn(6, 5, 8) if is_encoder else torch.randn(6, 5, 4, 4), torch.randn(6, 1)
+    if is_encoder:
+        model.encoder.eval()
+    plain = copy.deepcopy(model)
+    nn.MSELoss()(plain(x), y).backward()
+    torch.optim.SGD(plain.parameters(), 0.1).step()
+    with tb.Trainer(model, nn.MSELoss(), tb.SGD(0.1), devices) as trainer:
+        trainer.train_batch(x, y)
+        trainer.step()
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())

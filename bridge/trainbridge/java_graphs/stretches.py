@@ -73,6 +73,8 @@ class _Stretch:
     def _trace(self, values: Sequence[Tensor]) -> "_Traced | None":
         tensors = [i for i in self._read if self._ops.is_tensor(values[i])]
         numbers = [i for i in self._read if i not in tensors]
+        if any(isinstance(values[i], bool) for i in numbers):  # PyTorch's tracer fails on one.
+            return None
 
         def compute(*given: Tensor) -> tuple[Tensor, ...]:
             own = list(values)

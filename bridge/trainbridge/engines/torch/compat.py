@@ -24,6 +24,7 @@ linear_of_onednn_tensor = torch._C._nn.mkldnn_linear
 without_function_modes = torch._C.DisableTorchFunction
 without_dispatch_modes = _python_dispatch._disable_current_modes
 is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor  # As under vmap.
+is_under_torch_func = torch._C._are_functorch_transforms_active
 
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 
@@ -89,7 +90,7 @@ def is_transformed() -> bool:
     return bool(
         torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
+        or is_under_torch_func()
         # Checkpointing may compute a layer again where our function modes are suspended.
         or torch._C._autograd._top_saved_tensors_default_hooks(False)
         or torch.autograd.forward_ad._current_level >= 0
@@ -123,6 +124,10 @@ def untraced(function: Callable[..., Any], *arguments: Any) -> Any:
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
     return product
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None
 
 
 def source_of_forward(module: nn.Module) -> str:

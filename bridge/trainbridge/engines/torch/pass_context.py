@@ -67,14 +67,16 @@ class ReplicaContext:
         self.recurrent = [m for m in modules if isinstance(m, nn.RNNBase)]
         self.dropouts = [m for m in modules if isinstance(m, compat.Dropout)]
         self.has_cards = any(slot.streams.is_async for slot in self.slots)
-        is_plain = not (self.has_cards or self.setup.compile) and self.setup.precision == "fp32"
+        self.encoders = [m for m in modules if isinstance(m, nn.TransformerEncoder)]
+        self._is_compiled = self.setup.compile or any(map(compat.is_compiled, modules))
+        is_plain = not (self.has_cards or self._is_compiled) and self.setup.precision == "fp32"
         self.multiplies = is_plain and onednn.would_gain(modules)
         self._names: dict[int, str] = {}
 
     @cached_property
     def convolves(self) -> bool:
         """It walks the model's objects, which an audit has no need of."""
-        return not self.setup.compile and layout.can_change_layout(self.module)
+        return not self._is_compiled and layout.can_change_layout(self.module)
 
     @property
     def normalises(self) -> bool:
@@ -120,16 +122,18 @@ class TorchPassContext:
             tables.append(intercept.own_dropout())
         if replica.recurrent and replica.setup.precision != "fp32":
             tables.append(intercept.recurrence_in_float32())
-        # Any function mode would keep a transformer off its fused path for inference.
+        # A function mode would keep attention off its fused path for inference.
         if replica.multiplies and self.plan.training:
             tables.append(intercept.onednn_linear())
         normalises = bool(self.peers and self.plan.training and replica.normalises)
         if normalises and not replica.convolves:
             tables.append({functional.batch_norm: batch_norm.batch_norm})
-        if not (tables or replica.sync_layers or replica.convolves):
+        if not (tables or replica.sync_layers or replica.encoders or replica.convolves):
             return NOTHING
         with ExitStack() as stack:
             stack.enter_context(self.as_plain_layers())
+            if replica.encoders and not replica.setup.compile:
+                stack.enter_context(intercept.sparing(replica.encoders))
             if normalises:
                 stack.enter_context(batch_norm.normalising(self._normalise))
             if replica.convolves:

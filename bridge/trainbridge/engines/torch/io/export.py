@@ -58,6 +58,7 @@ def export(
     except Exception as error:
         raise _refusal(str(error.__cause__ or error).strip().splitlines()[0]) from error
     assert program is not None
+    assert program.exported_program is not None
     if any(isinstance(value.shape[0], int) for value in program.model.graph.inputs if value.shape):
         raise _refusal("it fixes the number of rows")
     if not any(free) and (limits := _limits_on_rows(program)):

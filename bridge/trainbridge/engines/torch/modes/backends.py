@@ -28,11 +28,12 @@ def keeping_cudnn(deterministic: bool) -> Iterator[None]:
 @contextmanager
 def without_tf32() -> Iterator[None]:
     """Since PyTorch 2.9 there are two sets of switches. Reading the old fails if they disagree."""
+    backends: Any = torch.backends
     is_new = hasattr(_cudnn, "conv")
-    owners = (torch.backends.cuda.matmul, _cudnn.conv, _cudnn.rnn) if is_new else ()
+    owners = (backends.cuda.matmul, _cudnn.conv, _cudnn.rnn) if is_new else ()
     with ExitStack() as stack:
-        for owner in owners:
-            stack.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
+        for owner in (*owners, backends.mkldnn.matmul) if is_new else ():
+            stack.callback(_restore, owner, owner.fp32_precision)
         with suppress(RuntimeError):
             stack.callback(setattr, _cudnn, "allow_tf32", _cudnn.allow_tf32)
             _cudnn.allow_tf32 = False
@@ -43,3 +44,10 @@ def without_tf32() -> Iterator[None]:
         for owner in owners:
             owner.fp32_precision = "ieee"
         yield
+
+
+def _restore(owner: Any, precision: str) -> None:
+    """Reading does not tell a switch's own value from one that it inherits."""
+    owner.fp32_precision = "none"
+    if owner.fp32_precision != precision:
+        owner.fp32_precision = precision

@@ -3,16 +3,23 @@
 Each function below returns the handlers for one purpose. A pass with none pays nothing.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from trainbridge.engines.torch.compat import is_in_backward, tree_leaves, tree_map_only
+from trainbridge.engines.torch.compat import (
+    is_in_backward,
+    tree_leaves,
+    tree_map_only,
+    without_function_modes,
+)
 from trainbridge.engines.torch.modes.randomness import drop
 from trainbridge.engines.torch.ops import onednn
 from trainbridge.errors import TrainBridgeError
@@ -43,6 +50,25 @@ class Intercept(TorchFunctionMode):
         if (handler := self._handlers.get(func)) is None:
             return func(*args, **kwargs) if kwargs else func(*args)
         return handler(func, *args, **(kwargs or {}))
+
+
+@contextmanager
+def sparing(encoders: Sequence[nn.TransformerEncoder]) -> Iterator[None]:
+    """In evaluation these give zeros for padding, but under any function mode other values."""
+
+    def forward(encoder: Any, *arguments: Any, **named: Any) -> Any:
+        with without_function_modes():
+            return nn.TransformerEncoder.forward(encoder, *arguments, **named)
+
+    stock = (e for e in encoders if e.forward == MethodType(nn.TransformerEncoder.forward, e))
+    spared = [e for e in stock if e.use_nested_tensor and not e.layers[0].training]
+    for encoder in spared:
+        vars(encoder)["forward"] = partial(forward, encoder)
+    try:
+        yield
+    finally:
+        for encoder in spared:
+            del vars(encoder)["forward"]
 
 
 def mixing_types() -> AbstractContextManager[Any]:

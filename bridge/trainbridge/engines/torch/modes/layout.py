@@ -47,8 +47,10 @@ class ChannelsLast(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        ours = _marked((*args, *kwargs.values()))
         run = partial(batch_norm, func) if func is functional.batch_norm else func
+        if torch.compiler.is_compiling() or compat.is_under_torch_func():
+            return run(*args, **kwargs)
+        ours = _marked((*args, *kwargs.values()))
         if func is torch.conv2d and args and (ours or _is_plain_image(args[0])):
             weight = args[1] if len(args) > 1 else kwargs["weight"]
             args = laid_out_for(weight, args[0]), *args[1:]
