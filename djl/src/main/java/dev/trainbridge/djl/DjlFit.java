@@ -1,5 +1,7 @@
 package dev.trainbridge.djl;
 
+import ai.djl.nn.Block;
+import ai.djl.nn.LambdaBlock;
 import ai.djl.training.EasyTrain;
 import ai.djl.training.dataset.Batch;
 import ai.djl.training.dataset.Dataset;
@@ -18,6 +20,7 @@ import java.util.Iterator;
 import java.util.List;
 import java.util.Map;
 import java.util.concurrent.atomic.AtomicReference;
+import java.util.stream.Stream;
 
 /**
  * One of DJL's trainers and its data, as the loop drives them.
@@ -104,7 +107,18 @@ record DjlFit(DjlTrainer trainer, Dataset train, Dataset validation)
                 new DatasetView(trainer, train),
                 validation == null ? null : new DatasetView(trainer, validation),
                 trainer.getLoss(),
+                kindsIn(trainer.getModel().getBlock()).toList(),
                 "set the property " + STRICT + " to false");
+    }
+
+    private static Stream<String> kindsIn(Block block) {
+        if (block instanceof LambdaBlock lambda) {
+            return Stream.of(lambda.getName());
+        }
+        List<Block> children = block.getChildren().values();
+        return children.isEmpty()
+                ? Stream.of(block.getClass().getSimpleName())
+                : children.stream().flatMap(DjlFit::kindsIn);
     }
 
     @Override

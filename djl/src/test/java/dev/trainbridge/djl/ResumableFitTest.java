@@ -106,8 +106,11 @@ class ResumableFitTest {
         fit(config(), 1, data(0), folder);
         try (Trainer trainer = trainer(config())) {
             ((SequentialBlock) model.getBlock()).addSingleton(NDArray::tanh);
-            assertRefused(
-                    "other layers", () -> Trainbridge.fit(trainer, 2, data(0), null, folder, 0));
+            for (int epochs : new int[] {1, 2}) { // The run has ended after 1, and makes no pass.
+                assertRefused(
+                        "other layers",
+                        () -> Trainbridge.fit(trainer, epochs, data(0), null, folder, 0));
+            }
         }
     }
 

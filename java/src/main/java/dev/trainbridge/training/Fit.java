@@ -6,6 +6,8 @@ import dev.trainbridge.internal.fit.RunIdentity;
 import dev.trainbridge.internal.fit.Trainee;
 import dev.trainbridge.internal.remote.RemoteTrainer;
 import dev.trainbridge.internal.session.Session;
+import dev.trainbridge.nn.Block;
+import dev.trainbridge.nn.LambdaBlock;
 import dev.trainbridge.training.dataset.Batch;
 import dev.trainbridge.training.dataset.Dataset;
 import dev.trainbridge.translate.TranslateException;
@@ -15,6 +17,7 @@ import java.util.Iterator;
 import java.util.List;
 import java.util.Map;
 import java.util.concurrent.atomic.AtomicReference;
+import java.util.stream.Stream;
 
 /**
  * One of our trainers and its data, as the loop drives them.
@@ -88,7 +91,18 @@ record Fit(Trainer trainer, Dataset train, Dataset validation)
                 new DatasetView(trainer, train),
                 validation == null ? null : new DatasetView(trainer, validation),
                 trainer.getLoss(),
+                kindsIn(trainer.getModel().getBlock()).toList(),
                 "set optStrictResume(false)");
+    }
+
+    private static Stream<String> kindsIn(Block block) {
+        if (block instanceof LambdaBlock lambda) {
+            return Stream.of(lambda.getName());
+        }
+        List<Block> children = block.getChildren().values();
+        return children.isEmpty()
+                ? Stream.of(block.getClass().getSimpleName())
+                : children.stream().flatMap(Fit::kindsIn);
     }
 
     @Override

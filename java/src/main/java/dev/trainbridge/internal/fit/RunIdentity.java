@@ -60,10 +60,16 @@ public final class RunIdentity<X extends Exception> {
      *
      * @param loop the name by which a checkpoint knows the face that wrote it
      * @param validation null if there is none
+     * @param blocks the kinds of the model's innermost blocks, which tell without a pass
      * @param leave how the user asks to go on from another run all the same
      */
     public record Subject<X extends Exception>(
-            String loop, DataView<X> train, DataView<X> validation, Object loss, String leave) {}
+            String loop,
+            DataView<X> train,
+            DataView<X> validation,
+            Object loss,
+            List<String> blocks,
+            String leave) {}
 
     RunIdentity(Trainee<?, X> trainee, Path path, int epochs) {
         session = trainee.session();
@@ -146,6 +152,7 @@ public final class RunIdentity<X extends Exception> {
         own.put("validation", validation == null ? List.of() : validation.plain());
         own.put("outgrown", outgrown.stream().map(DataMark::plain).toList());
         own.put("model", model.plain());
+        own.put("blocks", subject.blocks());
         own.put("first_batch", firstBatch);
         own.put("first_batch_seed", firstBatchSeed);
         return Map.of("loop", subject.loop(), "best_by", plan.criterion(), "identity", own);
@@ -190,7 +197,13 @@ public final class RunIdentity<X extends Exception> {
         boolean isInsideAnEpoch = (Long) position.get("batch") > 0;
         boolean isLive = own != null && own.train() == subject.train().dataset();
         model = ModelMark.from(then.get("model"));
-        awaitsFirstPass = ranks.rank() == 0 && own == null;
+        boolean hasOtherBlocks =
+                then.get("blocks") instanceof List<?> blocks && !blocks.equals(subject.blocks());
+        if (hasOtherBlocks) {
+            note("its model had other layers", false);
+            model = new ModelMark();
+        }
+        awaitsFirstPass = ranks.rank() == 0 && own == null && !hasOtherBlocks;
         wasSteady = (Long) position.get("batch") >= STEADY_PASSES || epochsIn(position) > 0;
         DataMark trained = DataMark.from(then.get("train"));
         keepUnlessProved(trained, train, isLive);
