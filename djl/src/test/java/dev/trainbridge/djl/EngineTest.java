@@ -112,6 +112,44 @@ class EngineTest {
     }
 
     @Test
+    void aViewFollowsAVariableThatIsFrozenThawedOrClosed() {
+        NDArray w = manager.zeros(new Shape(2, 2));
+        NDArray row = w.get(0);
+        for (int edits = 1; edits <= 4; edits++) {
+            boolean takesGradient = w.hasGradient();
+            w.setRequiresGradient(!takesGradient);
+            w.addi(1);
+            w.setRequiresGradient(takesGradient);
+            assertEquals(edits, row.getFloat(0));
+            w.setRequiresGradient(!takesGradient);
+            assertEquals(edits, row.getFloat(0));
+        }
+        w.setRequiresGradient(true);
+        w.addi(1);
+        w.close();
+        assertEquals(5, row.getFloat(0));
+    }
+
+    @Test
+    void anOutputThatIsAViewCanBeEditedOnceTheBlocksOwnArraysAreGone() {
+        Block block =
+                new SequentialBlock()
+                        .add(Linear.builder().setUnits(1024).build())
+                        .addSingleton(h -> h.mul(0).get(":, :2"));
+        try (Trainer trainer = trainer(block, config(1))) {
+            trainer.initialize(ROW);
+            NDList tooManyToKeep = new NDList(manager.ones(new Shape(3000, 4)));
+            NDArray output = trainer.evaluate(tooManyToKeep).head().addi(1);
+            NDArray earlier = trainer.evaluate(new NDList(x)).head();
+            NDArray row = earlier.get(0);
+            trainer.evaluate(new NDList(x));
+            row.addi(1);
+            assertEquals(6000, output.sum().getFloat());
+            assertEquals(2, earlier.sum().getFloat());
+        }
+    }
+
+    @Test
     void propertiesSetTheDevicesAndThePrecisionOfAProgramThatNamesOneDevice() throws Exception {
         System.setProperty("trainbridge.devices", "cpu:0,cpu:1");
         System.setProperty("trainbridge.precision", "bf16");

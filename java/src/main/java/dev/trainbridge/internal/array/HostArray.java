@@ -468,6 +468,7 @@ public final class HostArray implements NDArray {
         } else {
             Node fresh = values.node();
             Node old = swap(fresh);
+            receipts.incrementAndGet(); // For its views, in case it becomes a variable again.
             if (fresh.recording != null
                     && (fresh.recording != old.recording || !old.needsGradient)) {
                 fresh.recording.noteEdit(this);
@@ -520,7 +521,7 @@ public final class HostArray implements NDArray {
                 : List.of(edits.get(), current, current.revision());
     }
 
-    /** Returns an array of no manager's that goes on in its place. Not for a variable. */
+    /** Returns an array of no manager's that goes on in its place. Not for a keeper's. */
     HostArray standIn() {
         HostArray standIn =
                 new HostArray(
@@ -529,12 +530,12 @@ public final class HostArray implements NDArray {
         return standIn;
     }
 
-    /** Values that anything else holds are left as they are, in their node. */
+    /** Values that anything else holds, or views have seen, are left as they are, in their node. */
     private synchronized void overwrite(ByteBuffer values) {
         if (closed) {
             return;
         }
-        if (node.holders() > 1 || !node.isOnHost()) {
+        if (node.holders() > 1 || viewed != null || !node.isOnHost()) {
             swap(Node.of(new Payload(Buffers.acquire(byteCount()), shape, type))).release();
         }
         node.freeResidents();

@@ -44,7 +44,7 @@ public final class View {
             boolean isNeeded =
                     views > 0
                             && array.canBeViewed()
-                            && !array.isVariable()
+                            && array.keeper() == null
                             && (views > 1
                                     || array.isGradient()
                                     || !array.stamp().equals(seenByAll));
@@ -104,6 +104,11 @@ public final class View {
         View outer = source.view();
         HostArray shared = outer == null ? null : outer.arrayOrNull();
         Selection selection = step.apply(shared == null ? null : outer.selection);
+        if (selection != null && shared != null && isLeftOver(shared.nodeIfOpen())) {
+            // The original may lose its values, and could then not bring an edit to the source.
+            shared = null;
+            selection = step.apply(null);
+        }
         if (selection != null) {
             result.setView(
                     shared == null
@@ -135,8 +140,16 @@ public final class View {
         if (array == null || array.node().isLost()) {
             return;
         }
-        try (HostArray whole =
-                computed(() -> selection.putBack(array, values), array.isVariable())) {
+        HostArray whole;
+        try {
+            whole = computed(() -> selection.putBack(array, values), array.isVariable());
+        } catch (IllegalStateException e) {
+            if (isLeftOver(array.nodeIfOpen())) {
+                return; // Its values cannot be had any more, so nobody can miss the edit.
+            }
+            throw e;
+        }
+        try (whole) {
             original.requireNoParameter();
             whole.node().used = true; // Nobody need ever read it.
             array.assign(whole);
@@ -155,6 +168,11 @@ public final class View {
     private HostArray arrayOrNull() {
         HostArray array = original.array;
         return array != null && array.canBeViewed() ? array : null;
+    }
+
+    /** Tells whether a recording has ended without giving up these values. */
+    private static boolean isLeftOver(Node node) {
+        return node != null && !node.isOnHost() && !node.isLoose() && !node.recording.isOpen();
     }
 
     private static HostArray computed(Supplier<NDArray> operations, boolean atOnce) {
