@@ -163,6 +163,18 @@ def test_where_pieces_would_change_the_result_the_error_says_why(words, middle, 
         assert train(trainer, X[:12], Y[:12]).rows == 12
 
 
+@pytest.mark.parametrize("devices", ["cpu:0", "cpu:0,cpu:1"])
+def test_a_loss_that_looks_like_a_mean_only_on_the_rows_that_fit_is_refused(devices):
+    def hardest(p, y):
+        return cross_entropy(p, y, reduction="none").topk(min(14, len(y))).values.mean()
+
+    with (
+        tb.Trainer(network(Room(8, in_backward=True)), hardest, None, devices) as trainer,
+        pytest.raises(tb.DeviceError, match="no sum or mean"),
+    ):
+        train(trainer, X, Y)
+
+
 @IN_PIECES
 def test_a_frozen_batch_norm_is_no_obstacle():
     model = network(Room(12), lambda: nn.BatchNorm1d(6).eval())

@@ -6,6 +6,7 @@ Pieces run one after another, so unlike shards they cannot exchange anything ins
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -110,9 +111,19 @@ class Pieces:
             if rows == _LEAST_AUDITED or not is_out_of_memory(Exception(findings.obstacle)):
                 raise NoPiecesError(findings.obstacle, _MAYBE_THE_SAME)
             rows = _LEAST_AUDITED  # It has halved any larger sample itself.
+        may_pass = findings.is_proven and findings.is_stateless and not findings.has_statistics
         if auditor.saw_nan:  # That proves nothing, and the gradient check will refuse the step.
             schedule.audit_soon()
+        elif is_full and may_pass and (cause := self._on_many(group, batch, program)):
+            findings = replace(findings, obstacle=cause, is_proven=False)
         schedule.findings = earlier if auditor.saw_nan and earlier.is_proven else findings
+
+    def _on_many(self, group: Group, batch: Batch, program: Program) -> str | None:
+        """Name an obstacle that only many rows show. Without gradients, far more of them fit."""
+        rehearse = partial(group.rehearsal, False)
+        auditor = Auditor(rehearse, program.audited, batch, False, 2, Findings())
+        findings: Findings = self._setup.run_on(0, partial(auditor.prove, True))
+        return None if auditor.has_failed or auditor.saw_nan else findings.obstacle
 
 
 class Counts:
