@@ -183,6 +183,17 @@ def what_sharded_weights_cannot_give_is_refused_on_every_rank(kit, rank):
             pytest.raises(tb.TrainBridgeError, match=words),
         ):
             ours.fit([(X, Y)] * rank, progress=False)
+    model = Network()
+
+    def penalised(p, y):
+        return cross_entropy(p, y) + model.blocks[0].weight.full_tensor().square().sum()
+
+    for loss in penalised, tb.RowWise(penalised):
+        with (
+            tb.Trainer(model, loss, None, kit.devices(1), shard_weights=True) as ours,
+            pytest.raises(tb.TrainBridgeError, match=r"blocks\.0\.weight outside its layer"),
+        ):
+            ours.fit([(X, Y)], progress=False)
     with pytest.raises(tb.TrainBridgeError, match="Adafactor works on whole matrices"):
         tb.Trainer(Network(), "l2", torch.optim.Adafactor, kit.devices(1), shard_weights=True)
     with pytest.raises(tb.TrainBridgeError, match=r"alone.*torchrun"):

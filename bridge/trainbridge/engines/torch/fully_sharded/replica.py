@@ -84,7 +84,7 @@ class ReplicaOfShards:
             weight.grad = self.gradients.get(name)
         context = _Context(self.context, shard, plan, peers)
         try:
-            with torch.enable_grad(), self._adding_zeros(plan.is_idle):
+            with torch.enable_grad(), self._adding_zeros(plan.is_idle), self._refusing_strays():
                 scores = self._run(context)
             self.gradients = {n: x.grad for n, x in weights.items() if x.grad is not None}
         finally:
@@ -153,6 +153,22 @@ class ReplicaOfShards:
             for layer in self._layers if is_wanted else ():
                 stack.callback(layer.register_forward_pre_hook(hook_the_whole_weights).remove)
             yield
+
+    @contextmanager
+    def _refusing_strays(self) -> Iterator[None]:
+        """A gradient that autograd itself gives a shard is one that no rank sums with its own."""
+        reached: list[str] = []
+        with ExitStack() as stack:
+            for name, x in self._optimizer.weights.items():
+                if x.requires_grad:
+                    stack.callback(x.register_hook(lambda _, n=name: reached.append(n)).remove)
+            yield
+        if reached:
+            raise TrainBridgeError(
+                f"The loss uses the sharded weight {reached[0]} outside its layer's forward, where "
+                "the ranks do not sum its gradient. Use the optimizer's weight decay, or compute "
+                "that term in the layer."
+            )
 
     def _end_step(self) -> None:
         self._slot.scores.clear()
