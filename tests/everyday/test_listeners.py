@@ -89,6 +89,21 @@ def test_an_average_moves_under_sixteen_bits_and_copies_no_frozen_weight():
     torch.testing.assert_close(average.state_dict()["averages"], wanted, rtol=0, atol=1e-7)
 
 
+def test_an_average_has_the_weights_of_a_layer_that_is_wrapped_for_checkpointing():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    def averaged(model):
+        average = tb.WeightAverage(0.9)
+        with tb.Trainer(model, "cross_entropy", tb.SGD(0.1), "cpu:0") as trainer:
+            trainer.fit(DATA, listeners=[average], progress=False)
+            with average.applied():
+                return reals(trainer.state_dict())
+
+    wrapped = network()
+    wrapped[0] = checkpoint_wrapper(wrapped[0])
+    assert_close(averaged(wrapped), averaged(network()))
+
+
 class Remarking(tb.Listener):
     def on_epoch(self, progress):
         if progress.epoch > 1:

@@ -51,9 +51,11 @@ class TorchStore:
     def blend(self, averages: dict[str, Tensor], share: float) -> None:
         layers = (m for m in self._model.modules() if isinstance(m, compat.NormBase))
         statistics = {id(x) for layer in layers for x in layer.buffers() if x.is_floating_point()}
-        moving, weights, seen = [], [], set()
+        # A wrapper, such as activation checkpointing's, is in a weight's name and not in its key.
+        trained = {id(x) for n, x in self._model.named_parameters() if n in self.ever_trained}
+        moving, weights, seen, changing = [], [], set(), statistics | trained
         for key, x in self._tensors().items():
-            if id(x) not in seen and (key in self.ever_trained or id(x) in statistics):
+            if id(x) not in seen and (key in self.ever_trained or id(x) in changing):
                 seen.add(id(x))
                 wide = x.detach().to(torch.promote_types(x.dtype, torch.float32))
                 averages[key] = averages[key].to(wide) if key in averages else wide.clone()
