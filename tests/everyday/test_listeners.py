@@ -107,7 +107,7 @@ def test_an_average_has_the_weights_of_a_layer_that_is_wrapped_for_checkpointing
 class Remarking(tb.Listener):
     def on_epoch(self, progress):
         if progress.epoch > 1:
-            progress.history[-1] |= {"=note": '=1+1, "so"\n', "step": "007", "cold": -1}
+            progress.history[-1] |= {"=note": '=1+1, "so"\n', "step": np.str_("007"), "cold": -1}
 
 
 class KillAfterEpoch(tb.Listener):

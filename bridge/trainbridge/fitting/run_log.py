@@ -98,4 +98,5 @@ class CurveLog(RunLog[Curves], ABC):
 
 
 def is_a_number(value: object) -> bool:
-    return isinstance(value, Real) or getattr(value, "shape", None) == ()
+    is_a_scalar = getattr(value, "shape", None) == ()  # As NumPy's strings are too.
+    return isinstance(value, Real) or (is_a_scalar and not isinstance(value, str))
