@@ -155,6 +155,20 @@ def test_a_detector_says_what_it_needs_to_be_validated_before_it_trains():
         assert trainer.fit(data, data, progress=False)[0]["validate_loss"] == 1.5
 
 
+def test_a_detector_whose_own_forward_gives_a_loss_in_evaluation_is_validated():
+    model = detector()
+
+    class Always(type(model)):
+        def forward(self, images, targets):
+            was, self.training = self.training, True
+            losses, self.training = super().forward(images, targets), was
+            return sum(losses.values())
+
+    model.__class__, data = Always, [photographs((32, 32))]
+    with tb.Trainer(model, None, None, cpus(1)) as trainer:
+        assert trainer.evaluate(data)["loss"] == pytest.approx(model(*data[0]).item())
+
+
 @pytest.mark.parametrize("name", ["total_loss", "objective"])
 def test_a_sum_beside_its_own_terms_is_refused(name):
     def loss(out, y):

@@ -24,6 +24,11 @@ class Detector:
         is_one = any(name.startswith("torchvision.models.detection.") for name in modules)
         return cls(model, always_splits) if is_one and hasattr(model, "transform") else None
 
+    @property
+    def has_its_own_forward(self) -> bool:
+        """A subclass's may return a loss in evaluation too."""
+        return not type(self.model).forward.__module__.startswith("torchvision.")
+
     def read(self, x: Any, y: Any) -> Batch:
         """The targets go to the model, and as labels to any function."""
         if y is not None and _are_images(x):

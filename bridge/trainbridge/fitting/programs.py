@@ -51,7 +51,8 @@ class Programs:
 
     def require_a_validation_loss(self) -> None:
         """Say so now, and not after an epoch's work."""
-        if self.detector and self.validation is self.training:
+        is_stock = self.detector and not self.detector.has_its_own_forward
+        if is_stock and self.validation is self.training:
             raise TrainBridgeError(
                 "In evaluation a torchvision detector returns its detections, and no loss. Give "
                 "the trainer a validation_loss: a function of (detections, targets) that returns "
