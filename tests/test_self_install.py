@@ -94,7 +94,7 @@ def test_without_the_setting_nothing_is_made_and_the_error_offers_it(user):
     ("option", "remedy"),
     [
         ("-Dtrainbridge.install=please", 'is "please". Use true or false'),
-        ("-Dtrainbridge.extras=tuning", 'names "tuning". Choose from [mxnet, '),
+        ("-Dtrainbridge.extras=tuning", 'names "tuning". Choose from [mlflow, mxnet, '),
         ("-Dtrainbridge.python=/dev/null", "/dev/null does not run as one. Install one"),
         ("-Dtrainbridge.cache=/dev/null/cache", "name another folder in TRAINBRIDGE_CACHE"),
     ],

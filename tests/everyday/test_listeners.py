@@ -57,8 +57,12 @@ def test_the_average_is_pytorchs_and_is_what_is_validated_and_saved_as_the_best(
 
 @pytest.mark.parametrize("engine", [TorchKit, MxnetKit])
 def test_a_signal_in_validation_saves_the_models_own_weights_and_the_average_resumes(
-    tmp_path, engine
+    tmp_path, engine, request
 ):
+    # A shell starts its background jobs with this signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def run(folder, is_interrupted):
         def metric(p, _):
             if is_interrupted and trainer.steps == 6 and len(p) == 9:

@@ -32,6 +32,7 @@ def test_an_audit_turns_tf32_off_and_then_back(precision, request):
 
 
 @pytest.mark.gpu
+@pytest.mark.simulated_cards  # Replicas on one card would take turns.
 def test_such_a_model_is_split_and_leaves_the_switches_as_they_were(gpus):
     class Switching(nn.Linear):
         def forward(self, x):
