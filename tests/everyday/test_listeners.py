@@ -204,4 +204,4 @@ def test_a_trace_has_the_chosen_steps_of_every_devices_thread(tmp_path, torch_ki
     assert sorted(spans) == ["step 5", "step 6"]
     names = {each["tid"]: each["args"]["name"] for each in events if each["name"] == "thread_name"}
     passes = Counter(names[each["tid"]] for each in events if each["name"] == "TanhBackward0")
-    assert passes == dict.fromkeys(threads, 2)
+    assert passes == Counter(2 * threads)  # One card may be listed twice.
