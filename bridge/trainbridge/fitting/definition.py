@@ -41,7 +41,7 @@ def define(
 ) -> Definition:
     """Call it before any training, which may anneal a loss's numbers or swap a layer."""
     scores = _scores(training, validation)
-    return {"layers": _kinds_of_layer(model), "numbers": _numbers_of(model), "scores": scores}
+    return {"layers": kinds_of_layer(model), "numbers": _numbers_of(model), "scores": scores}
 
 
 def recipe_of(optimizer: object, **settings: object) -> Description:
@@ -86,7 +86,7 @@ def _scores(training: Mapping[str, object], validation: Mapping[str, object]) ->
     }
 
 
-def _kinds_of_layer(model: Any) -> list[str]:
+def kinds_of_layer(model: Any) -> list[str]:
     """The weights' names and shapes do not tell a ReLU from a GELU."""
     layers: list[Any] = []
     if hasattr(model, "named_modules"):

@@ -55,9 +55,8 @@ class Resume:
             self._warn(f"{undone}. Its fit has failed, so it goes back to the checkpoint.")
         # No comparison sees everything. A restart asks for the same again, and an edited program,
         # in which more may have changed, for something else.
-        is_live = bool(last and self._is_in_step and last.train is self._plan.train)
         is_edited = state_in(contents, "request") != memory.request or changes.has_other_batches
-        changes.is_unproven = is_edited and not is_live
+        changes.is_unproven = is_edited and not self._is_live
         self._state.restore(position, state_in(contents, "history"))
         self._make_room_for(self._agreed(changes))
         if changes.refused and changes.has_other_scores:  # It was stopped by unlike scores.
@@ -81,6 +80,12 @@ class Resume:
         self._make_room_for(changes)
         if not has_work:
             self._tell_of_the_end()
+
+    @property
+    def _is_live(self) -> bool:
+        """Whether this trainer left off at the checkpoint, on this very data."""
+        last = self._last_fit
+        return bool(last and self._is_in_step and last.train is self._plan.train)
 
     def _tell_of_the_end(self) -> None:
         """Its results must not pass for those of settings that it never had."""
@@ -163,7 +168,7 @@ class Resume:
                 changes.is_unproven = not (repeats or memory.identity.knows_validation)
                 if memory.validation.last is None:
                     start_workers(plan.validation)
-        is_live = bool(last and last.train is plan.train)
+        is_live = self._is_live
         with memory.listeners.as_before_results(states if place.last_epoch else {}):
             repeats = memory.feed.resume(place, is_live=is_live, has_work=has_work)
         if repeats is False:

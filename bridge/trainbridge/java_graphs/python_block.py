@@ -10,7 +10,7 @@ import numpy as np
 from trainbridge import engines
 from trainbridge.engines.contract.operations import Tensor
 from trainbridge.errors import DataError, TrainBridgeError
-from trainbridge.fitting.definition import define
+from trainbridge.fitting.definition import kinds_of_layer
 from trainbridge.values.trees import Tree, leaves
 
 
@@ -19,7 +19,7 @@ class PythonBlock:
         self._factory = factory
         model = _find(factory)(**arguments)
         self.engine = engines.for_model(model)
-        self.layers = define(model, {}, {})["layers"]
+        self.layers = kinds_of_layer(model)
         self.function = self.engine.native_function(model)
         self._argument_names = self.function.argument_names()
 

@@ -2,13 +2,13 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
 from trainbridge.engines.torch import compat
+from trainbridge.engines.torch.modes.forwards import with_forward
 from trainbridge.engines.torch.ops.norm_on_host import rounds_badly
 from trainbridge.engines.torch.ops.normalisation import Track, follow, normalise
 
@@ -61,8 +61,9 @@ def normalising(normaliser: Normaliser) -> Iterator[None]:
         this_thread.normaliser = before
 
 
-@contextmanager
-def as_plain_layers(layers: Sequence[nn.Module], inside: list[None]) -> Iterator[None]:
+def as_plain_layers(
+    layers: Sequence[nn.Module], inside: list[None]
+) -> AbstractContextManager[None]:
     """Keep ``nn.SyncBatchNorm`` from its collectives. ``inside`` has an item while one runs."""
 
     def forward(layer: Any, input: Tensor) -> Tensor:
@@ -72,10 +73,4 @@ def as_plain_layers(layers: Sequence[nn.Module], inside: list[None]) -> Iterator
         finally:
             inside.pop()
 
-    for layer in layers:
-        vars(layer)["forward"] = partial(forward, layer)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            vars(layer).pop("forward", None)
+    return with_forward(layers, forward)

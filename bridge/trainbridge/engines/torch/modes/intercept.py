@@ -3,9 +3,8 @@
 Each function below returns the handlers for one purpose. A pass with none pays nothing.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import MethodType
 from typing import Any
 
@@ -20,6 +19,7 @@ from trainbridge.engines.torch.compat import (
     tree_map_only,
     without_function_modes,
 )
+from trainbridge.engines.torch.modes.forwards import with_forward
 from trainbridge.engines.torch.modes.randomness import drop
 from trainbridge.engines.torch.ops import onednn
 from trainbridge.errors import TrainBridgeError
@@ -52,8 +52,7 @@ class Intercept(TorchFunctionMode):
         return handler(func, *args, **(kwargs or {}))
 
 
-@contextmanager
-def sparing(encoders: Sequence[nn.TransformerEncoder]) -> Iterator[None]:
+def sparing(encoders: Sequence[nn.TransformerEncoder]) -> AbstractContextManager[None]:
     """In evaluation these give zeros for padding, but under any function mode other values."""
 
     def forward(encoder: Any, *arguments: Any, **named: Any) -> Any:
@@ -62,13 +61,7 @@ def sparing(encoders: Sequence[nn.TransformerEncoder]) -> Iterator[None]:
 
     stock = (e for e in encoders if e.forward == MethodType(nn.TransformerEncoder.forward, e))
     spared = [e for e in stock if e.use_nested_tensor and not e.layers[0].training]
-    for encoder in spared:
-        vars(encoder)["forward"] = partial(forward, encoder)
-    try:
-        yield
-    finally:
-        for encoder in spared:
-            del vars(encoder)["forward"]
+    return with_forward(spared, forward)
 
 
 def mixing_types() -> AbstractContextManager[Any]:

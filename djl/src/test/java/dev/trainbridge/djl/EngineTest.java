@@ -250,13 +250,7 @@ class EngineTest {
 
     @Test
     void aStepWithoutFiniteGradientsIsRefusedWhateverTheOptimizer() throws Exception {
-        Optimizer own =
-                new Optimizer(Optimizer.sgd()) {
-                    @Override
-                    public void update(String id, NDArray weight, NDArray gradient) {
-                        weight.subi(gradient);
-                    }
-                };
+        Optimizer own = ownOptimizer();
         for (Optimizer optimizer : List.of(Optimizer.adam().build(), own)) {
             try (Trainer trainer = trainer(network(), config(2).optOptimizer(optimizer))) {
                 trainer.initialize(ROW);
@@ -316,13 +310,7 @@ class EngineTest {
 
     @Test
     void eachTrainerHasItsOwnClipAndLimitOnSteps() throws Exception {
-        Optimizer own =
-                new Optimizer(Optimizer.sgd()) {
-                    @Override
-                    public void update(String id, NDArray weight, NDArray gradient) {
-                        weight.subi(gradient);
-                    }
-                };
+        Optimizer own = ownOptimizer();
         Optimizer sgd = Optimizer.sgd().setLearningRateTracker(Tracker.fixed(1)).build();
         for (Optimizer optimizer : List.of(sgd, own)) {
             var config = new TrainbridgeConfig(Loss.l2Loss()).optClipGradNorm(1e-2f).optMaxSteps(1);
@@ -565,5 +553,14 @@ class EngineTest {
                 .add(Linear.builder().setUnits(6).build())
                 .add(Activation::tanh)
                 .add(Linear.builder().setUnits(3).build());
+    }
+
+    private static Optimizer ownOptimizer() {
+        return new Optimizer(Optimizer.sgd()) {
+            @Override
+            public void update(String id, NDArray weight, NDArray gradient) {
+                weight.subi(gradient);
+            }
+        };
     }
 }
