@@ -28,11 +28,11 @@ HAS_GRADLE := $(filter .tools/%,$(GRADLE))
 demo: $(JAR) .venv/demo-$(if $(findstring mxnet,$(ARGS)),mxnet,pytorch)
 	$(BIN)/trainbridge demo $(ARGS)
 
-# Gradle works while pip installs, and the linters beside the Java tests. pytest takes both cores.
+# Gradle works while pip installs. Java's tests leave a core idle for much of their time.
 test:
-	$(MAKE) --jobs 2 lint test-java build/numpy-2
+	$(MAKE) --jobs 2 lint-java .venv/installed build/numpy-2
+	$(MAKE) --jobs 2 --output-sync --assume-old lint-java test-cards test-java lint
 	$(MAKE) test-python
-	$(MAKE) test-cards
 
 lint: .venv/installed
 	$(BIN)/ruff check .

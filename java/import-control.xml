@@ -32,7 +32,7 @@
       <allow pkg="dev.trainbridge.internal.(session|array|remote|files)" regex="true"/>
     </subpackage>
     <subpackage name="session">
-      <allow pkg="dev.trainbridge.internal.(array|remote|bridge)" regex="true"/>
+      <allow pkg="dev.trainbridge.internal.(ops|array|remote|bridge)" regex="true"/>
     </subpackage>
     <subpackage name="ops">
       <allow pkg="dev.trainbridge.internal.(array|bridge)" regex="true"/>

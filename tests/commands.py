@@ -27,6 +27,12 @@ FASHION = Path("/usr/share/datasets/fashion-mnist")
 needs_fashion = pytest.mark.skipif(not FASHION.is_dir(), reason="apt install dataset-fashion-mnist")
 # Otherwise DJL would report home, and download engines of its own.
 DJL_OFFLINE = {"DJL_OFFLINE": "true", "OPT_OUT_TRACKING": "true"}
+COUNTING = """
+import os, runpy, torch
+replay = torch.cuda.CUDAGraph.replay
+torch.cuda.CUDAGraph.replay = lambda self: (os.write(2, b"replayed\\n"), replay(self))
+runpy.run_module("trainbridge", run_name="__main__")
+"""
 
 
 def run(*words, status=0, **options):
@@ -40,6 +46,13 @@ def run(*words, status=0, **options):
 
 def trainbridge(*words, **options):
     return run(*TRAINBRIDGE, *words, **options)
+
+
+def with_replays(*words, **options):
+    """Return how a command went, and how many graphs it replayed."""
+    done = run(sys.executable, "-c", COUNTING, *words, **options)
+    assert "eagerly" not in done.stderr, done.stderr
+    return done, done.stderr.count("replayed")
 
 
 def torchrun(*words, **options):

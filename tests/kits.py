@@ -144,6 +144,7 @@ class TorchGpuCopyKit(TorchGpuKit):
     def __init__(self, monkeypatch):
         super().__init__(monkeypatch)
         choose_reducer(monkeypatch, "copy")
+        monkeypatch.setitem(tb.Trainer.__init__.__kwdefaults__, "graphs", False)
 
 
 class TorchGpuGraphsKit(TorchGpuKit):

@@ -13,9 +13,19 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+import transformers
 from packaging.requirements import Requirement
 
-from commands import PROJECT, ROOT, compile_java, final_accuracy, readme_example, run
+from commands import (
+    DJL_OFFLINE,
+    PROJECT,
+    ROOT,
+    compile_java,
+    final_accuracy,
+    readme_example,
+    run,
+    trainbridge,
+)
 from trainbridge import __version__
 from trainbridge.jvm.installation import jar_path
 
@@ -94,7 +104,10 @@ def test_without_the_setting_nothing_is_made_and_the_error_offers_it(user):
     ("option", "remedy"),
     [
         ("-Dtrainbridge.install=please", 'is "please". Use true or false'),
-        ("-Dtrainbridge.extras=tuning", 'names "tuning". Choose from [mlflow, mxnet, '),
+        (
+            "-Dtrainbridge.extras=tuning",
+            'names "tuning". Choose from [huggingface, mlflow, mxnet, ',
+        ),
         ("-Dtrainbridge.python=/dev/null", "/dev/null does not run as one. Install one"),
         ("-Dtrainbridge.cache=/dev/null/cache", "name another folder in TRAINBRIDGE_CACHE"),
     ],
@@ -168,6 +181,33 @@ def test_a_killed_install_is_redone_once_for_two_jvms_and_later_runs_need_nothin
     assert "Setting up" not in later
 
 
+@pytest.mark.long
+def test_the_libraries_of_a_pretrained_model_are_added_when_it_first_needs_them(
+    user, tmp_path, default_packages
+):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 9}
+    transformers.BertModel(transformers.BertConfig(**sizes)).save_pretrained(tmp_path / "model")
+    (program := tmp_path / "Load.java").write_text(
+        "class Load { public static void main(String[] a) throws Exception {"
+        ' ai.djl.Model.newInstance("m").load(java.nio.file.Path.of(a[0])); } }'
+    )
+    djl = f"{ROOT}/build/djl/*"
+    jars = trainbridge("classpath", "--djl", env=os.environ | {"CLASSPATH": djl}).stdout.strip()
+    user.java[-1] += f":{jars}:{djl}"
+    load = "-Dai.djl.default_engine=Trainbridge", program, tmp_path / "model"
+    wheels = make_wheels(tmp_path / "wheels", default_packages)
+    for name in ("transformers", "peft"):
+        make_wheel(wheels, name, metadata.version(name), sysconfig.get_path("purelib"))
+    user.variables |= DJL_OFFLINE | {"PIP_FIND_LINKS": wheels, "HF_HUB_OFFLINE": "1"}
+
+    assert "Adding" not in user.run(INSTALL, "Xor").stderr
+    assert f"Run once with {INSTALL}" in user.run(*load, status=1).stderr
+    assert "Adding huggingface" in user.run(INSTALL, *load).stderr
+    shutil.rmtree(wheels)
+    assert "Adding" not in user.run(INSTALL, *load).stderr
+    assert len(user.environments()) == 1
+
+
 def test_the_jar_installs_the_pytorch_that_the_driver_can_use(user, tmp_path, stand_in_library):
     """Its wheels are empty, so no program gets far."""
     wheels = make_wheels(tmp_path / "wheels", tmp_path / "packages")
@@ -192,6 +232,7 @@ def test_the_jar_installs_the_pytorch_that_the_driver_can_use(user, tmp_path, st
         assert "Setting up" not in errors
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not UV, reason="pip install uv")
 def test_uv_installs_mxnet_and_an_extra_and_a_searchs_trials_find_the_jar(user, tmp_path):
     wheels = make_wheels(tmp_path / "wheels", sysconfig.get_path("purelib"), "mxnet", "tune")

@@ -53,7 +53,9 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument(
         "--data", default="", metavar="DIR", help="a folder of MNIST-format files, gzipped or not"
     )
-    demo.add_argument("--graphs", action="store_true", help="replay each step as CUDA graphs")
+    demo.add_argument(
+        "--graphs", action="store_true", help="warn of any step that is no CUDA graph"
+    )
     checkup = commands.add_parser("doctor", help="report on the GPUs, the engines and Java")
     checkup.add_argument("--json", action="store_true")
     proof = commands.add_parser("smoke", help="check that training on the devices is right")

@@ -159,6 +159,19 @@ class RMSProp(Formula):
         return _decayed(moments[2], self.momentum, step)
 
 
+class ClipsAfterDecay:
+    """Marks an optimizer that follows DJL's MXNet engine. Only our MXNet engine heeds it."""
+
+
+def named(name: str, clips_after_decay: bool = False, **settings: Any) -> Optimizer:
+    """Make the optimizer of a Java trainer, whose rate comes with each step."""
+    kind = globals()[name]
+    made: Optimizer = (type(name, (kind, ClipsAfterDecay), {}) if clips_after_decay else kind)(
+        0.0, **settings
+    )
+    return made
+
+
 def _decayed(moment: Any, kept: float, term: Any) -> Any:
     moment *= kept
     moment += term

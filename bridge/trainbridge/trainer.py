@@ -67,7 +67,7 @@ class Trainer:
         skip_non_finite: Skip and count a step with non-finite gradients, instead of raising.
         distributed: Whether to train with the other ranks, of a launcher or a process group.
         rank_timeout: The seconds after which a silent rank is an error.
-        graphs: Capture the passes as CUDA graphs, and replay them.
+        graphs: Replay passes as CUDA graphs. By default, those that are sure to replay exactly.
         compile: Run a PyTorch model through ``torch.compile``. For one device in each process.
         sync_batch_norm: False gives each device's BatchNorm the statistics of its own rows.
         split: ``"auto"`` splits a batch only where an audit shows that the result stays the same.
@@ -97,7 +97,7 @@ class Trainer:
         skip_non_finite: bool = False,
         distributed: bool = True,
         rank_timeout: float = 600.0,
-        graphs: bool = False,
+        graphs: bool | None = None,
         compile: bool = False,
         sync_batch_norm: bool = True,
         split: Literal["auto", "always"] = "auto",

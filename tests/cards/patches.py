@@ -1,5 +1,8 @@
 """What is changed in PyTorch, as soon as it has been imported."""
 
+import sys
+from functools import partial
+
 import torch
 from torch.cuda import nccl
 
@@ -29,3 +32,20 @@ def apply():
     torch.backends.cudnn.enabled = False
     for kind in ("flash", "mem_efficient", "cudnn"):
         getattr(torch.backends.cuda, f"enable_{kind}_sdp")(False)
+    sys.setprofile = partial(_set_profile, sys.setprofile)
+
+
+def _set_profile(set_profile, function):
+    """A real card's kernels are not Python, so a profiling function must not see ours."""
+    inside = None
+
+    def outside_the_cards(frame, event, argument):
+        nonlocal inside
+        if inside is None and frame.f_globals.get("__package__") == __package__:
+            inside = frame
+        if inside is None:
+            function(frame, event, argument)
+        elif frame is inside and event == "return":
+            inside = None
+
+    set_profile(function and outside_the_cards)

@@ -1,6 +1,7 @@
 """oneDNN's linear layer, held against PyTorch's own. It is made to run on any processor."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -54,7 +55,6 @@ USES = {
         linear(x, w, b).tanh().sum(), x, create_graph=True
     )[0],
 }
-NOT_IN_JAVA = {"gradient penalty", "frozen, input written over"}  # Its graphs edit nothing.
 
 
 @pytest.mark.parametrize("use", USES)
@@ -63,11 +63,16 @@ def test_values_and_gradients_are_those_of_pytorch(use, products_made):
     assert products_made
 
 
-@pytest.mark.parametrize("use", sorted(USES.keys() - NOT_IN_JAVA))
-def test_so_are_those_of_the_layer_for_javas_graphs(use):
+@pytest.mark.parametrize("use", sorted(USES.keys() - {"result written over"}))
+def test_so_are_those_of_the_layer_with_a_relu(use, products_made):
+    def rectified(linear, *leaves):
+        if linear is functional.linear:
+            return USES[use](lambda *operands: linear(*operands).relu(), *leaves)
+        return USES[use](partial(linear, then_relu=True), *leaves)
+
     given = learning(8, 8), learning(6, 8), learning(6)
-    assert "ToDense" in onednn.linear_of_first_order(*given).grad_fn.name()
-    assert_same_as_pytorch(USES[use], *given, ours=onednn.linear_of_first_order)
+    assert_same_as_pytorch(rectified, *given, ours=onednn.linear_in_graphs)
+    assert products_made
 
 
 def in_bfloat16(linear, *operands):

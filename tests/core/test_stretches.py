@@ -50,3 +50,23 @@ def test_values_and_gradients_stay_the_same_whatever_the_scalars(monkeypatch):
         for ours, plain in zip(*found, strict=True):
             np.testing.assert_array_equal(ours, plain, strict=True)
     assert len(calls) == 4
+
+
+def test_an_input_that_a_stretch_writes_over_is_left_alone_while_it_is_traced():
+    settings = {"momentum": 0.9, "epsilon": 1e-5, "training": True, "unbiased_over": 0}
+    nodes = [
+        ["input", [], {"index": 0}, [4, 3], "float32"],
+        *(["input", [], {"index": index}, [3], "float32"] for index in range(1, 5)),
+        ["batch_norm", [0, 1, 2, 3, 4], settings, [4, 3], "float32"],
+        ["add", [5, 0], {}, [4, 3], "float32"],
+        ["relu", [6], {}, [4, 3], "float32"],
+        ["neg", [7], {}, [4, 3], "float32"],
+    ]
+    graph = Graph.parse(json.dumps({"nodes": nodes, "outputs": [8]}))
+    replay = Replay(operations, graph, Split.whole(graph), range(1), {})
+    x = torch.arange(12.0).view(4, 3)
+    expected = -(torch.nn.functional.batch_norm(x, None, None, training=True) + x).relu()
+    for _ in range(10):
+        values = [x, torch.ones(3), torch.zeros(3), torch.zeros(3), torch.ones(3), *[None] * 4, x]
+        replay.run_body(values)
+        torch.testing.assert_close(values[8], expected)

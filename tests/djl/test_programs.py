@@ -80,15 +80,19 @@ def java(tmp_path_factory):
     return Java(tmp_path_factory.mktemp("classes"))
 
 
+def by_engine(on_mxnet, file):
+    """The file is what DJL's PyTorch engine prints, where that is something else."""
+    return {"MXNet": on_mxnet, "PyTorch": on_mxnet | results((PROGRAMS / file).read_text())}
+
+
 @pytest.fixture(scope="module")
 def djls_kinds(java):
-    # On DeepAR, DJL's engines disagree. The file is what its PyTorch engine prints.
-    return java.on_real_djl("Kinds") | results((PROGRAMS / "expected-on-pytorch.txt").read_text())
+    return by_engine(java.on_real_djl("Kinds"), "kinds-on-pytorch.txt")
 
 
 @pytest.fixture(scope="module")
 def djls_loops(java):
-    return java.on_real_djl("Loops")
+    return by_engine(java.on_real_djl("Loops"), "loops-on-pytorch.txt")
 
 
 @pytest.mark.parametrize(
@@ -113,8 +117,8 @@ def test_unported_programs_print_what_djl_prints(java, engine, counts, release):
 @pytest.mark.parametrize(("engine", "devices"), EVERY_WAY)
 def test_the_kind_of_each_of_djls_examples_trains_as_on_djl(java, djls_kinds, engine, devices):
     done = java.on_ours(engine, "Kinds", devices, java.folder)
-    assert len({name.split("/")[0] for name in djls_kinds}) == 17
-    assert results(done.stdout) == close_to(djls_kinds)
+    assert len({name.split("/")[0] for name in djls_kinds[engine]}) == 17
+    assert results(done.stdout) == close_to(djls_kinds[engine])
     # Only DeepAR's scaler mixes rows before a layer.
     assert done.stderr.count("Passes run whole") == (devices > 1)
 
@@ -122,7 +126,7 @@ def test_the_kind_of_each_of_djls_examples_trains_as_on_djl(java, djls_kinds, en
 @pytest.mark.parametrize(("engine", "devices"), EVERY_WAY)
 def test_optimizers_and_loops_by_hand_train_as_on_djl(java, djls_loops, engine, devices):
     done = java.on_ours(engine, "Loops", devices, java.folder)
-    assert results(done.stdout) == close_to(djls_loops)
+    assert results(done.stdout) == close_to(djls_loops[engine])
     assert "WARNING" not in done.stderr
 
 
@@ -132,7 +136,7 @@ def test_two_ranks_share_out_the_rows_of_an_unchanged_program(java, djls_loops, 
     launch = ["--nproc-per-node=2", *place, "--redirects=1", f"--log-dir={tmp_path}", "--no-python"]
     program = ["java", *java.options("PyTorch"), "Job", tmp_path]
     run(sys.executable, "-m", "torch.distributed.run", *launch, *program, env=java.environment)
-    expected = djls_loops | results((SHARED / "expected.txt").read_text())
+    expected = djls_loops["PyTorch"] | results((SHARED / "expected.txt").read_text())
     first, second = (file.read_text() for file in tmp_path.glob("**/stdout.log"))
     for output in (first, second):
         printed = results(output)

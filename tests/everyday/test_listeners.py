@@ -1,10 +1,13 @@
 """The average of the weights, the logs and the profiler."""
 
+import contextlib
 import csv
+import http.server
 import json
 import signal
 import socket
 import sys
+import threading
 from collections import Counter
 
 import numpy as np
@@ -188,6 +191,54 @@ def test_mlflow_that_is_absent_or_unreachable_is_named_without_a_password(monkey
     monkeypatch.setitem(sys.modules, "mlflow", None)
     with pytest.raises(tb.TrainBridgeError, match='"mlflow" extra'):
         tb.MLflow()
+
+
+class _StoreThatHangs(http.server.BaseHTTPRequestHandler):
+    """It begins a run, and answers a batch of metrics only once its server is awake."""
+
+    def do_GET(self):
+        self.answer({"experiment": {"experiment_id": "1", "name": "digits"}})
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path.endswith("log-batch"):
+            self.server.awake.wait(60)
+            self.server.metrics += request["metrics"]
+        info = {"run_id": "a" * 32, "run_uuid": "a" * 32}
+        self.answer({"run": {"info": info}, "run_info": info})
+
+    def answer(self, body):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_an_mlflow_server_that_hangs_holds_up_no_epoch(monkeypatch, comes_back):
+    class Waking(tb.Listener):
+        def on_epoch(self, progress):
+            heard.append(len(server.metrics))
+            if comes_back and progress.epoch == progress.epochs:
+                server.awake.set()
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("trainbridge.fitting.mlflow._SECONDS_TO_FLUSH", 0.01)
+    monkeypatch.setattr("trainbridge.fitting.mlflow._SECONDS_TO_END", 30 if comes_back else 0.1)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _StoreThatHangs) as server:
+        server.awake, server.metrics, heard = threading.Event(), [], []
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        listeners = [tb.MLflow("digits", f"http://127.0.0.1:{server.server_port}"), Waking()]
+        lost = pytest.raises(tb.TrainBridgeError, match=r"lacks the last .* not answered")
+        with contextlib.nullcontext() if comes_back else lost:
+            logged_run(None, listeners)
+        steps = [int(x["step"]) for x in server.metrics if x["key"] == "epoch/train_loss"]
+        server.awake.set()
+        for thread in threading.enumerate():
+            if thread.name == "trainbridge-mlflow":
+                thread.join()
+        server.shutdown()
+    assert heard == [0, 0, 0]
+    assert steps == ([3, 6, 9] if comes_back else [])
 
 
 def test_a_trace_has_the_chosen_steps_of_every_devices_thread(tmp_path, torch_kit):

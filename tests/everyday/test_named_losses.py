@@ -159,9 +159,9 @@ def test_a_detector_whose_own_forward_gives_a_loss_in_evaluation_is_validated():
     model = detector()
 
     class Always(type(model)):
-        def forward(self, images, targets):
+        def forward(self, pictures, truth):
             was, self.training = self.training, True
-            losses, self.training = super().forward(images, targets), was
+            losses, self.training = super().forward(pictures, truth), was
             return sum(losses.values())
 
     model.__class__, data = Always, [photographs((32, 32))]

@@ -175,6 +175,25 @@ def test_a_loss_that_looks_like_a_mean_only_on_the_rows_that_fit_is_refused(devi
         train(trainer, X, Y)
 
 
+class Capacity(nn.Module):
+    """In training, an expert takes only so many rows."""
+
+    def forward(self, x):
+        taken = torch.zeros(len(x), 1)
+        taken[x[:, 0].topk(min(14, len(x)) if self.training else len(x)).indices] = 1
+        return x + taken * x.tanh()
+
+
+@pytest.mark.parametrize("devices", ["cpu:0", "cpu:0,cpu:1"])
+def test_mixing_that_needs_more_rows_than_fit_with_gradients_is_refused(devices):
+    model = network(Room(12, in_backward=True), Capacity)
+    with (
+        tb.Trainer(model, "cross_entropy", None, devices) as trainer,
+        pytest.raises(tb.DeviceError, match="mixes rows"),
+    ):
+        train(trainer, X, Y)
+
+
 @IN_PIECES
 def test_a_frozen_batch_norm_is_no_obstacle():
     model = network(Room(12), lambda: nn.BatchNorm1d(6).eval())

@@ -8,6 +8,7 @@ import ai.djl.ndarray.types.DataType;
 import ai.djl.ndarray.types.Shape;
 import ai.djl.nn.SequentialBlock;
 import ai.djl.nn.core.Linear;
+import ai.djl.nn.recurrent.LSTM;
 import ai.djl.nn.transformer.IdEmbedding;
 import ai.djl.training.DefaultTrainingConfig;
 import ai.djl.training.EasyTrain;
@@ -45,6 +46,8 @@ public final class OnAnotherGpu extends NOP_FallbackServiceProvider {
             Path sent = Path.of(args[0], "sent");
             Trainbridge.fromPython("djl_models:uploads", Map.of("log", sent.toString()));
             useAgain(manager, sent);
+            carryState(sent, Device.cpu());
+            carryState(sent, Device.gpu(1), Device.gpu(2));
         }
     }
 
@@ -143,6 +146,45 @@ public final class OnAnotherGpu extends NOP_FallbackServiceProvider {
                     predictor.predict(onHost);
                 }
                 System.out.println("sent " + Files.readString(sent).replace('\n', ' '));
+            }
+        }
+    }
+
+    /** An LSTM's state goes from each batch to the next, and is cut off before or inside it. */
+    private static void carryState(Path sent, Device... devices) throws Exception {
+        try (Model model = Model.newInstance("state", devices[0])) {
+            LSTM lstm =
+                    LSTM.builder().setStateSize(70).setNumLayers(1).optReturnState(true).build();
+            lstm.setInitializer(
+                    (manager, shape, type) ->
+                            manager.arange((float) shape.size()).sin().div(9).reshape(shape),
+                    parameter -> true);
+            model.setBlock(lstm);
+            NDManager manager = model.getNDManager();
+            NDArray x = manager.arange(65f * 2 * 3).cos().reshape(65, 2, 3);
+            NDArray hidden = manager.zeros(new Shape(1, 65, 70));
+            NDArray cell = hidden;
+            try (Trainer trainer =
+                    model.newTrainer(
+                            new DefaultTrainingConfig(Loss.l2Loss()).optDevices(devices))) {
+                trainer.initialize(x.getShape());
+                for (int step = 0; step < 4; step++) {
+                    if (step == 2) {
+                        Files.delete(sent);
+                    }
+                    try (GradientCollector collector = trainer.newGradientCollector()) {
+                        NDList outputs =
+                                trainer.forward(new NDList(x, hidden, cell.stopGradient()));
+                        collector.backward(outputs.head().square().mean());
+                        hidden = outputs.get(1);
+                        cell = outputs.get(2);
+                    }
+                    trainer.step();
+                    hidden = hidden.stopGradient();
+                }
+                System.out.println("carried " + Files.readString(sent).replace('\n', ' '));
+                NDArray both = hidden.concat(cell).get(":, ::16, :2");
+                System.out.println("state " + Arrays.toString(both.toFloatArray()));
             }
         }
     }

@@ -77,7 +77,9 @@ MOMENTS = [
     while_fit_fetches,
     while_fit_reports,
 ]
-for moment, (card, options) in itertools.product(MOMENTS, [(0, {"graphs": True}), (3, {})]):
+for moment, (card, options) in itertools.product(
+    MOMENTS, [(0, {"graphs": True}), (3, {"graphs": False})]
+):
     cards.repair()
     trainer = warmed_up(**options)
     with pytest.raises(tb.DeviceError, match=f"gpu:{card}.*cannot use the card again"):

@@ -40,3 +40,10 @@ def test_it_trains_as_on_the_models_own_gpu_and_its_arrays_stay_where_they_say(t
     assert set(in_an_epoch) == {"8"}  # The rows' numbers.
     assert not in_predictions
     assert from_the_host == ["5400"] * 3  # It takes up no room on the card.
+
+    through_the_host, on_cards = (line.split() for line in printed("carried"))
+    assert {"4550", "fetch"} <= set(through_the_host)
+    assert not on_cards
+    expected, found = map(json.loads, printed("state"))
+    assert found == pytest.approx(expected, abs=1e-5)
+    assert min(map(abs, expected)) > 1e-5

@@ -90,7 +90,7 @@ def test_a_network_trains_as_in_a_plain_loop_and_draws_no_warning(devices, make)
 
 def test_an_lstm_in_a_python_block_is_saved_as_trained(devices):
     function = engine.native_function(Recurrent(flattens=True))
-    first = [weight.values.copy() for weight in function.weights()]
+    first = [weight.tensor.detach().numpy().copy() for weight in function.weights()]
     model = engine.functional_model(lambda w, x: function(w, x[0], True), first, [False] * 6)
     with tb.Trainer(model, "cross_entropy", tb.SGD(0.5), devices) as trainer:
         losses = steps(trainer, *SEQUENCES, 5)

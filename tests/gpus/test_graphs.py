@@ -1,7 +1,10 @@
 """Captured graphs give what eager passes give."""
 
 import copy
+import functools
+import os
 import random
+import textwrap
 import warnings
 
 import numpy as np
@@ -42,11 +45,13 @@ def steps(trainer, count, size=8):
     return [train(trainer, *rows(size, seed)).loss for seed in range(count)]
 
 
-def with_and_without(devices, script, model=None, loss="cross_entropy", optimizer=None, **options):
+def with_and_without(
+    devices, script, model=None, loss="cross_entropy", optimizer=None, wanted=True, **options
+):
     """Run ``script(trainer, model)`` both ways, compare, and return the warnings with graphs."""
     model, ends = model or network(), []
     options.setdefault("sync_batch_norm", False)  # Across devices, that cannot be captured.
-    for graphs in (False, True):
+    for graphs in (False, wanted):
         own = copy.deepcopy(model)
         chosen = optimizer or tb.SGD(0.1)
         with (
@@ -287,6 +292,142 @@ def test_a_row_wise_loss_is_captured_unless_it_uses_the_first_devices_weights(
     said = with_and_without(devices, script, loss=loss)
     assert ["first device's weights" in message for message in said] == [True] * penalty
     assert len(replays) == (4 if penalty else 8)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(_, gradient):
+        return -gradient
+
+
+class Calling(nn.Linear):
+    scale = 1.0
+
+    def __init__(self, function):
+        super().__init__(4, 3)
+        self.function = function
+
+    def forward(self, x):
+        return self.function(super().forward(x)) * self.scale
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("model", [network, lambda: Calling(lambda x: Reversed.apply(x))])
+def test_by_default_an_ordinary_model_replays(devices, replays, model, count):
+    script = lambda trainer, _: steps(trainer, 5)  # noqa: E731
+    assert not with_and_without(devices[:count], script, model(), wanted=None)
+    assert len(replays) == 3 * count
+
+
+class Settings:
+    scale = 1.0
+
+    @classmethod
+    def now(cls):
+        return cls.scale
+
+
+class Inherited(Settings):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("owner", "model"),
+    [
+        (Calling, lambda: Calling(torch.tanh)),
+        (
+            Settings,
+            lambda: Calling(functools.partial(lambda x, held: x * held.scale, held=Settings)),
+        ),
+        (Settings, lambda: Calling(lambda x: x * Settings.now())),
+        (Settings, lambda: Calling(lambda x: x * Inherited.scale)),
+    ],
+)
+def test_by_default_a_setting_on_a_class_is_not_frozen_in(
+    devices, replays, monkeypatch, owner, model
+):
+    def script(trainer, _):
+        losses = []
+        for scale in 1.0, 3.0:
+            monkeypatch.setattr(owner, "scale", scale)
+            losses += steps(trainer, 4)
+        return losses
+
+    assert not with_and_without(devices[:1], script, model(), wanted=None)
+    assert replays
+
+
+def test_by_default_a_generator_of_the_models_own_is_not_frozen_in(devices):
+    def script(trainer, _):
+        generator.manual_seed(0)
+        return steps(trainer, 5)
+
+    generator = torch.Generator()
+    model = Calling(lambda x: x * torch.rand((), generator=generator))
+    assert not with_and_without(devices[:1], script, model, wanted=None)
+
+
+def test_by_default_graphs_that_never_pay_for_their_capture_are_given_up(devices, replays):
+    model = Calling(torch.tanh)
+    with tb.Trainer(model, "cross_entropy", tb.SGD(0.1), devices[:1]) as trainer:
+        for model.scale in range(1, 16):
+            replays.clear()
+            steps(trainer, 4)
+            assert bool(replays) == (model.scale < 12)
+
+
+@pytest.mark.parametrize(
+    "weight",
+    [
+        lambda held: lambda: held["trainer"].steps,
+        lambda held: lambda: float(held["array"][0]),
+        lambda held: lambda: held["foreign"].length,
+        lambda _: lambda: float(os.environ["WEIGHT_OF_A_TEST"]),
+        lambda held: lambda: held["on the host"],
+    ],
+)
+def test_by_default_a_value_that_cannot_be_watched_is_not_frozen_in(devices, monkeypatch, weight):
+    array, foreign, held = np.ones(1), textwrap.TextWrapper(), {}
+    on_the_host = torch.ones(())
+    scale = weight(held)
+
+    def script(trainer, _):
+        every = {"trainer": trainer, "array": array, "foreign": foreign, "on the host": on_the_host}
+        held.update({name: x for name, x in every.items() if name in scale.__code__.co_consts})
+        losses = []
+        for step in range(6):
+            array[0] = foreign.length = step
+            on_the_host.data.fill_(step)
+            monkeypatch.setenv("WEIGHT_OF_A_TEST", str(step))
+            losses += steps(trainer, 1)
+        return losses
+
+    assert not with_and_without(
+        devices[:1], script, Calling(lambda x: x * (1 + scale())), wanted=None
+    )
+
+
+@pytest.mark.parametrize("is_printed", [False, True])
+def test_by_default_a_hook_runs_in_every_step(devices, capsys, is_printed):
+    seen, model, counts = [], network(), []
+    printing, recording = (lambda *_: print("a pass")), (lambda *_: seen.append(1))
+    model[0].register_forward_hook(printing if is_printed else recording)
+    with tb.Trainer(model, "cross_entropy", tb.SGD(0.1), devices[:1]) as trainer:
+        for _ in range(6):
+            steps(trainer, 1)
+            counts.append(len(seen) + capsys.readouterr().out.count("a pass"))
+            seen.clear()
+    assert counts[1:] == [1] * 5
+
+
+def test_by_default_a_card_that_is_short_of_room_runs_eagerly(devices, replays, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1, 1))
+    assert not with_and_without(devices, lambda trainer, _: steps(trainer, 4), wanted=None)
+    assert not replays
 
 
 def test_the_cache_is_bounded(devices, replays, monkeypatch):

@@ -1,11 +1,10 @@
 import json
 import os
 import shutil
-import sys
 
 import pytest
 
-from commands import FASHION, ROOT, final_accuracy, needs_fashion, run, trainbridge
+from commands import FASHION, ROOT, final_accuracy, needs_fashion, trainbridge, with_replays
 
 
 @pytest.mark.parametrize("engine", ["pytorch", "mxnet"])
@@ -24,27 +23,13 @@ def test_the_mlp_reaches_0_875_on_fashion_mnist(engine):
     assert final_accuracy(demo) >= 0.875
 
 
-def with_replays(*words):
-    """Return how a command went, and how many graphs it replayed."""
-    done = run(sys.executable, "-c", COUNTING, *words)
-    assert "eagerly" not in done.stderr
-    return done, done.stderr.count("replayed")
-
-
-COUNTING = """
-import os, runpy, torch
-replay = torch.cuda.CUDAGraph.replay
-torch.cuda.CUDAGraph.replay = lambda self: (os.write(2, b"replayed\\n"), replay(self))
-runpy.run_module("trainbridge", run_name="__main__")
-"""
-
-
 @pytest.mark.gpu
 def test_replayed_graphs_heed_new_scalars_and_keep_earlier_results(gpus, classes):
     done, replays = with_replays("java", "-cp", classes, "Captured", *gpus(2))
-    eager, replayed = map(json.loads, done.stdout.splitlines())
+    eager, replayed, by_default = map(json.loads, done.stdout.splitlines())
+    assert by_default == pytest.approx(eager, abs=1e-5)
     assert replayed == pytest.approx(eager, abs=1e-5)
-    assert replays == 2 * (32 - 3 * 2)  # Three kinds of pass, each of which first runs twice.
+    assert replays == 4 * (32 - 3 * 2)  # Three kinds of pass, each of which first runs twice.
 
 
 @pytest.mark.gpu

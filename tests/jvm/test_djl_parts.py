@@ -41,8 +41,9 @@ def djls(parts):
     class_path, offline = parts
     mxnet = {"MXNET_LIBRARY_PATH": str(Path(importlib.util.find_spec("mxnet").origin).parent)}
     java = ["java", SHORT_LIVED, "-Dai.djl.default_engine=MXNet", "-cp", class_path]
-    printed = run(*java, "Parts", 1, "(?!pt-).*", env=offline | mxnet).stdout
-    return results(printed + (PARTS / "pytorch-engine.txt").read_text())
+    on_mxnet = results(run(*java, "Parts", 1, "(?!pt-).*", env=offline | mxnet).stdout)
+    on_pytorch = results((PARTS / "pytorch-engine.txt").read_text())
+    return {"MXNet": on_pytorch | on_mxnet, "PyTorch": on_mxnet | on_pytorch}
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -55,10 +56,15 @@ def test_every_part_gives_djls_values_and_gradients_on_two_devices(parts, djls, 
     ]
     java = ["java", SHORT_LIVED, *settings, "-cp", f"{class_path}:{jars}"]
     ours = results(trainbridge(*java, "Parts", 2, ".*", env=offline).stdout)
-    assert len(djls) > 100
-    assert ours.keys() == djls.keys()
-    for part, expected in djls.items():
-        assert [each[:2] for each in ours[part]] == [each[:2] for each in expected], part
-        for (name, _, actual), (_, _, wanted) in zip(ours[part], expected, strict=True):
-            tolerance = 1e-4 * max(1, abs(wanted).max())
-            np.testing.assert_allclose(actual, wanted, 0, tolerance, err_msg=f"{part}: {name}")
+    assert len(djls[engine]) > 100
+    assert ours.keys() == djls[engine].keys()
+    for part, expected in djls[engine].items():
+        if not part.endswith("-on-" + ("mxnet" if engine == "PyTorch" else "pytorch")):
+            assert_same(part, ours[part], expected)
+
+
+def assert_same(part, ours, expected):
+    assert [each[:2] for each in ours] == [each[:2] for each in expected], part
+    for (name, _, actual), (_, _, wanted) in zip(ours, expected, strict=True):
+        tolerance = 1e-4 * max(1, abs(wanted).max())
+        np.testing.assert_allclose(actual, wanted, 0, tolerance, err_msg=f"{part}: {name}")

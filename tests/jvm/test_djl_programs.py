@@ -27,7 +27,10 @@ EXPECTED = dict(results((ROOT / "tests/jvm/djl-programs/expected.txt").read_text
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.parametrize(
+    "program",
+    [pytest.param(x, marks=[pytest.mark.long] if "Wide" in x else ()) for x in PROGRAMS],
+)
 def test_a_ported_program_prints_what_djl_prints(classes, program, engine):
     printed = results(trainbridge("java", "-cp", classes, "OnEachCount", program, engine).stdout)
     assert (

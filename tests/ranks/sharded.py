@@ -188,10 +188,14 @@ def what_sharded_weights_cannot_give_is_refused_on_every_rank(kit, rank):
     def penalised(p, y):
         return cross_entropy(p, y) + model.blocks[0].weight.full_tensor().square().sum()
 
-    for loss in penalised, tb.RowWise(penalised):
+    def decayed(p, y):
+        return cross_entropy(p, y) + sum(x.square().mean() * p[0, 0] for x in model.parameters())
+
+    for loss in decayed, penalised, tb.RowWise(penalised):
+        words = "weight is used" if loss is decayed else r"blocks\.0\.weight"
         with (
             tb.Trainer(model, loss, None, kit.devices(1), shard_weights=True) as ours,
-            pytest.raises(tb.TrainBridgeError, match=r"blocks\.0\.weight outside its layer"),
+            pytest.raises(tb.TrainBridgeError, match=f"{words} outside its layer"),
         ):
             ours.fit([(X, Y)], progress=False)
     with pytest.raises(tb.TrainBridgeError, match="Adafactor works on whole matrices"):

@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 import trainbridge as tb
+from kits import MxnetKit
 from reference import assert_identical, rows, train
 from storage.test_same_run import KillAt, KilledError, Stateful
 
@@ -123,7 +124,7 @@ def of_loaders(words, role, first, second):
         of_loaders("epoch began with another batch", "data", Lazy(Y), Lazy(OTHER_Y)),
         case("validated on other data", {}, {"validation": arrays(8, OTHER_Y)}),
         case("it had validation data", {}, {"validation": None}),
-        of_loaders("validation began with another batch", "validation", Lazy(Y), Lazy(OTHER_Y)),
+        of_loaders("validation had another batch", "validation", Lazy(Y), Lazy(OTHER_Y)),
         of_loss("was cross_entropy, and is <lambda>", "cross_entropy", scaled(1)),
         of_loss("factor=1, not 2", scaled(1), scaled(2)),
         of_loss("other code", scaled(1), lambda out, y: cross_entropy(-out, y)),
@@ -215,8 +216,43 @@ def test_a_loader_with_a_state_is_told_from_one_of_other_data(tmp_path, role):
     history = fit(tmp_path, 2, **{role: Stateful()})
     assert history == fit(None, 2, **{role: Stateful()})
     assert not list(tmp_path.glob("earlier-*"))
-    with pytest.raises(tb.CheckpointError, match="began with another batch"):
+    with pytest.raises(tb.CheckpointError, match="another batch"):
         fit(tmp_path, 6, **{role: Stateful(first_seed=50)})
+
+
+def test_lazy_validation_data_is_compared_to_its_last_row(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        fit(tmp_path, 2, None, DataLoader(Lazy(Y), 4), listeners=[StopsInSecondEpoch()])
+    relabelled = np.concatenate([Y[:11], OTHER_Y[11:]])
+    with pytest.raises(tb.CheckpointError, match="validation had another batch"):
+        fit(tmp_path, 2, None, DataLoader(Lazy(relabelled), 4))
+    assert len(fit(tmp_path, 2, None, DataLoader(Lazy(Y), 4))) == 2
+
+
+def test_the_numbers_of_an_inner_gluon_block_are_compared(tmp_path):
+    gluon = MxnetKit(None).mx.gluon
+
+    def fit_with(slope):
+        model = gluon.nn.Sequential(prefix="net_")
+        with model.name_scope():
+            model.add(gluon.nn.Dense(6), gluon.nn.LeakyReLU(slope), gluon.nn.Dense(3))
+        model.initialize()
+        with tb.Trainer(model, "cross_entropy", tb.SGD(0.1), "cpu:0") as trainer:
+            return trainer.fit(arrays(), None, next(epochs), checkpoint_dir=tmp_path)
+
+    epochs = iter(range(1, 4))
+    fit_with(0.1)
+    assert len(fit_with(0.1)) == 2
+    with pytest.raises(tb.CheckpointError, match=r"alpha=0\.1, not 0\.3"):
+        fit_with(0.3)
+
+
+def test_a_best_that_lazy_training_data_chose_is_kept_on_a_restart(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        fit(tmp_path, 2, DataLoader(Lazy(Y), 4), None, listeners=[StopsInSecondEpoch()])
+    best = files_in(tmp_path)["best.safetensors"]
+    fit(tmp_path, 2, DataLoader(Lazy(np.concatenate([Y[:11], OTHER_Y[11:]])), 4), None)
+    assert files_in(tmp_path / "earlier-1")["best.safetensors"] == best
 
 
 def test_data_that_cannot_be_compared_keeps_the_earlier_models(tmp_path):
@@ -326,7 +362,7 @@ def test_a_stream_that_has_moved_on_is_refused_or_read_from_where_it_is(tmp_path
         trainer.fit(stream, max_steps=2, checkpoint_dir=tmp_path)
         trainer.fit(stream, max_steps=4, checkpoint_dir=tmp_path)
     with trainer_of() as trainer:
-        with pytest.raises(tb.CheckpointError, match="began with another batch"):
+        with pytest.raises(tb.CheckpointError, match="another batch"):
             trainer.fit(iter(pairs(24)[4:]), max_steps=6, checkpoint_dir=tmp_path)
         with pytest.warns(RuntimeWarning, match="another run"):
             trainer.fit(stream, max_steps=6, checkpoint_dir=tmp_path, strict_resume=False)

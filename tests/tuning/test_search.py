@@ -131,6 +131,7 @@ def test_a_search_that_dies_leaves_no_trial_running_and_resumes(tmp_path, number
     assert len(set(values)) == 3
 
 
+@pytest.mark.long
 def test_the_python_example_finds_a_classifier_and_loads_it_in_the_parent(tmp_path):
     assert (
         final_accuracy(run(sys.executable, ROOT / "examples/digits_search.py", tmp_path, 2)) > 0.8

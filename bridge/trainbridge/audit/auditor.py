@@ -7,7 +7,7 @@ from typing import Protocol
 
 from trainbridge.audit.comparison import Comparison, Subject, other_layers
 from trainbridge.audit.samples import Sample, as_cut, few_rows
-from trainbridge.engines.contract.audit import Findings, Join, Rehearsal
+from trainbridge.engines.contract.audit import Findings, Join, Manner, Rehearsal
 from trainbridge.engines.contract.program import PassContext
 from trainbridge.engines.contract.terms import ByTerms
 from trainbridge.errors import (
@@ -42,16 +42,17 @@ class Auditable(Subject, Protocol):
 class Auditor:
     """It runs on the first device's thread. No audit leaves a trace in the model."""
 
-    # It takes whether to compute in the trainer's own precision, and not in the weights'.
-    rehearse: Callable[[bool], AbstractContextManager[Rehearsal]]
+    rehearse: Callable[[Manner], AbstractContextManager[Rehearsal]]
     program: Auditable
     batch: Batch
     training: bool
     devices: int
     earlier: Findings
+    with_gradients: bool = True
     has_failed: bool = False  # It could not run, so another batch may do better.
     saw_nan: bool = False
-    _seen: Findings = field(default_factory=Findings)
+    _seen: Findings = field(default_factory=Findings, init=False)
+    _saw_only_part: bool = field(default=False, init=False)
 
     def survey(self, is_divisible: bool) -> Findings:
         """Describe a pass with no proof. What cannot be seen is left to a guess."""
@@ -78,7 +79,7 @@ class Auditor:
 
     def prove(self, is_full: bool) -> Findings:
         try:
-            return self._rehearsing(lambda rehearsal: self._prove(rehearsal, is_full))
+            findings = self._rehearsing(lambda rehearsal: self._prove(rehearsal, is_full))
         except UnsplittableError as error:
             return replace(self._seen, obstacle=str(error), is_proven=False)
         except Exception as error:
@@ -86,15 +87,37 @@ class Auditor:
             self.has_failed, line = True, str(error).strip().partition("\n")[0].rstrip(".")
             cause = f"the audit of a split could not run ({type(error).__name__}: {line})"
             return replace(self._seen, obstacle=cause, is_proven=False)
+        if self._saw_only_part and self._checks_gradients:
+            return self.on_many_rows(self.batch, findings)
+        return findings
+
+    def on_many_rows(self, batch: Batch, findings: Findings) -> Findings:
+        """Look for mixing that the proof had too few rows for. Without gradients, far more fit."""
+        fresh = Findings(least_rows=findings.least_rows)
+        auditor = replace(self, batch=batch, earlier=fresh, with_gradients=False)
+        many = auditor.prove(is_full=True)
+        if auditor.has_failed or auditor.saw_nan:
+            return findings
+        obstacle = many.obstacle
+        if findings.loss_on_shards and not many.loss_on_shards:
+            obstacle = obstacle or "the loss is no sum or mean over independent rows"
+        if many.mixed - findings.mixed:
+            obstacle = obstacle or "the model mixes rows when there are many"
+        return replace(findings, obstacle=obstacle, is_proven=False) if obstacle else findings
 
     def raise_own_error(self) -> None:
         """Raise what the batch would raise in any case."""
         with self._rehearsal(True) as rehearsal:
             Comparison(rehearsal, self.program, self.batch, [self.batch.rows], _COINS[0])
 
+    @property
+    def _checks_gradients(self) -> bool:
+        return self.training and self.with_gradients
+
     @contextmanager
     def _rehearsal(self, in_own_precision: bool) -> Iterator[Rehearsal]:
-        with self.rehearse(in_own_precision) as rehearsal:
+        manner = Manner(self.training, self._checks_gradients, in_own_precision)
+        with self.rehearse(manner) as rehearsal:
             with rehearsal.running(self.batch, range(self.batch.rows), _COINS[0]) as context:
                 parts = self.program.other_parts(context)
             for part in parts:
@@ -132,6 +155,7 @@ class Auditor:
                 if not is_out_of_memory(error):
                     raise
             batch = batch.take(slice(sample.sizes[0]))  # A batch need not fit on one device.
+            self._saw_only_part = True
         return replace(findings, least_rows=least_rows)
 
     def _check(
@@ -139,10 +163,10 @@ class Auditor:
     ) -> Findings:
         program, collectives = self.program, None
         for coin in _COINS:
-            is_known = self.training and earlier.is_proven
+            is_known = self._checks_gradients and earlier.is_proven
             expected = program.backward_joins(earlier) if is_known else None
             # The more rows, the likelier it is that rounding flips a ReLU.
-            tolerance = (3e-3 if is_strict else 3e-2) if self.training else None
+            tolerance = (3e-3 if is_strict else 3e-2) if self._checks_gradients else None
             comparison = Comparison(rehearsal, program, *sample, coin, expected, tolerance)
             if collectives not in (None, comparison.collectives):
                 raise other_layers()

@@ -101,6 +101,16 @@ class Comparison:
         if whole.outside:
             self._check_meddling()
 
+    def is_stateless(self) -> bool:
+        trace = self.whole.trace
+        only_logs = all(isinstance(holder, (list, set)) for holder in trace.outside)
+        is_shared = trace.wrote_shared or self.loss_writes or not only_logs
+        return not (trace.has_state or is_shared)
+
+    def has_statistics(self) -> bool:
+        written = self.whole.trace.written.values()
+        return bool(self.collectives) or any(each.join != "same" for each in written)
+
     def check_gradients(self, joins: Mapping[Path, Join]) -> None:
         if self._gradient_tolerance is None:  # It is not training.
             return

@@ -23,7 +23,7 @@ import numpy as np
 ATOMS = (bool, int, float, complex, str, bytes, type(None), Enum)
 _COLLECTIONS = (list, set, deque)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
-_NOT_STATE = (type, ModuleType, logging.Logger, threading.Thread, *ATOMS)
+_NOT_STATE = (logging.Logger, threading.Thread, *ATOMS)
 _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     str(Path(__file__).parents[1]),
@@ -66,6 +66,8 @@ class ObjectGraph:
     iterators: list[Any] = field(default_factory=list)
     long_lists: list[Any] = field(default_factory=list)  # They are not entered.
     code: list[Any] = field(default_factory=list)  # Functions and hooks, which are not entered.
+    followed: set[CodeType] = field(default_factory=set)  # Code whose variables are holders.
+    skipped: list[Any] = field(default_factory=list)  # Classes, modules, and all else not entered.
     seen: dict[int, Any] = field(default_factory=dict)
 
 
@@ -78,6 +80,15 @@ def outside(model: ObjectGraph, callables: Iterable[object]) -> ObjectGraph:
     """Find what the user's own code, and no library's, reads through closures and globals."""
     code = model.code + _methods_in(model.holders)
     return _follow(ObjectGraph(seen=dict(model.seen)), list(callables), code, _is_a_setting)
+
+
+def extend(found: ObjectGraph, values: Iterable[object]) -> None:
+    """Add to what ``outside`` has found."""
+    _follow(found, list(values), [], _is_a_setting)
+
+
+def is_the_users_code(code: CodeType) -> bool:
+    return not code.co_filename.startswith((*_LIBRARIES, "<frozen"))
 
 
 def is_led_back_to(model: ObjectGraph) -> bool:
@@ -127,18 +138,20 @@ def _walk(found: ObjectGraph, pending: list[Any], enters: Callable[[Any], bool])
         if isinstance(value, _NOT_STATE) or id(value) in found.seen:
             continue
         found.seen[id(value)] = value
-        if hasattr(type(value), "requires_grad") or hasattr(type(value), "asnumpy"):
+        if isinstance(value, (type, ModuleType)):
+            found.skipped.append(value)
+        elif hasattr(type(value), "grad_fn") or hasattr(type(value), "asnumpy"):
             found.tensors.append(value)
         elif type(value).__module__.startswith(_FULLY_SHARD) and not is_layer(value):
             continue
         elif isinstance(value, np.ndarray):
             found.arrays.append(value)
-        elif isinstance(value, _GENERATORS):
+        elif isinstance(value, _GENERATORS) or hasattr(type(value), "initial_seed"):
             found.generators.append(value)
         elif isinstance(value, (FunctionType, MethodType, partial)):
             found.code.append(value)
         elif isinstance(value, Iterator) and not (
-            isinstance(value, IOBase) or _is_the_users(type(value))
+            isinstance(value, IOBase) or is_the_users(type(value))
         ):
             found.iterators.append(value)
         elif isinstance(value, list) and not enters(value):
@@ -157,6 +170,8 @@ def _walk(found: ObjectGraph, pending: list[Any], enters: Callable[[Any], bool])
             slots = [Variable(value, name) for name in copyreg._slotnames(type(value))]  # type: ignore[attr-defined]
             found.holders += slots
             pending += chain.from_iterable(slots)
+        else:
+            found.skipped.append(value)
     return found
 
 
@@ -174,12 +189,13 @@ def _used_by(code: Any, found: ObjectGraph) -> list[Any]:
     if isinstance(code, MethodType):
         return [code.__self__, *_used_by(code.__func__, found)]
     if isinstance(code, partial):
-        return [code.func, *code.args, *code.keywords.values()]
+        return [code.func, *code.args, code.keywords]
     if not isinstance(code, FunctionType):
         found.seen.pop(id(code), None)
         return [code]
-    if code.__code__.co_filename.startswith(_LIBRARIES):
+    if not is_the_users_code(code.__code__):
         return [getattr(code, "__wrapped__", None)]
+    found.followed.update(_with_inner(code.__code__))
     cells = zip(code.__closure__ or (), code.__code__.co_freevars, strict=True)
     named = code.__globals__.keys() & _names_in(code.__code__)
     variables = [Variable(cell, name) for cell, name in cells]
@@ -187,7 +203,7 @@ def _used_by(code: Any, found: ObjectGraph) -> list[Any]:
     # What it keeps on a class, a function or a module of the user's, such as a count of calls.
     names = _names_in(code.__code__)
     for owner in list(chain.from_iterable(variables)):
-        if isinstance(owner, (type, ModuleType, FunctionType)) and _is_the_users(owner):
+        if isinstance(owner, (type, ModuleType, FunctionType)) and is_the_users(owner):
             variables += (Variable(owner, name) for name in names & _plain_attributes(owner))
     found.holders += variables
     return [
@@ -197,9 +213,13 @@ def _used_by(code: Any, found: ObjectGraph) -> list[Any]:
     ]
 
 
+def _with_inner(code: CodeType) -> list[CodeType]:
+    inner = (_with_inner(each) for each in code.co_consts if isinstance(each, CodeType))
+    return [code, *chain.from_iterable(inner)]
+
+
 def _names_in(code: CodeType) -> set[str]:
-    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
-    return set(code.co_names).union(*inner)
+    return {name for each in _with_inner(code) for name in each.co_names}
 
 
 def _methods_in(holders: Iterable[Any]) -> list[FunctionType]:
@@ -213,10 +233,10 @@ def _is_a_setting(value: Any) -> bool:
         return len(value) <= _MOST_OUTSIDE
     if is_layer(value) or isinstance(value, (SimpleNamespace, argparse.Namespace)):
         return True
-    return "param_groups" in getattr(value, "__dict__", ()) or _is_the_users(type(value))
+    return "param_groups" in getattr(value, "__dict__", ()) or is_the_users(type(value))
 
 
-def _is_the_users(owner: type | ModuleType | FunctionType) -> bool:
+def is_the_users(owner: type | ModuleType | FunctionType) -> bool:
     module = owner if isinstance(owner, ModuleType) else sys.modules.get(owner.__module__)
     if (file := getattr(module, "__file__", None)) is not None:
         return not file.startswith(_LIBRARIES)

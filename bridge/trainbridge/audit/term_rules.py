@@ -1,7 +1,7 @@
 """Telling, from a whole run and its shards, whether each term is a mean, a sum or neither."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -118,7 +118,7 @@ def find_rules(
     ops: Operations, whole: Scalar, parts: Sequence[Scalar], rows: Sequence[int], tolerance: float
 ) -> tuple[ByTerms, bool]:
     """Return the rules that fit best, and whether they do give the whole."""
-    form = form_of(whole.terms)
+    form: Hashable = form_of(whole.terms)
     if any(form_of(part.terms) != form for part in parts):  # As with a loop over the rows.
         form, (whole, *parts) = (
             None,

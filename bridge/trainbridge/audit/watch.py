@@ -101,6 +101,10 @@ def generator_states(own: Sequence[Any]) -> list[Any]:
     return [accessors_of(generator)[0]() for generator in (random, np.random, *own)]
 
 
+def have_moved(own: Sequence[Any], states: Sequence[Any]) -> bool:
+    return not all(map(_are_equal, generator_states(own), states))
+
+
 def restore_generators(own: Sequence[Any], states: Sequence[Any]) -> bool:
     """Tell whether any had moved."""
     moved = False

@@ -46,6 +46,10 @@ def is_installed(name: str) -> bool:
     return find_spec(_PACKAGES[name.lower()]) is not None
 
 
+def is_loaded(name: str) -> bool:
+    return _PACKAGES[name.lower()] in sys.modules
+
+
 def join_world(timeout: float | None) -> World:
     """Join the other ranks of a job, if there are any. Without a timeout, stay alone."""
     if timeout is None or not is_in_a_job():

@@ -78,6 +78,10 @@ class WeightAverage(Listener):
                 self._exchange()
             self._own = None
 
+    def _keep(self) -> None:
+        """Inside ``applied``, let the model keep the average after the block."""
+        self._own = None
+
     @contextmanager
     def _lifted(self) -> Iterator[None]:
         """Inside ``applied``, give the model its own weights back for a block."""

@@ -1,5 +1,6 @@
 """The generators that a user's data set, loss or listener may draw from."""
 
+import pickle
 import random
 import sys
 from typing import Any
@@ -31,6 +32,13 @@ def restore(dataset: object, state: State | None) -> None:
         generator.set_state(generator.get_state().new_tensor(values))
     for generator, own in zip(_own_generators(dataset), state.get("own", ()), strict=False):
         accessors_of(generator)[1](own)
+
+
+def is_at(dataset: object, state: State) -> bool:
+    """Tell whether the generators are in this state, and leave them in it."""
+    before = pickle.dumps(capture(dataset))
+    restore(dataset, state)
+    return before == pickle.dumps(capture(dataset))
 
 
 def _own_generators(dataset: object) -> list[Any]:

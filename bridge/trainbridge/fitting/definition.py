@@ -27,7 +27,7 @@ _CODE = "code on Python {}.{}".format(*sys.version_info)
 _MOST_ELEMENTS = 1 << 20  # A larger array is data, and too slow to read at every save.
 _DEEPEST = 3  # As in config.loss.weights.first.
 # A lazy layer learns these from its first batch, and the weights' shapes show them anyway.
-_LEARNT_SIZES = ("in_features", "in_channels", "num_features")
+_LEARNT_SIZES = ("in_features", "in_channels", "num_features", "in_units", "input_size")
 
 
 class Definition(TypedDict):
@@ -103,11 +103,27 @@ def kinds_of_layer(model: Any) -> list[str]:
 
 def _numbers_of(model: Any) -> Description:
     """Switches are left out: most, such as activation checkpointing, change no result."""
-    layers = model.named_modules() if hasattr(model, "named_modules") else [("", model)]
-    return {"name": ""} | {
+    if not hasattr(model, "named_modules"):
+        return {"name": ""} | _numbers_of_block(model, "")
+    each = (_numbers_in(vars(layer), path) for path, layer in model.named_modules())
+    return {"name": ""} | {key: x for numbers in each for key, x in numbers.items()}
+
+
+def _numbers_of_block(block: Any, path: str) -> Description:
+    """Gluon's own blocks keep their settings under private names, or in one dict."""
+    held = vars(block)
+    if type(block).__module__.startswith("mxnet."):
+        held = {name.lstrip("_"): x for name, x in (held | held.get("_kwargs", {})).items()}
+    found = _numbers_in(held, path)
+    for name, child in block._children.items():
+        found |= _numbers_of_block(child, f"{path}.{name}".lstrip("."))
+    return found
+
+
+def _numbers_in(held: Mapping[str, Any], path: str) -> Description:
+    return {
         f".{path}.{name}": x
-        for path, layer in layers
-        for name, x in vars(layer).items()
+        for name, x in held.items()
         if type(x) in (int, float) and x == x and name[0] != "_" and name not in _LEARNT_SIZES
     }
 

@@ -8,6 +8,7 @@ from trainbridge.errors import DataError
 from trainbridge.step.passes import PassRunner
 from trainbridge.values.batch import Batch, RowList
 from trainbridge.values.reading import read_batch
+from trainbridge.values.trees import leaves
 
 _PADDED = "the detector pads each image to the largest of its batch"
 _LISTED = "the detector's output is a list, with other sizes for each image"
@@ -33,10 +34,10 @@ class Detector:
         """The targets go to the model, and as labels to any function."""
         if y is not None and _are_images(x):
             y = RowList(list(y))
-            x = {"images": RowList(list(x)), "targets": y}
+            x = RowList(list(x)), y  # By position, since a subclass may name them otherwise.
         batch = read_batch(x, y)
-        images = batch.inputs.get("images") if isinstance(batch.inputs, dict) else None
-        is_padded = isinstance(images, RowList) and len({i.shape for i in images.items}) > 1
+        lists = (each.items for each in leaves(batch.inputs) if isinstance(each, RowList))
+        is_padded = any(len({x.shape for x in each}) > 1 for each in lists if _are_images(each))
         # An audit would pass any batch in which each shard happens to have the largest.
         if is_padded and not (self.always_splits or self.model.transform.fixed_size):
             return _whole(batch, _PADDED)
@@ -47,7 +48,7 @@ class Detector:
         found: list[Any] = []
         is_one_batch = _are_images(x) or isinstance(x, dict) or hasattr(x, "ndim")
         for item in [x] if is_one_batch else x:
-            batch = read_batch({"images": RowList(list(_images_in(item)))})
+            batch = read_batch((RowList(list(_images_in(item))),))
             with runner.turn():
                 found += runner.predict(_whole(batch, _LISTED))
         return found

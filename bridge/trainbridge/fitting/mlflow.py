@@ -1,20 +1,27 @@
 """Metrics for MLflow."""
 
+import math
 import os
 import re
 import sys
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from trainbridge.errors import TrainBridgeError, how_to_get
 from trainbridge.fitting.run_log import CurveLog
 
 _SECONDS_BETWEEN, _MOST_AT_ONCE = 10.0, 1000
+# How long a fit waits for the store. MLflow's own client would try again for many minutes.
+_SECONDS_TO_BEGIN, _SECONDS_TO_FLUSH, _SECONDS_TO_END = 60.0, 1.0, 30.0
 # Its names are paths, of few kinds of character.
 _NOT_IN_A_NAME = re.compile(r"[^\w\-. /]|(?<=/)[/.]|/$")
+Result = TypeVar("Result")
 
 
 def _import_mlflow() -> Any:
@@ -26,18 +33,41 @@ def _import_mlflow() -> Any:
     return mlflow
 
 
+class _Call(threading.Thread, Generic[Result]):
+    """A call to the store, which keeps neither the fit nor the process waiting."""
+
+    def __init__(self, function: Callable[[], Result]) -> None:
+        super().__init__(name="trainbridge-mlflow", daemon=True)
+        self._function, self._outcome = function, Future[Result]()
+        self.start()
+
+    def run(self) -> None:
+        try:
+            self._outcome.set_result(self._function())
+        except Exception as error:
+            self._outcome.set_exception(error)
+
+    def result(self, seconds: float) -> Result:
+        self.join(seconds)
+        if not self._outcome.done():
+            raise TimeoutError("The store has not answered in time.")
+        return self._outcome.result()
+
+
 class _TrackedRun:
-    """A store that is down for a while ends no training: its metrics wait."""
+    """A store that is down for a while neither ends training nor holds it up: its metrics wait."""
 
     def __init__(self, uri: str | None, experiment: str | None, run: str | None) -> None:
         self._mlflow = mlflow = _import_mlflow()
         active = None if uri or experiment else mlflow.active_run()
         self._is_the_users = active is not None
         self._waiting: list[Any] = []
+        self._sending: _Call[None] | None = None
         self._sent_at, self._error_before = time.monotonic(), sys.exc_info()[1]
         try:
-            self._client = mlflow.MlflowClient(uri)
-            self.run: str = active.info.run_id if active else self._begin(experiment, run)
+            self._client = _Call(partial(mlflow.MlflowClient, uri)).result(_SECONDS_TO_BEGIN)
+            begin = partial(self._begin, experiment, run)
+            self.run: str = active.info.run_id if active else _Call(begin).result(_SECONDS_TO_BEGIN)
         except Exception as error:
             raise _failure("cannot begin the run", error) from None
 
@@ -50,16 +80,19 @@ class _TrackedRun:
             self.flush()
 
     def flush(self) -> None:
-        with suppress(Exception):
-            self._send()
+        if not (self._sending and self._sending.is_alive()):
+            self._sending = _Call(self._send)
+            self._sending.join(_SECONDS_TO_FLUSH)
         self._sent_at = time.monotonic()
 
     def close(self) -> None:
         has_failed = sys.exc_info()[1] is not self._error_before
         try:
-            self._send()
-            if not self._is_the_users:
-                self._client.set_terminated(self.run, "FAILED" if has_failed else "FINISHED")
+            ending, left = _Call(partial(self._end, has_failed)), math.inf
+            while len(self._waiting) < left and ending.is_alive():  # For as long as it gets on.
+                left = len(self._waiting)
+                ending.join(_SECONDS_TO_END)
+            ending.result(0)
         except Exception as error:
             if not has_failed:  # The fit's own error matters more.
                 raise _failure(f"lacks the last {len(self._waiting)} values", error) from None
@@ -78,10 +111,18 @@ class _TrackedRun:
                 client.create_experiment(name)
         return str(client.create_run(client.get_experiment_by_name(name).experiment_id).info.run_id)
 
+    def _end(self, has_failed: bool) -> None:
+        if self._sending:
+            self._sending.join()
+        self._send()
+        if not self._is_the_users:
+            self._client.set_terminated(self.run, "FAILED" if has_failed else "FINISHED")
+
     def _send(self) -> None:
-        while self._waiting:
-            self._client.log_batch(self.run, self._waiting[:_MOST_AT_ONCE], synchronous=True)
-            del self._waiting[:_MOST_AT_ONCE]
+        """The fit adds to the end of the list meanwhile."""
+        while some := self._waiting[:_MOST_AT_ONCE]:
+            self._client.log_batch(self.run, some, synchronous=True)
+            del self._waiting[: len(some)]
 
 
 class MLflow(CurveLog):

@@ -1,4 +1,4 @@
-"""Reading the start of a pass again, which shows whether lazy data and its noise come back.
+"""Reading a pass again, which shows whether lazy data and its noise come back.
 
 Each comparison gives True or False, or None if there was nothing to compare.
 """
@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from typing import Any
+
+import numpy as np
 
 from trainbridge.errors import CheckpointError
 from trainbridge.fitting import data_random
@@ -56,7 +58,7 @@ def goes_on_as_before(data: Dataset, batches: Batches, bookmark: Bookmark) -> bo
 
 
 class ValidationWitness:
-    """Notes how each validation pass began."""
+    """Notes what each validation pass was of. The best is chosen by it, so every batch counts."""
 
     def __init__(self, data: Dataset | None, read: Reader) -> None:
         self._data: Any = data
@@ -75,15 +77,18 @@ class ValidationWitness:
 
         def watched(batches: Batches) -> Batches:
             loader = random = None
+            marks = []
             for index, batch in enumerate(through(batches)):
+                marks.append(mark_of_batch(batch))
                 if index == 0:
-                    self.last = begun | {"first_batch": mark_of_batch(batch)}
+                    self.last = begun | {"first_batch": marks[0]}
                 elif index == 1 and self.last and loader is not None:
                     self.last = self.last | {"bookmark": bookmark(loader, random, batch)}
                 yield batch
                 if index == 0:
                     loader, random = _storable_state(data), data_random.capture(data)
-            self.last = self.last and self.last | {"random_after": data_random.capture(data)}
+            ended = {"random_after": data_random.capture(data), "marks": np.array(marks)}
+            self.last = self.last and self.last | ended
 
         return watched
 
@@ -99,16 +104,25 @@ class ValidationWitness:
         data_random.restore(data, last["random"])
         # Data with another number of batches has been compared by its rows.
         is_rebatched = last.get("batches", length_of(data)) != length_of(data)
-        if not keeps_state(data):
-            batches = batches_of(data, "validation", own, read=self._read)
-            is_same = begins_as_before(data, batches, last["first_batch"], last["is_first"])
-        elif not is_rebatched:
-            data.load_state_dict(deepcopy(last["bookmark"]["loader"]))
-            batches = batches_of(data, "validation", own, read=self._read)
-            is_same = goes_on_as_before(data, batches, last["bookmark"])
-            deque(batches, maxlen=0)  # Else its next pass would begin here.
+        is_same = None if is_rebatched and keeps_state(data) else self._compare(last, own)
         data_random.restore(data, last.get("random_after"))
         return None if is_rebatched else is_same
+
+    def _compare(self, last: dict[str, Any], own: Callable[[int], slice]) -> bool | None:
+        """It reads to the end, where a loader and its generators were."""
+        data, has_state = self._data, keeps_state(self._data)
+        if has_state:
+            data.load_state_dict(deepcopy(last["bookmark"]["loader"]))
+        batches = batches_of(data, "validation", own, read=self._read)
+        if has_state:
+            is_same = goes_on_as_before(data, batches, last["bookmark"])
+        else:
+            is_same = has_mark(next(batches, None), last["first_batch"])
+        rest = [mark_of_batch(batch) for batch in batches]
+        if not is_same or "marks" not in last or rest == list(last["marks"][1 + has_state :]):
+            return is_same
+        # A model that draws from the data's generators has changed the later batches' noise.
+        return False if data_random.is_at(data, last["random_after"]) else None
 
 
 def _storable_state(data: Any) -> Any:

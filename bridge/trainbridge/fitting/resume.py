@@ -163,7 +163,7 @@ class Resume:
             with memory.listeners.as_before_results(states):
                 repeats = memory.validation.repeats(own)
             if repeats is False:
-                changes.add(f"its validation began with another batch: {cause}", of_scores=True)
+                changes.add(f"its validation had another batch: {cause}", of_scores=True)
             elif self._state.progress.history:
                 changes.is_unproven = not (repeats or memory.identity.knows_validation)
                 if memory.validation.last is None:
@@ -174,7 +174,10 @@ class Resume:
         if repeats is False:
             change = f"its last epoch began with another batch: {cause}"
             changes.add(change, of_scores=memory.identity.judges_training)
-        changes.is_unproven |= not (repeats or is_live or memory.identity.knows_training)
+        # One batch is too little to go by, where the training data has chosen a best.
+        has_chosen = memory.identity.judges_training and bool(self._state.progress.history)
+        is_shown = bool(repeats) and not has_chosen
+        changes.is_unproven |= not (is_shown or is_live or memory.identity.knows_training)
         return changes
 
     def _agreed(self, own: Changes) -> Changes:

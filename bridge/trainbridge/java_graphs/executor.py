@@ -12,26 +12,29 @@ from trainbridge.devices.names import Device
 from trainbridge.engines.contract.engine import Engine
 from trainbridge.engines.contract.operations import Operations, Tensor
 from trainbridge.errors import DeviceError, is_out_of_memory
-from trainbridge.java_graphs.host import as_declared, inputs_of_blocks, leaf_values
+from trainbridge.java_graphs.block_outputs import Returned, for_java, javas_type
+from trainbridge.java_graphs.fusion import fused
+from trainbridge.java_graphs.host import as_declared, inputs_of_blocks, leaf_values, undrawn
 from trainbridge.java_graphs.nodes import LEAVES, VIEWS, Graph, Node
 from trainbridge.java_graphs.python_block import PythonBlock
 from trainbridge.java_graphs.replay import Replay, check_inputs, index_ranges
 from trainbridge.java_graphs.residents import Residents
-from trainbridge.java_graphs.rules import RECURRENT
+from trainbridge.java_graphs.rules import LINEAR_LAYERS, RECURRENT
 from trainbridge.java_graphs.split import Split
 from trainbridge.values.trees import Array
 
 _MOST_GRAPHS = 512
 # Up to these, to wake a second core takes as long as the operation.
-_FEW_ELEMENTS, _FEW_PRODUCTS = 1 << 15, 1 << 22
+_FEW_ELEMENTS, _FEW_PRODUCTS = 1 << 17, 1 << 22
+_SMALL_BYTES = 16 << 10  # As Java has it.
 
 
 class WholeGraph:
     """Its results are its outputs, the watched inputs' gradients, and the moved statistics."""
 
     def __init__(self, ops: Operations, text: str, blocks: Mapping[int, PythonBlock]) -> None:
-        self._ops = ops
-        self._graph = graph = Graph.parse(text)
+        self._ops, self._blocks = ops, blocks
+        self._graph = graph = fused(Graph.parse(text), ops)
         self._run = Replay(ops, graph, Split.whole(graph), range(1), blocks).run_body
         self.results = [graph.nodes[i] for i in (*graph.outputs, *graph.watched, *graph.moved)]
         # An engine may widen whole numbers, and a Python block may give fewer bits.
@@ -40,19 +43,24 @@ class WholeGraph:
             for index, node in enumerate(self.results)
             if node.operation == "output" or not node.dtype.startswith("float")
         ]
+        self.is_a_look = bool(graph.looked)
         self.ranges = index_ranges(graph)
         self.blocks = {node.attributes["block"] for node in graph.nodes if node.operation == "call"}
         self.is_small = not self.blocks and all(_is_small(graph, node) for node in graph.nodes)
         moved = (graph.nodes[position].attributes["index"] for position in graph.moved)
         self._edited = inputs_of_blocks(graph).union(moved)
 
-    def __call__(self, scalars: Sequence[float], inputs: list[Tensor]) -> list[Tensor]:
+    def __call__(
+        self, scalars: Sequence[float], inputs: list[Tensor]
+    ) -> tuple[list[Tensor], Returned | None]:
+        """Return the results, and the outputs of any call that Java has yet to hear of."""
         graph, ops = self._graph, self._ops
         for index in self._edited:
             inputs[index] = ops.copy(inputs[index])
         values = leaf_values(graph, (), inputs, scalars)
         if graph.target is None:
-            self._run(values)
+            with undrawn(graph, self._blocks, values[-1]):
+                self._run(values)
         else:
             for position in graph.watched:
                 values[position] = ops.watch(ops.detach(values[position]))
@@ -61,11 +69,12 @@ class WholeGraph:
             ops.backward(values[graph.target])
             for position in graph.outputs:
                 values[position] = ops.detach(values[position])
-        return [
+        results = [
             *(values[position] for position in graph.outputs),
             *(ops.gradient_of(values[position]) for position in graph.watched),
             *(values[position] for position in graph.moved),
         ]
+        return results, next((values[i] for i in (*graph.called, *graph.looked)), None)
 
 
 class DeviceExecutor:
@@ -108,7 +117,11 @@ class DeviceExecutor:
         staying: Sequence[int],
         wanted: Sequence[int],
     ) -> list[Array]:
-        """Return the ``wanted`` results. ``staying`` has a handle for each result, or 0."""
+        """Return the ``wanted`` results. ``staying`` has a handle for each result, or 0.
+
+        A call's outputs come after them: their description, and then the small ones. The others
+        stay under handles that count up from a last one in ``staying``.
+        """
         ops, device = self.engine.operations, self.device
         try:
             given, new = self._residents.gather(device, sources, arrays)
@@ -116,10 +129,13 @@ class DeviceExecutor:
                 check_inputs(graph.ranges, on_host(ops, given, {i for i, _ in graph.ranges}))
             lasts = any(staying)  # A result may be a view of an input, whose memory is Java's.
             inputs = [device.put(x, lasts) if type(x) is np.ndarray else x for x in given]
-            results = device.compute(
-                partial(self._results, graph, scalars, inputs, staying), graph.is_small
-            )
+            calls: list[Returned] = []
+            compute = partial(self._results, graph, scalars, inputs, staying, calls)
+            results = device.compute(compute, graph.is_small)
             read = [as_declared(ops.to_numpy(results[i]), graph.results[i]) for i in wanted]
+            for returned in calls:
+                read.append(for_java(returned.outputs(), returned.repeats))
+                read += () if graph.is_a_look else self._deliver(returned, staying[-1], new)
         except Exception as error:
             if is_out_of_memory(error):
                 raise DeviceError(
@@ -128,7 +144,11 @@ class DeviceExecutor:
                 ) from error
             raise
         if lasts:
-            new.update(pair for pair in zip(staying, results, strict=True) if pair[0])
+            new.update(
+                pair
+                for pair in zip(staying, results[: len(graph.results)], strict=False)
+                if pair[0]
+            )
         if new:
             self._residents.add(new)
         return read
@@ -139,21 +159,38 @@ class DeviceExecutor:
         scalars: Sequence[float],
         inputs: list[Tensor],
         staying: Sequence[int],
+        calls: list[Returned],
     ) -> list[Tensor]:
-        results = graph(scalars, inputs)
+        ops = self.engine.operations
+        results, returned = graph(scalars, inputs)
         for index in graph.maybe_mistyped:
             if staying[index]:
                 dtype = graph.results[index].dtype
-                results[index] = self.engine.operations.cast(results[index], dtype)
-        return results
+                results[index] = ops.cast(results[index], dtype)
+        if returned is None:
+            return results
+        typed = [ops.cast(x, javas_type(x)) for x in returned.tensors]
+        calls.append(returned._replace(tensors=typed))
+        return results + typed
+
+    def _deliver(self, returned: Returned, first: int, staying: dict[int, Tensor]) -> list[Array]:
+        small = []
+        for index, x in enumerate(returned.tensors):
+            if math.prod(x.shape) * np.dtype(javas_type(x)).itemsize <= _SMALL_BYTES:
+                small.append(self.engine.operations.to_numpy(x))
+            else:
+                staying[first + index] = x
+        return small
 
 
 def _is_small(graph: Graph, node: Node) -> bool:
     elements = math.prod(node.shape)
-    if node.operation in ("linear", "matmul", "convolution", "deconvolution"):
+    if node.operation in (*LINEAR_LAYERS, "matmul", "convolution", "deconvolution"):
         weight = graph.nodes[node.operands[1]].shape
         each = weight[-2] if node.operation == "matmul" else math.prod(weight[1:])
         return elements * each <= _FEW_PRODUCTS
+    if node.operation == "attention":
+        return elements * graph.nodes[node.operands[2]].shape[2] <= _FEW_PRODUCTS
     if node.operation in RECURRENT:
         return elements * node.shape[-1] <= _FEW_PRODUCTS
     if node.operation in (*LEAVES, *VIEWS):

@@ -1,11 +1,14 @@
 """Between the host's arrays and a graph's values."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 
 import numpy as np
 
-from trainbridge.engines.contract.operations import Tensor
+from trainbridge.engines.contract.operations import Operations, Tensor
 from trainbridge.java_graphs.nodes import VIEWS, Graph, Node
+from trainbridge.java_graphs.python_block import PythonBlock
+from trainbridge.values.scopes import NOTHING
 from trainbridge.values.trees import Array
 
 
@@ -14,17 +17,29 @@ def leaf_values(
 ) -> list[Tensor]:
     """Return a slot for each node, with the leaves filled in, and then a tensor of the device."""
     sources = {"parameter": parameters, "input": inputs, "scalar": scalars}
-    values: list[Tensor] = [None] * len(graph.nodes)
-    for position, node in enumerate(graph.nodes):
-        if node.operation not in sources:
-            break  # Java writes the leaves first.
-        values[position] = sources[node.operation][node.attributes["index"]]
-    return [*values, inputs[-1] if inputs else None]
+    values = [sources[kind][index] for kind, index in graph.sources]
+    return [*values, *[None] * (len(graph.nodes) - len(values)), inputs[-1] if inputs else None]
 
 
 def as_declared(array: Array, node: Node) -> Array:
     """Engines lack some types and ranks, and may compute in fewer bits."""
     return np.asarray(array, node.dtype).reshape(node.shape)
+
+
+def undrawn(
+    graph: Graph, blocks: Mapping[int, PythonBlock], like: Tensor
+) -> AbstractContextManager[object]:
+    """The run that follows a look draws the same numbers, so it gives the same shapes."""
+    if not graph.looked:
+        return NOTHING
+    stack = ExitStack()
+    stack.callback(blocks[graph.block_of(graph.looked[0])].engine.draws(like).rewind)
+    return stack
+
+
+def with_copies(ops: Operations, inputs: Sequence[Tensor], edited: Container[int]) -> list[Tensor]:
+    """An edit in place must reach neither the caller's arrays nor the batch's next run."""
+    return [ops.copy(x) if index in edited else x for index, x in enumerate(inputs)]
 
 
 def inputs_of_blocks(graph: Graph) -> set[int]:

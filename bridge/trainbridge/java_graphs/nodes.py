@@ -2,9 +2,13 @@
 
 import json
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
-LEAVES = ("input", "parameter", "scalar")
+FUSED_AWAY = "fused_away"  # It has no value, and only keeps its position.
+_FED = ("input", "parameter", "scalar")
+LEAVES = (*_FED, FUSED_AWAY)
 VIEWS = ("reshape", "transpose", "broadcast", "narrow", "detach")
 RANDOM = ("normal", "uniform", "dropout_mask")
 
@@ -30,6 +34,10 @@ class Graph:
     scores: list[int | None] = field(default_factory=list)  # Sums and weights in turn.
     goal: list[int | None] = field(default_factory=lambda: [None, None])  # A target, its weight.
     rows: list[int] = field(default_factory=list)  # Their first axes are a batch's rows.
+    # The call of a Python block whose outputs Java has yet to hear of. One that is only looked at
+    # leaves no value, and no trace in the random streams.
+    called: list[int] = field(default_factory=list)
+    looked: list[int] = field(default_factory=list)
 
     @classmethod
     def parse(cls, text: str) -> "Graph":
@@ -40,10 +48,22 @@ class Graph:
     def target(self) -> int | None:
         return self.goal[0]
 
+    @cached_property
+    def sources(self) -> list[tuple[str, int]]:
+        """The kind and the index of each leaf. Java writes them first."""
+        leaves = takewhile(lambda node: node.operation in _FED, self.nodes)
+        return [(node.operation, node.attributes["index"]) for node in leaves]
+
     def leaves(self, kind: str) -> list[int]:
         return [position for position, node in enumerate(self.nodes) if node.operation == kind]
+
+    def block_of(self, position: int) -> int:
+        handle: int = self.nodes[position].attributes["block"]
+        return handle
 
     def results(self) -> set[int]:
         """Return the nodes whose values must outlive the run."""
         named = *self.outputs, *self.watched, *self.moved, *self.kept, *self.scores, *self.goal
-        return {position for position in named if position is not None}
+        return {position for position in named if position is not None}.union(
+            self.called, self.looked
+        )

@@ -13,8 +13,9 @@ from trainbridge.engines.contract.audit import Findings
 from trainbridge.engines.contract.operations import Operations, Tensor
 from trainbridge.engines.contract.program import PassContext, ProgramTraits
 from trainbridge.engines.contract.scores import Score
+from trainbridge.errors import UnsplittableError
 from trainbridge.java_graphs.audited_blocks import AuditedBlocks, Body
-from trainbridge.java_graphs.host import leaf_values
+from trainbridge.java_graphs.host import inputs_of_blocks, leaf_values, undrawn, with_copies
 from trainbridge.java_graphs.nodes import RANDOM, VIEWS, Graph
 from trainbridge.java_graphs.python_block import PythonBlock
 from trainbridge.java_graphs.replay import Replay, index_ranges
@@ -51,22 +52,25 @@ class Setting:
     blocks: Mapping[int, PythonBlock]
     names: Sequence[str]
     is_split: bool
-    captures: bool
+    captures: bool | None  # As ``Setup.graphs``.
     synchronises: bool
+    results_are_on_host: bool  # So that any thread can read them, without a kernel.
 
 
 class Prepared:
     """A graph, with all that can be worked out before its values are known."""
 
-    def __init__(self, text: str, setting: Setting) -> None:
-        self.graph = graph = Graph.parse(text)
+    def __init__(self, graph: Graph, setting: Setting) -> None:
+        self.graph = graph
         self.setting = setting
         self.serial = next(_serials)
         self.split = split(graph, setting.blocks) if setting.is_split else Split.whole(graph)
         self.ranges = index_ranges(graph)
         self.has_head = HEAD in self.split.layouts
         self.crossing = self.split.crossing(graph)
-        self.lasting = sorted({*graph.outputs, *graph.watched, *graph.moved, *graph.kept})
+        self.lasting = sorted(
+            {*graph.outputs, *graph.watched, *graph.moved, *graph.kept, *graph.looked}
+        )
         if graph.watched and graph.goal[1] is not None:
             self.lasting.append(graph.goal[1])
         # A Python block may return a view of its input, whose memory is Java's.
@@ -80,13 +84,30 @@ class Prepared:
         self.may_draw = any(node.operation in (*RANDOM, "call") for node in graph.nodes)
         # Another trainer's BatchNorm says for itself.
         asks = any(node.attributes.get("synchronised") for node in graph.nodes)
-        self.synchronises = (setting.synchronises or asks) and self.is_training
+        self.synchronises = (setting.synchronises or asks) and _normalises(graph, setting.blocks)
         calls = (node.attributes["block"] for node in graph.nodes if node.operation == "call")
         blocks = tuple(calls) if self.split.rows > 1 else ()
-        self.audit_key = (blocks, len(graph.nodes), self.is_training) if blocks else None
+        pairs = zip(graph.nodes, self.split.layouts, strict=True)
+        axes = tuple(layout for node, layout in pairs if node.operation == "output")
+        self.audit_key = (blocks, axes, len(graph.nodes), self.is_training) if blocks else None
+        self.has_blocks = any(node.operation == "call" for node in graph.nodes)
+        self.edited = inputs_of_blocks(graph)
+        self.runs_again = any(node.attributes.get("run") == "again" for node in graph.nodes)
         self._replays: dict[range, Replay] = {}
         # By a shard's first row. A captured graph writes its results here on every replay.
         self.buffers: dict[int, dict[int, Tensor]] = {}
+
+    @property
+    def why_no_pieces(self) -> str | None:
+        """Shards may meet inside a pass. Pieces, which run one after another, cannot."""
+        nodes = self.graph.nodes
+        if any(node.operation == "batch_norm" and node.attributes["training"] for node in nodes):
+            return "BatchNorm takes statistics of the whole batch"
+        if self.has_head:
+            return f"{nodes[self.split.layouts.index(HEAD)].operation} needs all the rows at once"
+        if self.split.rows == 1:
+            return f"{self.split.obstacle or 'the pass'} needs all the rows at once"
+        return "the program has read a Python block's outputs already" if self.runs_again else None
 
     def replay(self, rows: range) -> Replay:
         if rows not in self._replays:
@@ -119,7 +140,11 @@ class GraphProgram:
         self._ops = prepared.setting.ops
         self._names = prepared.setting.names
         # Other models' gradients and statistics lie in tensors that each run makes anew.
-        captured = prepared.setting.captures and not (self._graph.watched or self._graph.moved)
+        captures = prepared.setting.captures
+        if captures is None:  # Nobody watches what a Python block reads and keeps.
+            captures = not prepared.has_blocks
+        captured = captures and not (self._graph.watched or self._graph.moved)
+        captured = captured and not prepared.runs_again  # It sets the generator.
         self._traits = ProgramTraits(
             graph_key=(prepared.serial, factor, weight) if captured else None,
             needs_peers=prepared.has_head or prepared.synchronises,
@@ -138,6 +163,13 @@ class GraphProgram:
 
     def traits(self, findings: Findings) -> ProgramTraits:
         return self._traits
+
+    def in_pieces(self, with_ranks: bool) -> "GraphProgram":
+        if cause := self._prepared.why_no_pieces:
+            raise UnsplittableError(cause)
+        self._traits, self._writes_buffers = ProgramTraits(None, needs_peers=False), False
+        self.results.shards = dict(self.results.shards)
+        return self
 
     def run(self, context: PassContext) -> dict[str, Score]:
         prepared, target = self._prepared, self._graph.target
@@ -159,6 +191,7 @@ class GraphProgram:
             context.backward(scores["loss"])
 
         self._keep(first, values)
+        self.results.forget_within(first, first + context.shard.rows)
         return scores
 
     def _body(
@@ -171,6 +204,7 @@ class GraphProgram:
     ) -> None:
         graph, ops = self._graph, self._ops
         scalars = self._fed_scalars(context) if self._writes_buffers else self._scalars
+        inputs = with_copies(ops, inputs, self._prepared.edited)
         values += leaf_values(graph, parameters, inputs, scalars)
         for position in self._prepared.fixed:
             values[position] = ops.detach(values[position])
@@ -178,7 +212,8 @@ class GraphProgram:
             values[position] = ops.copy(values[position])
         for position in graph.watched:
             values[position] = ops.watch(values[position])
-        replay.run_body(values)
+        with undrawn(graph, self._prepared.setting.blocks, values[-1]):
+            replay.run_body(values)
 
     def _fed_scalars(self, context: PassContext) -> list[Tensor]:
         """A number that a kernel was given would be frozen into a captured graph."""
@@ -256,6 +291,15 @@ def _views_a_block(graph: Graph, position: int) -> bool:
         _views_a_block(graph, node.operands[0])
         if node.operation in VIEWS
         else node.operation == "output"
+    )
+
+
+def _normalises(graph: Graph, blocks: Mapping[int, PythonBlock]) -> bool:
+    """A Python block that does so with no layer or statistic is found by its audit."""
+    return any(
+        node.operation == "batch_norm" or blocks[node.attributes["block"]].may_normalise
+        for node in graph.nodes
+        if node.operation in ("batch_norm", "call") and node.attributes["training"]
     )
 
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 from trainbridge.engines.contract.operations import Operations, Tensor
+from trainbridge.errors import DataError, UnsplittableError
+from trainbridge.java_graphs.block_outputs import Returned
+from trainbridge.java_graphs.fusion import used_once
 from trainbridge.java_graphs.nodes import LEAVES, RANDOM, Graph, Node
-from trainbridge.java_graphs.python_block import PythonBlock
+from trainbridge.java_graphs.python_block import Call, PythonBlock
 from trainbridge.java_graphs.rules import HEAD, PARTIAL, RECURRENT, Layout
 from trainbridge.java_graphs.split import Split, resized
 from trainbridge.java_graphs.stretches import Function, Step, in_stretches
@@ -17,8 +19,10 @@ from trainbridge.values.trees import Array
 # These index their first operand by their second. Engines clip a bad index, or crash.
 _INDEXING = ("pick", "take", "gather", "cross_entropy")
 _KEEPING_VALUES = ("reshape", "transpose", "broadcast", "flip", "detach", "copy")
-# They draw, keep a state, run users' code, may raise for a value, or go round the engine's kernels.
-_IMPURE = (*RANDOM, *RECURRENT, "call", "output", "inverse", "mod", "detach")
+# They draw, keep a state, run users' code, look at values, or go round the engine's kernels.
+_IMPURE = (*RANDOM, *RECURRENT, "call", "output", "inverse", "mod", "detach", "attention")
+# Their results are new memory, which their own gradients do not read.
+_OVERWRITABLE = ("add", "batch_norm", "convolution", "linear", "matmul")
 
 
 def index_ranges(graph: Graph) -> list[tuple[int, int]]:
@@ -41,6 +45,7 @@ class Replay:
     """The steps of the shard that has these of the rows.
 
     ``overrides`` replace entries of the table. An ``exported`` graph's values cannot be looked at.
+    An ``audited`` one's runs are none that Java has asked for.
     """
 
     def __init__(
@@ -53,9 +58,12 @@ class Replay:
         *,
         overrides: Mapping[str, Function] | None = None,
         exported: bool = False,
+        audited: bool = False,
     ) -> None:
         self._ops, self._graph, self._split, self._rows = ops, graph, split, rows
         self._blocks, self._overrides, self._exported = blocks, overrides or {}, exported
+        self._calls_run_as = "only" if audited else "look" if graph.looked else None
+        self._used_once = set() if exported else used_once(graph)
         operations = [i for i, node in enumerate(graph.nodes) if node.operation not in LEAVES]
         lasting = graph.results() | set(split.crossing(graph))
         self.body = self._steps([i for i in operations if split.layouts[i] is not HEAD], lasting)
@@ -72,7 +80,8 @@ class Replay:
             function = _as_it_is if position in idle else self._function(position)
             # An operation without operands draws random numbers, and needs to know the device.
             is_pure = self._is_pure(self._graph.nodes[position])
-            steps.append(Step(position, function, operands or [-1], spent, is_pure))
+            is_in_place = self._in_place(position) is not None
+            steps.append(Step(position, function, operands or [-1], spent, is_pure, is_in_place))
         return steps[::-1]
 
     def _is_pure(self, node: Node) -> bool:
@@ -117,17 +126,55 @@ class Replay:
                 fitters[i] = [self._share_of(self._graph.nodes[node.operands[i]], needed)]
         if node.operation in _INDEXING:
             fitters.setdefault(1, []).extend(self._index_fitters(node))
-        function = self._bound(node.operation, attributes)
+        if node.operation == "output":
+            return self._output(node, layout)
+        function = self._in_place(position) or self._bound(node.operation, attributes)
         fitting = [(i, fit) for i, chain in fitters.items() for fit in chain]
         return partial(_fitted, function, fitting) if fitting else function
 
+    def _in_place(self, position: int) -> Function | None:
+        """Return what writes a result over its first operand, if nothing else needs that."""
+        node, layouts = self._graph.nodes[position], self._split.layouts
+        if (function := self._ops.fused.get(f"{node.operation}_in_place")) is None:
+            return None
+        source = node.operands[0]
+        made = self._graph.nodes[source]
+        is_spare = source in self._used_once and made.operation in _OVERWRITABLE
+        is_alike = made.shape == node.shape and layouts[source] == layouts[position]
+        return function if is_spare and is_alike else None
+
     def _bound(self, operation: str, attributes: dict[str, Any]) -> Function:
         if operation == "call":
-            return partial(self._blocks[attributes.pop("block")], **attributes)
-        if operation == "output":  # One of a call's.
-            return itemgetter(attributes["index"])
-        function = self._overrides.get(operation) or getattr(self._ops, operation)
+            call = Call.of(attributes)
+            call = call._replace(run=self._calls_run_as or call.run)
+            return partial(self._blocks[attributes["block"]], call, self._shard())
+        special = self._overrides.get(operation) or self._ops.fused.get(operation)
+        function = special or getattr(self._ops, operation)
         return partial(function, **attributes) if attributes else function
+
+    def _shard(self) -> range | None:
+        return None if len(self._rows) == self._split.rows else self._rows
+
+    def _output(self, node: Node, layout: Layout) -> Function:
+        """Return what picks one of a call's outputs, which must be as Java has recorded it."""
+        index, count = node.attributes["index"], node.attributes["outputs"]
+        shape = resized(node.shape, layout, len(self._rows), self._split.rows)
+        source = self._blocks[self._graph.block_of(node.operands[0])].source
+        is_shard, is_checked = self._shard() is not None, not self._exported
+
+        def pick(returned: Returned) -> Tensor:
+            found = returned.tensors
+            if not is_checked or (len(found) == count and list(found[index].shape) == shape):
+                return found[index]
+            if is_shard:
+                raise UnsplittableError("a Python block's outputs do not grow evenly with the rows")
+            raise DataError(
+                f"The model of {source} gave {[tuple(x.shape) for x in found]}, where an earlier "
+                f"call on such inputs had {count} outputs, with {tuple(shape)} at {index}. Have "
+                "their shapes follow from its inputs and weights, and not from a state of its own."
+            )
+
+        return pick
 
     def _share_of(self, whole: Node, needed: Layout) -> Function:
         if needed is PARTIAL:

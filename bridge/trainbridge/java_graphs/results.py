@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 
+from trainbridge.engines.contract.native import BareDevice
 from trainbridge.engines.contract.operations import Operations, Tensor
 from trainbridge.java_graphs.host import as_declared
 from trainbridge.java_graphs.nodes import Graph
@@ -22,6 +24,16 @@ class Results:
 
     def value(self, position: int) -> Array:
         return self._joined(position, self._parts(position), self._split.layouts[position])
+
+    def value_on(self, device: BareDevice, position: int) -> Tensor:
+        ops, node, layout = self._ops, self._graph.nodes[position], self._split.layouts[position]
+        copies = [
+            ops.cast(device.copy_of(x), node.dtype)
+            for x in _distinct(self._parts(position), layout)
+        ]
+        if isinstance(layout, int) and len(copies) > 1:
+            return ops.concat(*copies, axis=layout)
+        return reduce(ops.add, copies)
 
     def own_part(self, position: int) -> Array:
         """Return what this rank has of a value whose other rows are with other ranks."""
@@ -42,6 +54,12 @@ class Results:
         copies = [self._ops.to_numpy(part) for part in self._parts(position)]
         return as_declared(np.average(copies, 0, rows), self._graph.nodes[position])
 
+    def forget_within(self, first: int, stop: int) -> None:
+        """A shard has these rows, so any that begins among them is of a cut that was given up."""
+        for other in list(self.shards):
+            if first < other < stop:
+                self.shards.pop(other, None)
+
     def copy_out(self) -> None:
         """Stop sharing the buffers that the graph's next run will write."""
         self.shards = {
@@ -57,10 +75,13 @@ class Results:
         return as_declared(self._together(parts, layout), self._graph.nodes[position])
 
     def _together(self, parts: Sequence[Tensor], layout: Layout) -> Array:
-        is_spread = isinstance(layout, int) or layout is PARTIAL
-        arrays = [self._ops.to_numpy(part) for part in (parts if is_spread else parts[:1])]
+        arrays = list(map(self._ops.to_numpy, _distinct(parts, layout)))
         if len(arrays) > 1:
             arrays = [
                 np.concatenate(arrays, layout) if isinstance(layout, int) else np.sum(arrays, 0)
             ]
         return arrays[0]
+
+
+def _distinct(parts: Sequence[Tensor], layout: Layout) -> Sequence[Tensor]:
+    return parts if isinstance(layout, int) or layout is PARTIAL else parts[:1]

@@ -38,6 +38,7 @@ _ELEMENTWISE = (
 _ALONG = ("narrow", "flip", "cumsum", "softmax", "log_softmax", "argsort", "gather", "concat")
 _REDUCING = ("sum", "max", "min", "prod", "argmax")
 _PER_ROW = ("convolution", "deconvolution", "pool", "batch_norm", "layer_norm")
+LINEAR_LAYERS = ("linear", "linear_relu")
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _LINEAR = ("neg", "copy", "detach", "reshape", "transpose", "broadcast", "narrow", "sum")
 
@@ -73,7 +74,9 @@ def _on_rows(node: Node, shapes: Sequence[list[int]], rows: int) -> Iterator[Way
         yield from _reshaped(shapes[0], node.shape, rows)
     elif operation == "transpose":
         yield from (Way([source], axis) for axis, source in enumerate(attributes["axes"]))
-    elif operation == "linear":
+    elif operation == "attention":
+        yield from (Way([axis, axis, axis, WHOLE], axis) for axis in (0, 1))
+    elif operation in LINEAR_LAYERS:
         yield from (Way([axis, *weights], axis) for axis in range(rank - 1))
     elif operation == "matmul":
         yield from [Way([0, 0], 0)] if rank == 3 else [Way([0, WHOLE], 0), Way([WHOLE, 1], 1)]

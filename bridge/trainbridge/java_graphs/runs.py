@@ -5,10 +5,15 @@ from functools import partial
 
 from trainbridge.engines.common.numerics import mixed_seed
 from trainbridge.engines.contract.checkpoint import Restore
+from trainbridge.engines.contract.native import BareDevice
 from trainbridge.engines.contract.operations import Tensor
+from trainbridge.errors import DeviceError, is_out_of_memory
 from trainbridge.java_graphs import replicated_batch
+from trainbridge.java_graphs.divisible import divisible
 from trainbridge.java_graphs.executor import on_host
-from trainbridge.java_graphs.host import inputs_of_blocks
+from trainbridge.java_graphs.fusion import fused
+from trainbridge.java_graphs.looks import look
+from trainbridge.java_graphs.nodes import Graph
 from trainbridge.java_graphs.program import GraphProgram, Prepared, Setting
 from trainbridge.java_graphs.replay import check_inputs
 from trainbridge.java_graphs.results import Results
@@ -29,11 +34,15 @@ class GraphRunner:
         self._shared: dict[int, Prepared] = {}  # The runs of which other ranks have rows.
         self._moment: tuple[int, bool] | None = None
         self._is_seeded = False
+        self._divisible: dict[int, Prepared] = {}  # By slot.
+        self._wants_pieces = False
 
     def define(self, slot: int, text: str) -> None:
-        prepared = self._slots[slot] = Prepared(text, self._setting)
+        graph = fused(Graph.parse(text), self._setting.ops)
+        prepared = self._slots[slot] = Prepared(graph, self._setting)
+        self._divisible.pop(slot, None)
         notices = self._core.notices
-        if obstacle := prepared.split.obstacle:
+        if (obstacle := prepared.split.obstacle) and not prepared.graph.looked:
             notices.whole(
                 f"their layers follow {obstacle}, which needs all the rows at once",
                 "To use every device, keep the rows on an axis of their own until the last layer.",
@@ -50,9 +59,7 @@ class GraphRunner:
         prepared, ops = self._slots[slot], self._setting.ops
         on_cards = self._core.group.traits.is_async
         which = {i for i, _ in prepared.ranges} if on_cards else set(range(len(inputs)))
-        edited = inputs_of_blocks(prepared.graph)
-        own = [ops.copy(x) if i in edited and ops.is_tensor(x) else x for i, x in enumerate(inputs)]
-        return on_host(ops, own, which)
+        return on_host(ops, inputs, which)
 
     def forget(self, numbers: Iterable[int]) -> None:
         for number in numbers:
@@ -63,10 +70,39 @@ class GraphRunner:
         self, number: int, slot: int, goal: str | None, scalars: list[float], arrays: list[Array]
     ) -> tuple[Totals, list[Array]]:
         """Return a validation's totals, and the outputs, gradients and statistics for Java."""
-        core, prepared, totals = self._core, self._slots[slot], {}
+        core, given = self._core, self._slots[slot]
+        # A step's later batches get no second try, since a failure drops the earlier ones.
+        self._wants_pieces |= given.graph.target is not None and core.pending.rows > 0
+        if not self._wants_pieces:
+            try:
+                return self._run(number, given, goal, scalars, arrays)
+            except DeviceError as error:
+                if not is_out_of_memory(error) or self._for_pieces(slot) is given:
+                    raise
+            self._wants_pieces = True
+        return self._run(number, self._for_pieces(slot), goal, scalars, arrays)
+
+    def _for_pieces(self, slot: int) -> Prepared:
+        if slot not in self._divisible:
+            given = self._slots[slot]  # In a job, all the ranks must cut it alike.
+            self._divisible[slot] = divisible(given) if self._core.world.size == 1 else given
+        return self._divisible[slot]
+
+    def _run(
+        self,
+        number: int,
+        prepared: Prepared,
+        goal: str | None,
+        scalars: list[float],
+        arrays: list[Array],
+    ) -> tuple[Totals, list[Array]]:
+        core, totals = self._core, Totals()
         check_inputs(prepared.ranges, arrays)
         if core.world.size > 1:
             self._seed_for_this_step(prepared, is_validation=goal == "VALIDATE")
+        if prepared.graph.looked:
+            shares = self._shares_batches and replicated_batch.is_training(prepared)
+            return totals, [look(core, prepared, scalars, arrays, shares)]
         if prepared.buffers:
             for earlier in self._results.values():
                 if earlier.shards is prepared.buffers:
@@ -96,8 +132,9 @@ class GraphRunner:
             parts = core.on_model(lambda: [results.own_part(i) for i in graph.outputs])
             mark = replicated_batch.fingerprint(prepared, arrays)
             return totals, replicated_batch.joined(core.world, prepared, graph.outputs, parts, mark)
-        if not (graph.outputs or graph.watched or graph.moved):
-            return totals, []
+        reads_here = self._setting.results_are_on_host or not graph.outputs
+        if reads_here and not (graph.watched or graph.moved):
+            return totals, list(map(results.value, graph.outputs))
 
         def collect() -> list[Array]:
             divisor = core.backward_scale * factor
@@ -123,6 +160,13 @@ class GraphRunner:
             return core.on_model(partial(list, map(results.value, positions)))
         parts = core.on_model(lambda: [results.own_part(i) for i in positions])
         return replicated_batch.joined(core.world, self._shared[number], positions, parts)
+
+    def put_together(
+        self, number: int, positions: Sequence[int], device: BareDevice
+    ) -> list[Tensor]:
+        """Return copies of results on one card, which have not been through the host."""
+        with self._core.using():
+            return [self._results[number].value_on(device, position) for position in positions]
 
     def _seed_for_this_step(self, prepared: Prepared, is_validation: bool) -> None:
         """A JVM that is ending saves alone, perhaps after a step that its peers left unfinished."""

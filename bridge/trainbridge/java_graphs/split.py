@@ -4,8 +4,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from trainbridge.java_graphs.nodes import LEAVES, RANDOM, Graph, Node
-from trainbridge.java_graphs.python_block import PythonBlock
-from trainbridge.java_graphs.rules import HEAD, PARTIAL, RECURRENT, WHOLE, Layout, Way, ways
+from trainbridge.java_graphs.python_block import Call, PythonBlock
+from trainbridge.java_graphs.rules import (
+    HEAD,
+    LINEAR_LAYERS,
+    PARTIAL,
+    RECURRENT,
+    WHOLE,
+    Layout,
+    Way,
+    ways,
+)
+
+_NO_AXIS = "a Python block whose outputs have no axis of rows"
 
 
 @dataclass(frozen=True)
@@ -39,16 +50,19 @@ def split(graph: Graph, blocks: Mapping[int, PythonBlock]) -> Split:
         return Split.whole(graph)
     layouts: list[Layout] = []
     needs: dict[int, Sequence[Layout]] = {}
-    output_axes: dict[int, list[int]] = {}
     mixer = None
     for position, node in enumerate(nodes):
         had = [layouts[operand] for operand in node.operands]
         operands = [nodes[operand] for operand in node.operands]
         is_marked = position in graph.rows and node.shape[0] == rows
         way: Way | None
-        if node.operation == "output":
-            axes = output_axes.get(node.operands[0])
-            way = Way(had, had[0] if axes is None else axes[node.attributes["index"]])
+        if node.operation == "output" and had == [WHOLE]:
+            way = Way(had, WHOLE)
+        elif node.operation == "output":
+            axis = _axis_of_rows(node, operands[0], rows, blocks)
+            if axis is None:
+                return Split.whole(graph, _NO_AXIS)
+            way = Way(had, axis)
         elif node.operation in LEAVES:
             way = Way([], 0 if is_marked and node.operation == "input" else WHOLE)
         elif all(layout is WHOLE for layout in had) and node.operation in RANDOM:
@@ -56,9 +70,8 @@ def split(graph: Graph, blocks: Mapping[int, PythonBlock]) -> Split:
             axis = node.shape.index(rows) if rows in node.shape else None
             way = None if axis is None else Way([axis] * len(had), axis)
         elif node.operation == "call":
-            way, output_axes[position] = _through_block(node, operands, had, rows, blocks)
-            if not output_axes[position]:
-                return Split.whole(graph, "a Python block whose outputs have no axis of rows")
+            if (way := _into_block(node, operands, had, rows)) is None:
+                return Split.whole(graph, _NO_AXIS)
         elif all(layout is WHOLE for layout in had) and not is_marked:
             way = Way(had, WHOLE)
         else:
@@ -102,45 +115,33 @@ def _cuts(way: Way, operands: Sequence[Node], rows: int) -> bool:
 
 def _has_weights(graph: Graph, node: Node) -> bool:
     """Layers belong on the shards. One in the head would have to wait for them all."""
-    layers = "linear", "convolution", "deconvolution", "batch_norm", *RECURRENT
+    layers = *LINEAR_LAYERS, "convolution", "deconvolution", "batch_norm", *RECURRENT
     return node.operation in layers and any(
         graph.nodes[operand].operation == "parameter" or node.operation == "batch_norm"
         for operand in node.operands
     )
 
 
-def _through_block(
-    node: Node,
-    operands: Sequence[Node],
-    had: Sequence[Layout],
-    rows: int,
-    blocks: Mapping[int, PythonBlock],
-) -> tuple[Way, list[int]]:
-    """Two sizes show where a Python block's outputs have their rows. An audit checks the rest."""
-    names = node.attributes["names"]
+def _into_block(
+    node: Node, operands: Sequence[Node], had: Sequence[Layout], rows: int
+) -> Way | None:
+    inputs = len(node.attributes["names"])
     needed: list[Layout] = [
-        0 if index < len(names) and (had[index] == 0 or operand.shape[:1] == [rows]) else WHOLE
+        0 if index < inputs and (had[index] == 0 or operand.shape[:1] == [rows]) else WHOLE
         for index, operand in enumerate(operands)
     ]
-    way = Way(needed, 0)
-    if 0 not in needed or any(x not in (need, WHOLE) for x, need in zip(had, needed, strict=True)):
-        return way, []
+    fits = all(x in (need, WHOLE) for x, need in zip(had, needed, strict=True))
+    return Way(needed, 0) if fits and 0 in needed else None
 
-    def output_shapes(count: int) -> list[list[int]]:
-        inputs = [
-            {"name": name, "dtype": x.dtype, "shape": resized(x.shape, need, count, rows)}
-            for name, x, need in zip(names, operands, needed, strict=False)
-        ]
-        block = blocks[node.attributes["block"]]
-        return [
-            list(x[2]) for x in block.describe_outputs(None, inputs, node.attributes["training"])
-        ]
 
-    axes = [
-        next((a for a in range(len(two)) if two[a] % 2 == 0 and resized(two, a, 3, 2) == three), -1)
-        for two, three in zip(output_shapes(2), output_shapes(3), strict=True)
-    ]
-    return way, [] if -1 in axes else axes
+def _axis_of_rows(
+    output: Node, call: Node, rows: int, blocks: Mapping[int, PythonBlock]
+) -> int | None:
+    """Take the axis that an audit has found, or else the first that fits. An audit checks it."""
+    kind = Call.of(call.attributes).kind(output.attributes["outputs"])
+    known = blocks[call.attributes["block"]].row_axes.get((kind, output.attributes["index"]))
+    fitting = [axis for axis, size in enumerate(output.shape) if size and size % rows == 0]
+    return known if known in fitting else next(iter(fitting), None)
 
 
 def resized(shape: Sequence[int], layout: Layout, count: int, rows: int) -> list[int]:

@@ -22,11 +22,12 @@ class Step(NamedTuple):
     operands: Sequence[int]
     spent: Sequence[int]  # The values that it is the last to use.
     is_pure: bool  # Whether it only calls kernels, and the same ones whatever the values.
+    is_in_place: bool  # Whether it may write over its first operand.
 
 
 def run(steps: Iterable[Step], values: list[Tensor]) -> None:
     """Fill in ``values``, which holds the leaves, and last of all a tensor of the device."""
-    for position, function, operands, spent, _ in steps:
+    for position, function, operands, spent, _, _ in steps:
         values[position] = function(*[values[operand] for operand in operands])
         for operand in spent:
             values[operand] = None
@@ -83,7 +84,10 @@ class _Stretch:
             run(self._steps, own)
             return tuple(own[position] for position in self._left)
 
-        function = self._ops.trace(compute, [values[i] for i in tensors])
+        # Tracing is a run of its own, and the real one follows it.
+        overwritten = {step.operands[0] for step in self._steps if step.is_in_place}
+        examples = [self._ops.copy(values[i]) if i in overwritten else values[i] for i in tensors]
+        function = self._ops.trace(compute, examples)
         constants = repr([values[i] for i in numbers])  # As text, since 0.0 == -0.0.
         return None if function is None else _Traced(function, tensors, numbers, constants)
 

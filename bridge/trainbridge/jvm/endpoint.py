@@ -16,6 +16,7 @@ from trainbridge.errors import describe, without_passwords
 from trainbridge.jvm.services.arrays import Arrays
 from trainbridge.jvm.services.blocks import Blocks
 from trainbridge.jvm.services.hosts import Hosts
+from trainbridge.jvm.services.listening import Listening
 from trainbridge.jvm.services.registry import Registry, Reply
 from trainbridge.jvm.services.runs import Runs
 from trainbridge.jvm.services.trainers import Trainers
@@ -38,7 +39,7 @@ class Endpoint:
         self._held = Registry()
         self._operations = {
             name: _Operation(method, "arrays" in inspect.signature(method).parameters)
-            for service in (Hosts, Arrays, Blocks, Runs, Trainers)
+            for service in (Hosts, Arrays, Blocks, Runs, Trainers, Listening)
             for name, method in inspect.getmembers(service(self._held), inspect.ismethod)
             if not name.startswith("_")
         }

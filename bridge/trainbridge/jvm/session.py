@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,15 @@ from trainbridge.errors import TrainBridgeError, WorkerError
 from trainbridge.java_graphs import program
 from trainbridge.java_graphs.python_block import PythonBlock
 from trainbridge.java_graphs.runs import GraphRunner
+from trainbridge.jvm.listeners import JavaListeners
 from trainbridge.ranks.world import World
 from trainbridge.step.core import Core
 from trainbridge.step.options import Options
 from trainbridge.step.records import StepRequest
 from trainbridge.storage import checkpoints
+from trainbridge.storage.folder import RunFolder
 from trainbridge.values.settings import non_negative
-from trainbridge.values.totals import Totals
+from trainbridge.values.totals import Stepped, Totals
 from trainbridge.values.trees import Array
 
 Moments = tuple[int, list[Array]]  # A weight's count of updates, and the optimizer's arrays for it.
@@ -42,12 +44,15 @@ class Session:
         self.turn = threading.Lock()
         self._shapes = {weight_name(i, statistics[i]): w.shape for i, w in enumerate(weights)}
         self._names: list[str] = settings["names"]
+        self._replaced: set[str] = set()  # The weights that the session before it did not have.
+        self._listeners: JavaListeners | None = None
+        self.last_step: Stepped | None = None
         # What trains need not be what the first evaluator reports, so each has a name.
         self._scores = ["loss", *map(str, range(settings["scores"]))]
         self._model = engine.functional_model(program.forward, weights, statistics)
         options = Options(
             self._model,
-            getattr(optimizers, settings["optimizer"])(0.0, **settings["settings"]),
+            optimizers.named(settings["optimizer"], **settings["settings"]),
             resolve(settings["devices"], engine.visible_gpus),
             seed=settings["seed"],
             # Java has joined already: it needs its rank before it has weights.
@@ -60,8 +65,10 @@ class Session:
             blocks,
             self._scores,
             is_split=len(core.devices) > 1 or world.size > 1,
-            captures=options.graphs and core.group.traits.is_async,
+            captures=core.setup.graphs if core.group.traits.is_async else False,
             synchronises=options.sync_batch_norm,
+            results_are_on_host=options.precision == "fp32"
+            and not (engine.keeps_threads or core.group.traits.is_async),
         )
         self.runs = GraphRunner(core, setting, settings["ranks_share_batches"])
 
@@ -71,8 +78,15 @@ class Session:
         """Go on from a session whose weights had these positions, or -1, and close it."""
         self.add_moments({i: theirs[old] for i, old in enumerate(earlier) if old in theirs})
         checkpoints.restore_counts(self.core, checkpoints.counts_of(other.core))
+        self._replaced = {name for name, old in zip(self._names, earlier, strict=True) if old < 0}
         self.turn = other.turn
         other.close()
+
+    def be_heard_by(self, listeners: JavaListeners) -> None:
+        if listeners is not self._listeners:
+            keys = dict(zip(self._names, self._shapes, strict=True))
+            listeners.follow(self.core, keys, self._replaced)
+            self._listeners = listeners
 
     def moments(self) -> dict[int, Moments]:
         """Return the optimizer's state, by the position of each weight that has any."""
@@ -115,7 +129,7 @@ class Session:
             stepped = core.record(launched) if launched else None
         else:
             stepped = core.step(request)
-        spent = core.counters.take_timings()
+        self.last_step, spent = stepped, core.counters.take_timings()
         return {
             "rows": stepped.rows if stepped else 0,
             "gradient_norm": float(stepped.norm if stepped else 0),
@@ -151,7 +165,18 @@ class Session:
         self.core.on_model(partial(self.core.group.store.load, restore))
 
     def save_with(self, path: Path, position: dict[str, Any]) -> None:
-        checkpoints.save(self.core, path, position, self._specs())
+        states = {"java_listeners": self._listeners.state()} if self._listeners else None
+        checkpoints.save(self.core, path, position, self._specs(), states=states)
+
+    def save_in(
+        self, folder: RunFolder, batches: int, best: bool, position: dict[str, Any]
+    ) -> None:
+        """The best checkpoint has the weights that were validated, and the others the trained."""
+        save, heard = partial(self.save_with, position=position), self._listeners
+        with heard.with_own_weights() if heard else nullcontext():
+            folder.add(
+                batches, save, best=best, as_best=heard.with_average if heard else nullcontext
+            )
 
     def restore_from(self, path: Path, weights_only: bool) -> dict[str, Any]:
         contents = checkpoints.read(path, self.core.world)

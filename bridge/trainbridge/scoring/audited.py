@@ -71,9 +71,8 @@ class AuditedObjective:
         joins = {path: join for path, join in comparison.joins.items() if path[:1] != (LOSS,)}
         findings = Findings(
             joins=joins,
-            is_stateless=self._is_stateless(comparison),
-            has_statistics=bool(comparison.collectives)
-            or any(each.join != "same" for each in comparison.whole.trace.written.values()),
+            is_stateless=comparison.is_stateless(),
+            has_statistics=comparison.has_statistics(),
         )
         if isinstance(self._loss, Scorer):
             return findings
@@ -188,12 +187,6 @@ class AuditedObjective:
                 return [np.ravel(ops.to_numpy(x) if ops.is_tensor(x) else x) for x in values]
         finally:
             rehearsal.restore()
-
-    def _is_stateless(self, comparison: Comparison) -> bool:
-        trace = comparison.whole.trace
-        only_logs = all(isinstance(holder, (list, set)) for holder in trace.outside)
-        is_shared = trace.wrote_shared or comparison.loss_writes or not only_logs
-        return not (trace.has_state or is_shared)
 
     def _convention(self, comparison: Comparison) -> Convention | None:
         kind = kind_of(comparison.sample)

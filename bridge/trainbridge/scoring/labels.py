@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from trainbridge.engines.contract.operations import Operations, Tensor
-from trainbridge.engines.contract.scores import ScoreContext
+from trainbridge.engines.contract.scores import PADDING, ScoreContext
 from trainbridge.errors import DataError
 from trainbridge.values.batch import Batch, is_array, on_host
 from trainbridge.values.outputs import named_part
@@ -89,10 +89,12 @@ def check_classes(labels: Array, classes: int, ignored: int | None = None) -> No
     if ignored is not None:
         valid |= labels == ignored
     if not valid.all():
+        label, remedy = labels[~valid][0], "Mend the data, or widen the layer."
+        if label == PADDING:
+            remedy = "If it marks padding, use nn.CrossEntropyLoss, or Trainbridge.pretrainedLoss."
         raise DataError(
-            f"The label {labels[~valid][0]} is out of range: there are {classes} classes, so "
-            f"labels and ids are whole numbers from 0 to {classes - 1}. Mend the data, or widen "
-            "the layer."
+            f"The label {label} is out of range: there are {classes} classes, so "
+            f"labels and ids are whole numbers from 0 to {classes - 1}. {remedy}"
         )
 
 

@@ -1,30 +1,54 @@
 """Telling a sum from a mean by its operations alone, on a batch that no audit can cut."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Hashable, Sequence
 from numbers import Real
 
-from trainbridge.engines.contract.terms import PRODUCT, UNSEEN, Factor, Term, TermRule
+from trainbridge.engines.contract.program import Pass
+from trainbridge.engines.contract.terms import PRODUCT, UNSEEN, Factor, Term, TermRule, form_of
 from trainbridge.errors import TrainBridgeError
-from trainbridge.values.batch import Batch
 
+_LEAST_RECIPROCAL = 1e-10
 _SAY_WHICH = (
     "Batches would combine differently as a sum and as a mean, and this one has no rows to tell "
     "which it is. Have a loss function return (sum, count) for a mean, or (sum, None) for a sum."
 )
 
 
-def rules_for(terms: Sequence[Term], batch: Batch) -> list[TermRule]:
+def rules_for(terms: Sequence[Term], plan: Pass) -> list[TermRule]:
     """A doubt is borne beside a term that is surely averaged, where it changes nothing."""
-    rows = [] if batch.labels is None else [batch.rows]
-    found = [_rule_or_doubt(term, {term.size, term.length, *rows}) for term in terms]
+    rows = [] if plan.batch.labels is None else [plan.batch.rows]
+    known = set() if plan.constants is None else plan.constants
+    found = [_rule_or_doubt(term, {term.size, term.length, *rows}, known) for term in terms]
+    is_averaged = any(each.is_averaged for each in found if isinstance(each, TermRule))
+    if is_averaged and _may_be_a_loop(terms, rows, known):
+        raise TrainBridgeError(f"The loss may add up one value for each item. {_SAY_WHICH}")
     doubts = [each for each in found if isinstance(each, str)]
-    if doubts and not any(each.is_averaged for each in found if isinstance(each, TermRule)):
+    if doubts and not is_averaged:
         raise TrainBridgeError(f"{doubts[0]}. {_SAY_WHICH}")
     return [TermRule("rows") if isinstance(each, str) else each for each in found]
 
 
-def _rule_or_doubt(term: Term, sizes: Container[int]) -> TermRule | str:
+def _may_be_a_loop(terms: Sequence[Term], rows: Container[int], constants: set[Hashable]) -> bool:
+    """Alike terms that are added and not divided: as many as the labels, or single numbers."""
+    if any(f.divides and not (f.is_inside and f.is_exact) for t in terms for f in t.factors):
+        return False
+    kept = [term for term in terms if not term.is_folded]
+    if len(set(form_of(kept))) > 1:
+        return False
+    if len(kept) < len(terms) or (len(kept) > 2 and all(term.size <= 1 for term in kept)):
+        return True
+    return len(kept) > 1 and _may_be_a_count("terms", len(kept), rows, constants)
+
+
+def _may_be_a_count(role: str, n: int, sizes: Container[int], constants: set[Hashable]) -> bool:
+    """A number that has once been none of a batch's sizes is a constant of the program."""
+    if n not in sizes:
+        constants.add((role, n))
+    return (role, n) not in constants
+
+
+def _rule_or_doubt(term: Term, sizes: Container[int], constants: set[Hashable]) -> TermRule | str:
     if term.origin == UNSEEN:
         return "The loss is one number, and MXNet does not show how it was made"
     if term.origin in ("", "number"):
@@ -36,7 +60,8 @@ def _rule_or_doubt(term: Term, sizes: Container[int]) -> TermRule | str:
         return TermRule("mean", tuple(counts))
     if divisors:
         return "The loss divides a sum by something that may be a count or a constant"
-    if any(_may_be_a_reciprocal(_number_of(factor), sizes) for factor in term.factors):
+    inverses = {n for factor in term.factors if (n := _whole_inverse(_number_of(factor)))}
+    if any(_may_be_a_count("inverse", n, sizes, constants) for n in inverses):
         return "The loss multiplies a sum by what may be the reciprocal of a count"
     return (
         "The loss is a norm or a product of vectors" if term.origin == PRODUCT else TermRule("sum")
@@ -56,8 +81,6 @@ def _number_of(factor: Factor) -> float:
     return float(factor.value) if is_plain else math.nan
 
 
-def _may_be_a_reciprocal(value: float, sizes: Container[int]) -> bool:
-    """A round one, such as 0.1, is a coefficient even if the batch happens to have ten nodes."""
-    if not 0 < value < 1 or float(f"{value:.2g}") == value:
-        return False
-    return round(1 / value) in sizes and math.isclose(round(1 / value) * value, 1, rel_tol=1e-6)
+def _whole_inverse(value: float) -> int | None:
+    n = round(1 / value) if _LEAST_RECIPROCAL < value < 1 else 0
+    return n if math.isclose(n * value, 1, rel_tol=1e-6) else None

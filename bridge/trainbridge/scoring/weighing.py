@@ -140,9 +140,9 @@ def _as_audited(context: PassContext, join: ByTerms | None, value: Tensor) -> Ru
 
 
 def _guessed(context: PassContext, value: Tensor) -> Ruled:
-    terms, batch = context.terms_of(value), context.plan.batch
+    terms, plan, batch = context.terms_of(value), context.plan, context.plan.batch
     # Where there are rows, the next audit will tell.
-    rules = map(guess, terms) if batch.has_rows or batch.why_whole else rules_for(terms, batch)
+    rules = map(guess, terms) if batch.has_rows or batch.why_whole else rules_for(terms, plan)
     return list(zip(terms, rules, strict=True))
 
 

@@ -32,7 +32,9 @@ class HostBoundDetector:
         if backlog >= _LEAST_BACKLOG:
             return None
         self._said = True
-        remedies = [] if self._has_graphs else ["pass graphs=True"]
+        remedies = (
+            [] if self._has_graphs else ["pass graphs=True (which says what is not captured)"]
+        )
         if self._gpus > 1 and getattr(sys, "_is_gil_enabled", lambda: True)():
             remedies += ["use free-threaded Python", "start a rank for each GPU with torchrun"]
         return (

@@ -58,7 +58,7 @@ class LockstepCore(Core):
                 "shard_weights spreads the weights over the ranks of a job, and this process is "
                 f"alone. {_START_RANKS}"
             )
-        super().__init__(engine, options, world)
+        super().__init__(engine, replace(options, graphs=False), world)
         self._training = training
         self._audits: defaultdict[Hashable, _Audits] = defaultdict(_Audits)
 
@@ -165,8 +165,7 @@ class LockstepCore(Core):
             spread_rows(batch, min(batch.rows, _MOST_AUDITED)),
             audits.schedule.findings,
         )
-        rehearse = partial(self.group.rehearsal, training)
-        auditor = Auditor(rehearse, program.audited, sample, training, 1, earlier)
+        auditor = Auditor(self.group.rehearsal, program.audited, sample, training, 1, earlier)
         if self.setup.always_splits or self.world.size == 1:
             if program.has_own_loss:
                 audits.schedule.findings = self.setup.run_on(0, partial(auditor.survey, True))

@@ -35,7 +35,7 @@ class Options:
     reducer: str = "auto"
     strict_gradients: bool = False
     skip_non_finite: bool = False
-    graphs: bool = False
+    graphs: bool | None = None
     compile: bool = False
     sync_batch_norm: bool = True
     split: str = "auto"
@@ -55,7 +55,7 @@ class Options:
             raise TrainBridgeError(
                 f"compile=True is for one device in each process, and {len(self.devices)} were "
                 "asked for: torch.compile is not safe from several threads. Start a rank for each "
-                "device with torchrun, or pass graphs=True instead."
+                "device with torchrun, or leave it out and rely on CUDA graphs."
             )
 
     def gradient_check(self, notices: Notices) -> GradientCheck:
@@ -80,7 +80,7 @@ class Options:
             threads=int(self.threads or threads_per_device(self.devices)),
             precision=self.precision,
             reducer=self.reducer,
-            graphs=self.graphs,
+            graphs=bool(self.graphs) if self.compile else self.graphs,
             compile=self.compile,
             sync_batch_norm=self.sync_batch_norm,
             always_splits=self.split == "always",

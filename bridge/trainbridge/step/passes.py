@@ -88,9 +88,23 @@ class PassRunner:
     def compute(self, batch: Batch, program: Program, training: bool) -> None:
         """Run a program that keeps its own results, with no backward pass."""
         with self.using(batch, training):
-            self.group.sync(batch, Purpose.INFERENCE)
-            self._pass(batch, program, self._cut(batch, program, training), training, self._infer)
+            if training:
+                self.group.sync(batch, Purpose.INFERENCE)
+                self._pass(batch, program, self._cut(batch, program, True), True, self._infer)
+            else:
+                self._evaluate_own(batch, program)
         self.notices.give()
+
+    def look(self, batch: Batch, program: Program, training: bool) -> None:
+        """Do the same on this rank alone, and warn of nothing. Its values must be of no account."""
+        steps = self.counters.steps
+        with self.using(batch, training):
+            self.group.sync(batch, Purpose.INFERENCE)
+            if self.world.size > 1 and program.audit_key is not None:
+                self._splitter.findings(batch, program, steps, training)
+            cut = self._splitter.cut(batch, program, training, False, steps)._replace(cause=None)
+            run = partial(self._infer, world=_ALONE)
+            self._pass(batch, program, cut, training, run, with_ranks=False)
 
     def evaluate(self, batch: Batch | None, program: Program | None) -> Totals:
         """A rank that has run out passes no batch. No totals mean that all have."""
@@ -247,7 +261,8 @@ class PassRunner:
         needs_it = traits.needs_peers or normalises or hints.get("waits_for_all", False)
         gathers = needs_it if cut.is_split else with_ranks and normalises
         where = cut.findings, self.notices, cut.is_split, gathers, cut.cause
-        return Pass(program, traits, batch, training, *where, **hints)
+        known = cut.schedule.constants
+        return Pass(program, traits, batch, training, *where, constants=known, **hints)
 
     def _run_pass(
         self,

@@ -6,7 +6,6 @@ Pieces run one after another, so unlike shards they cannot exchange anything ins
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -77,6 +76,8 @@ class Pieces:
 
     def proof(self, group: Group, batch: Batch, program: Program) -> Findings:
         """Audit as many rows as fit, whatever ``split`` says, or raise ``NoPiecesError``."""
+        if program.audit_key is None:  # It keeps rows apart by its own rules.
+            return Findings(is_proven=True)
         schedule = self._schedules[program.audit_key, kind_of(batch)]
         depth = schedule.next_audit(batch, group.traits.edits)
         if depth or not schedule.findings.is_proven:
@@ -100,7 +101,7 @@ class Pieces:
     def _audit(
         self, group: Group, batch: Batch, program: Program, schedule: Schedule, is_full: bool
     ) -> None:
-        rehearse, earlier = partial(group.rehearsal, self._training), schedule.findings
+        rehearse, earlier = group.rehearsal, schedule.findings
         rows = max(self.most_rows(batch), _LEAST_AUDITED)
         while True:
             sample = spread_rows(batch, min(rows, batch.rows))
@@ -114,16 +115,9 @@ class Pieces:
         may_pass = findings.is_proven and findings.is_stateless and not findings.has_statistics
         if auditor.saw_nan:  # That proves nothing, and the gradient check will refuse the step.
             schedule.audit_soon()
-        elif is_full and may_pass and (cause := self._on_many(group, batch, program)):
-            findings = replace(findings, obstacle=cause, is_proven=False)
+        elif is_full and may_pass:
+            findings = self._setup.run_on(0, partial(auditor.on_many_rows, batch, findings))
         schedule.findings = earlier if auditor.saw_nan and earlier.is_proven else findings
-
-    def _on_many(self, group: Group, batch: Batch, program: Program) -> str | None:
-        """Name an obstacle that only many rows show. Without gradients, far more of them fit."""
-        rehearse = partial(group.rehearsal, False)
-        auditor = Auditor(rehearse, program.audited, batch, False, 2, Findings())
-        findings: Findings = self._setup.run_on(0, partial(auditor.prove, True))
-        return None if auditor.has_failed or auditor.saw_nan else findings.obstacle
 
 
 class Counts:

@@ -61,11 +61,13 @@ class Splitter:
                 cut = self._whole(batch, program, schedule, training, with_ranks)
         return self._with_uploads(batch, cut) if training else cut
 
-    def findings(self, batch: Batch, program: Program, steps: int) -> Findings:
-        """Audit inference, even if there is only one device."""
-        schedule = self._schedules[program.audit_key, False, kind_of(batch)]
+    def findings(
+        self, batch: Batch, program: Program, steps: int, training: bool = False
+    ) -> Findings:
+        """Audit a pass, even if there is only one device."""
+        schedule = self._schedules[program.audit_key, training, kind_of(batch)]
         if batch.is_divisible:
-            self._audit(batch, program, schedule, False, steps)
+            self._audit(batch, program, schedule, training, steps)
         return schedule.findings
 
     def whole_after(self, surprise: Exception, batch: Batch, cut: Cut, with_ranks: bool) -> Cut:
@@ -164,7 +166,7 @@ class Splitter:
     def _auditor(
         self, batch: Batch, program: Program, schedule: Schedule, training: bool
     ) -> Auditor:
-        rehearse = partial(self._group.rehearsal, training)
+        rehearse = self._group.rehearsal
         return Auditor(rehearse, program.audited, batch, training, self._devices, schedule.findings)
 
     def _run(self, audit: Callable[[], Findings]) -> Findings:

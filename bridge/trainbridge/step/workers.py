@@ -1,6 +1,7 @@
 """One long-lived thread per device. Work that is handed out is always joined."""
 
 import ctypes
+import gc
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -39,6 +40,7 @@ def insisting(interrupt: BaseException) -> BaseException:
 def never_free(held: object) -> None:
     """PyTorch aborts the process on freeing a lost card's tensor that two streams have used."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))
+    gc.freeze()  # Garbage from earlier trainers may hold such tensors too.
 
 
 class _Round(Generic[Result]):
@@ -119,7 +121,10 @@ class Workers:
                 raise cause
             for error in work.errors.values() if is_out_of_memory(cause) else ():
                 traceback.clear_frames(error.__traceback__)  # Their variables hold the activations.
-            place = f"{self._devices[first + index]}" + (f" ({context(index)})" if context else "")
+            # A healthy card's thread can hear of another's fault, as in PyTorch's pinned allocator.
+            heard = [i for i, error in sorted(work.errors.items()) if is_fatal_to_card(error)]
+            place = " or ".join(str(self._devices[first + i]) for i in heard or [index])
+            place += f" ({context(index)})" if context else ""
             failure = _failure_on(place, cause)
             if work.has_lost_a_card:
                 self._lose_card(failure)

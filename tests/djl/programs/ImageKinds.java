@@ -129,7 +129,7 @@ final class ImageKinds {
                 Optimizer.sgd()
                         .setLearningRateTracker(rate)
                         .optWeightDecays(0.01f)
-                        .optClipGrad(0.3f)
+                        .optClipGrad(5f) // As in the example. PyTorch clips only from above.
                         .build();
         Dataset data = pixels(bench, 3, 8).build();
         bench.fit(resnet(3), classifying(bench, sgd), data, data, new Shape(1, 3, 8, 8));

@@ -10,12 +10,14 @@ public final class Shared {
                             "ResidualConv",
                             "OwnBlockAndLoss",
                             "WideRegression",
-                            "HandLoop",
-                            "Views")) {
+                            "HandLoop")) {
                 Class.forName(program)
                         .getMethod("main", String[].class)
                         .invoke(null, (Object) new String[] {"Trainbridge", devices});
             }
+            String engine = System.setProperty("trainbridge.engine", "PyTorch"); // MXNet copies.
+            Views.main(new String[0]);
+            System.setProperty("trainbridge.engine", engine);
         }
         LiveState.main(new String[0]); // It ends the JVM, with 0 if all is right.
     }

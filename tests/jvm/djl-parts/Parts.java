@@ -1,3 +1,4 @@
+import ai.djl.Model;
 import ai.djl.basicmodelzoo.cv.object_detection.ssd.SingleShotDetection;
 import ai.djl.basicmodelzoo.tabular.TabNet;
 import ai.djl.engine.Engine;
@@ -35,6 +36,7 @@ import ai.djl.nn.Activation;
 import ai.djl.nn.Block;
 import ai.djl.nn.Blocks;
 import ai.djl.nn.LambdaBlock;
+import ai.djl.nn.ParallelBlock;
 import ai.djl.nn.SequentialBlock;
 import ai.djl.nn.convolutional.Conv1d;
 import ai.djl.nn.convolutional.Conv1dTranspose;
@@ -61,6 +63,9 @@ import ai.djl.nn.transformer.IdEmbedding;
 import ai.djl.nn.transformer.PointwiseFeedForwardBlock;
 import ai.djl.nn.transformer.ScaledDotProductAttentionBlock;
 import ai.djl.nn.transformer.TransformerEncoderBlock;
+import ai.djl.training.DefaultTrainingConfig;
+import ai.djl.training.GradientCollector;
+import ai.djl.training.Trainer;
 import ai.djl.training.evaluator.Accuracy;
 import ai.djl.training.evaluator.BinaryAccuracy;
 import ai.djl.training.evaluator.BoundingBoxError;
@@ -68,6 +73,7 @@ import ai.djl.training.evaluator.Coverage;
 import ai.djl.training.evaluator.IndexEvaluator;
 import ai.djl.training.evaluator.SingleShotDetectionAccuracy;
 import ai.djl.training.evaluator.TopKAccuracy;
+import ai.djl.training.initializer.Initializer;
 import ai.djl.training.loss.IndexLoss;
 import ai.djl.training.loss.Loss;
 import ai.djl.training.loss.SimpleCompositeLoss;
@@ -75,6 +81,9 @@ import ai.djl.training.loss.SingleShotDetectionLoss;
 import ai.djl.training.loss.TabNetClassificationLoss;
 import ai.djl.training.loss.TabNetRegressionLoss;
 import ai.djl.training.loss.YOLOv3Loss;
+import ai.djl.training.optimizer.Adam;
+import ai.djl.training.optimizer.Optimizer;
+import ai.djl.training.tracker.Tracker;
 import ai.djl.translate.Batchifier;
 import ai.djl.translate.PaddingStackBatchifier;
 import ai.djl.translate.Pipeline;
@@ -102,6 +111,7 @@ public final class Parts {
         evaluators();
         transforms();
         arrays();
+        differences();
     }
 
     private static Shape s(long... sizes) {
@@ -317,7 +327,7 @@ public final class Parts {
                 3,
                 2);
         b.block(
-                "pt-lstm-layers",
+                "lstm-layers",
                 LSTM.builder().setStateSize(2).setNumLayers(2).optReturnState(true).build(),
                 3,
                 2,
@@ -357,7 +367,7 @@ public final class Parts {
         b.loss("sigmoid", Loss.sigmoidBinaryCrossEntropyLoss(), normal(4, 3), below(2, 4, 3));
         b.loss(
                 "from-sigmoid",
-                Loss.sigmoidBinaryCrossEntropyLoss("bce", 2, true),
+                Loss.sigmoidBinaryCrossEntropyLoss("bce", -2, true),
                 () -> new NDList(b.uniform(4, 3)),
                 below(2, 4, 3));
         b.loss("softmax", Loss.softmaxCrossEntropyLoss(), normal(4, 3), below(3, 4));
@@ -569,15 +579,13 @@ public final class Parts {
         transform("resize-nearest", new Resize(7, 3, Image.Interpolation.NEAREST), 2, 5, 4, 3);
         transform("resize-short", new ResizeShort(3), 6, 8, 3);
         transform("resized-crop", new RandomResizedCrop(3, 3, 1, 1, 0.5, 2), 6, 6, 3);
-        transform("pt-resize-area", new Resize(5, 3, Image.Interpolation.AREA), 7, 4, 1);
         // DJL's MXNet engine has these two the wrong way round.
         boolean swapped = Engine.getDefaultEngineName().equals("MXNet");
-        transform(
-                "resize-cubic",
-                new Resize(5, 3, swapped ? Image.Interpolation.AREA : Image.Interpolation.BICUBIC),
-                7,
-                4,
-                1);
+        Image.Interpolation area = swapped ? Image.Interpolation.BICUBIC : Image.Interpolation.AREA;
+        Image.Interpolation cubic =
+                swapped ? Image.Interpolation.AREA : Image.Interpolation.BICUBIC;
+        transform("resize-area", new Resize(3, 3, area), 7, 4, 1);
+        transform("resize-cubic", new Resize(5, 3, cubic), 7, 4, 1);
         transform("pt-pad", new Pad(2), 2, 4, 1);
         transform("pt-center-fit", new CenterFit(3, 5), 2, 6, 3);
         transform("rotate", x -> NDImageUtils.rotate90(x, 3), 4, 2, 3);
@@ -610,6 +618,100 @@ public final class Parts {
 
     private static NDArray scaled(NDArray x) {
         return x.div(x.max());
+    }
+
+    /** More of what DJL's two engines each do in their own way. */
+    private static void differences() {
+        b.block("frozen-batch-norm", frozen(), () -> new NDList(b.ids(9, 4, 3)));
+        Block norm = BatchNorm.builder().optMomentum(0.7f).build();
+        b.block(
+                "batch-norm-three-times",
+                new SequentialBlock().addAll(norm, linear(3), norm, Activation.reluBlock(), norm),
+                6,
+                3);
+        b.block(
+                "batch-norm-off-the-path",
+                new ParallelBlock(
+                        both -> both.get(0), List.of(linear(2), BatchNorm.builder().build())),
+                4,
+                3);
+        b.block("gru-layers", GRU.builder().setStateSize(2).setNumLayers(3).build(), 3, 2, 3);
+        b.block(
+                "lstm-layers-both-ways-on-mxnet",
+                LSTM.builder().setStateSize(2).setNumLayers(2).optBidirectional(true).build(),
+                3,
+                2,
+                3);
+        b.function(
+                "pool-past-the-end",
+                x ->
+                        Pool.avgPool1d(x, s(2), s(2), s(1), true, true)
+                                .add(Activation.relu(Pool.maxPool1d(x, s(2), s(2), s(1), true))),
+                3,
+                2,
+                5);
+        b.value(
+                "where-beside-a-vector",
+                () ->
+                        NDArrays.where(
+                                b.manager.create(new boolean[] {true, false}),
+                                b.normal(2),
+                                b.normal(2, 2)));
+        transform(
+                "resize-nearest-borders", new Resize(82, 34, Image.Interpolation.NEAREST), 6, 2, 1);
+        b.value(
+                "pt-resize-bytes-on-pytorch",
+                () ->
+                        NDImageUtils.resize(
+                                b.below(256, 9, 11, 3).toType(DataType.UINT8, false), 4, 5));
+        b.function(
+                "pt-interpolation",
+                x -> x.getNDArrayInternal().interpolation(new long[] {2, 7}, 1, false),
+                3,
+                1,
+                5,
+                3);
+        b.value("clipped-and-decayed", () -> descended(Optimizer.adam().optEpsilon(0.1f)));
+        b.value(
+                "edits-of-selections",
+                () -> {
+                    NDArray x = b.normal(2, 3);
+                    x.get(0).addi(1);
+                    x.reshape(6).muli(2);
+                    x.transpose().split(3).head().addi(3);
+                    x.stopGradient().addi(4);
+                    return x;
+                });
+    }
+
+    /** With a trainer, and then without. Gradients are positive, since PyTorch clips no others. */
+    private static NDArray descended(Adam.Builder adam) {
+        adam.optLearningRateTracker(Tracker.fixed(0.1f)).optClipGrad(0.5f).optWeightDecays(0.2f);
+        try (Model model = Model.newInstance("descended")) {
+            model.setBlock(Linear.builder().setUnits(1).optBias(false).build());
+            model.getBlock().setInitializer(Initializer.ONES, "weight");
+            var config = new DefaultTrainingConfig(Loss.l2Loss()).optOptimizer(adam.build());
+            try (Trainer trainer = model.newTrainer(config)) {
+                trainer.initialize(s(1, 4));
+                try (GradientCollector collector = trainer.newGradientCollector()) {
+                    collector.backward(trainer.forward(new NDList(b.uniform(2, 4))).head().sum());
+                }
+                trainer.step();
+            }
+            NDArray trained = model.getBlock().getParameters().valueAt(0).getArray();
+            NDArray weight = b.manager.create(trained.toFloatArray());
+            adam.build().update("weight", weight, b.uniform(4));
+            return weight;
+        }
+    }
+
+    private static Block frozen() {
+        Block norm = BatchNorm.builder().build();
+        norm.freezeParameters(true);
+        return new SequentialBlock()
+                .addSingleton(x -> x.toType(DataType.FLOAT32, false))
+                .add(norm)
+                .add(linear(2));
     }
 
     /** What DJL's arrays mean in a way of their own. */

@@ -19,15 +19,15 @@ import java.util.ArrayList;
 import java.util.List;
 import java.util.stream.Stream;
 
-/** Prints what training on the named devices gives without CUDA graphs, and then with them. */
+/** Prints what training on the named devices gives without CUDA graphs, with them, and unasked. */
 public final class Captured {
     public static void main(String[] args) {
-        for (boolean graphs : new boolean[] {false, true}) {
+        for (Boolean graphs : new Boolean[] {false, true, null}) {
             train(graphs, Stream.of(args).map(Device::fromName).toArray(Device[]::new));
         }
     }
 
-    private static void train(boolean graphs, Device[] devices) {
+    private static void train(Boolean graphs, Device[] devices) {
         Engine.getInstance().setRandomSeed(0);
         List<NDArray> seen = new ArrayList<>();
         float[] temperature = {1};
@@ -39,17 +39,16 @@ public final class Captured {
                             .add(Linear.builder().setUnits(3).build())
                             .addSingleton(x -> x.div(temperature[0])));
             ParameterTracker rates = (id, update) -> 0.05f / update;
-            Trainer trainer =
-                    model.newTrainer(
-                            new DefaultTrainingConfig(Loss.softmaxCrossEntropyLoss())
-                                    .optOptimizer(
-                                            Optimizer.nag()
-                                                    .setLearningRateTracker(rates)
-                                                    .setMomentum(0.5f)
-                                                    .build())
-                                    .optDevices(devices)
-                                    .optSyncBatchNorm(false) // Else no pass can be captured.
-                                    .optGraphs(graphs));
+            DefaultTrainingConfig config =
+                    new DefaultTrainingConfig(Loss.softmaxCrossEntropyLoss())
+                            .optOptimizer(
+                                    Optimizer.nag()
+                                            .setLearningRateTracker(rates)
+                                            .setMomentum(0.5f)
+                                            .build())
+                            .optDevices(devices)
+                            .optSyncBatchNorm(false); // Else no pass can be captured.
+            Trainer trainer = model.newTrainer(graphs == null ? config : config.optGraphs(graphs));
             NDManager manager = model.getNDManager();
             for (int step = 0; step < 16; step++) {
                 temperature[0] += 0.1f;

@@ -57,6 +57,14 @@ class Trace(NamedTuple):
     has_state: bool  # Whether anything in the model but BatchNorm's statistics has changed.
 
 
+class Manner(NamedTuple):
+    """How a rehearsal runs."""
+
+    training: bool
+    with_gradients: bool
+    in_own_precision: bool  # Else autocast is off.
+
+
 class Rehearsal(Protocol):
     """Runs of the user's own model, on the first device's thread, that can be taken back.
 

@@ -7,8 +7,14 @@ from typing import Any, Protocol
 
 from trainbridge.devices.gpus import Build
 from trainbridge.devices.names import Device, VisibleGpus
-from trainbridge.engines.contract.native import BareDevice, Forward, FunctionalModel, NativeFunction
-from trainbridge.engines.contract.operations import Operations
+from trainbridge.engines.contract.native import (
+    BareDevice,
+    Draws,
+    Forward,
+    FunctionalModel,
+    NativeFunction,
+)
+from trainbridge.engines.contract.operations import Operations, Tensor
 from trainbridge.engines.contract.scores import Scorer
 from trainbridge.engines.contract.step import Group, Setup
 from trainbridge.values.trees import Array, Tree
@@ -57,6 +63,15 @@ class Engine(Protocol):
         """
 
     def native_function(self, model: Any) -> NativeFunction: ...
+
+    def load_script(self, file: str) -> Any:
+        """Return the model in a TorchScript file."""
+
+    def draws(self, like: Tensor) -> Draws:
+        """Mark where the streams stand, for the device of ``like``."""
+
+    def seeded(self, seed: int, like: Tensor | None = None) -> AbstractContextManager[None]:
+        """Seed the default generator of the host, or of the device of ``like``, for a while."""
 
     def export(
         self,

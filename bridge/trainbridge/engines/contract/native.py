@@ -1,13 +1,15 @@
 """Models that Java's graphs are made of, and native models that they call."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from trainbridge.engines.contract.operations import Tensor
 from trainbridge.values.trees import Array, Tree
 
 # From the parameters and the inputs to the outputs.
 Forward = Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[Tensor, ...]]
+# From a native model and its inputs to its outputs.
+Run = Callable[[Any, Tree], Tree]
 
 
 class FunctionalModel(Protocol):
@@ -27,6 +29,9 @@ class BareDevice(Protocol):
     def put(self, array: Array, lasts: bool) -> Tensor:
         """Unless it ``lasts``, the tensor may share the array's memory."""
 
+    def copy_of(self, x: Tensor) -> Tensor:
+        """Copy a tensor of any device to this one, without its history."""
+
     def compute(self, function: Callable[[], list[Tensor]], is_small: bool) -> list[Tensor]:
         """Call ``function``, which computes on this device, and raise what its kernels do.
 
@@ -34,23 +39,44 @@ class BareDevice(Protocol):
         """
 
 
+class Draws(Protocol):
+    """A place in the random streams that a model on this thread draws from."""
+
+    def have_moved(self) -> bool: ...
+
+    def rewind(self) -> None: ...
+
+
 class NativeWeight(NamedTuple):
     name: str
     role: Literal["trainable", "frozen", "statistic"]
-    values: Array | None  # None until the model has seen an input, if it defers its shape.
+    tensor: Tensor | None  # None until the model has seen an input, if it defers its shape.
 
 
 class NativeFunction(Protocol):
-    """A native model as a function of its weights, so that a graph can call it on any device."""
+    """A native model as a function of its weights, so that a graph can call it on any device.
+
+    Where a call is given None for a weight, it takes the model's own.
+    """
 
     def argument_names(self) -> list[str]: ...
 
     def weights(self) -> list[NativeWeight]: ...
 
-    def probe(self, inputs: Tree, training: bool) -> Tree:
-        """Run on host arrays, for the outputs' shapes. That settles any deferred weights."""
+    def unsaved(self) -> list[Tensor | Array]:
+        """Return the tensors and arrays that the model holds besides."""
+
+    def settle(self, inputs: Tree) -> None:
+        """Give values to the weights whose shapes are deferred. The inputs are on the host."""
 
     def model_beside(self, x: Tensor) -> object:
         """Return the model that calls on this thread run, on the device of ``x``."""
 
-    def __call__(self, weights: Sequence[Tensor], inputs: Tree, training: bool) -> Tree: ...
+    def __call__(
+        self, weights: Sequence[Tensor | None], inputs: Tree, training: bool, run: Run | None = None
+    ) -> Tree: ...
+
+    def look(
+        self, weights: Sequence[Tensor | None], inputs: Tree, training: bool, run: Run | None = None
+    ) -> tuple[Tree, bool]:
+        """Call it for its outputs' shapes, and tell whether the inputs' shapes decide those."""

@@ -5,7 +5,7 @@ operation share a type, and the second operand of a binary one may be a Python n
 NumPy's names. Axes are never negative. Where an engine has no rank 0, a scalar has shape ``(1,)``.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypedDict
 
@@ -27,6 +27,17 @@ class Window(TypedDict):
 
 
 class Operations(Protocol):
+    @property
+    def fused(self) -> Mapping[str, Callable[..., Tensor]]:
+        """Whichever of these it has a faster way for. Java's graphs then use them.
+
+        - ``linear_relu(x, weight, bias=None)``;
+        - ``cross_entropy``, as below;
+        - ``attention(queries, keys, values, scale, divides)``, whose axes are rows, heads, and two
+          of a matrix. The keys are transposed, and the scores are multiplied or divided;
+        - ``add_in_place`` and ``relu_in_place``, which may write over their first operand.
+        """
+
     # Between host and device.
 
     def is_tensor(self, value: object) -> bool: ...
@@ -175,12 +186,14 @@ class Operations(Protocol):
         momentum: float,
         epsilon: float,
         training: bool,
+        unbiased_over: int,
         peers: Any = None,
     ) -> Tensor:
         """Normalise axis 1 by gamma, beta, mean and variance. Training moves the last two.
 
-        The running variance is the biased one, as on DJL's MXNet engine. With ``Peers``, training
-        takes its statistics from the rows of them all.
+        With ``Peers``, training takes its statistics from the rows of them all. The running
+        variance is the biased one, unless PyTorch is told a channel's count in the whole batch as
+        ``unbiased_over``. The peers' own count may be more, where ranks repeat each other's rows.
         """
 
     def layer_norm(self, x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor:

@@ -90,6 +90,8 @@ class Pass:
     is_idle: bool = False  # The batch is another rank's, and is run only for its collectives.
     # For pieces, in place of the peers' ``all_sum``.
     all_sum: Callable[[str, Sequence[float]], Sequence[float]] | None = None
+    # Numbers in the loss that earlier passes have shown to be no counts, where there are no rows.
+    constants: set[Hashable] | None = None
     # The replicas set these two.
     has_begun_backward: bool = False
     has_new_terms: bool = False

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from trainbridge.devices.names import Device
-from trainbridge.engines.contract.audit import Rehearsal
+from trainbridge.engines.contract.audit import Manner, Rehearsal
 from trainbridge.engines.contract.checkpoint import Store
 from trainbridge.engines.contract.operations import Tensor
 from trainbridge.engines.contract.program import Pass, Peers
@@ -39,7 +39,7 @@ class Setup:
     threads: int
     precision: str
     reducer: str
-    graphs: bool
+    graphs: bool | None  # None: only where a replay is sure to do all that the pass does.
     compile: bool
     sync_batch_norm: bool
     always_splits: bool
@@ -169,10 +169,8 @@ class Group(Protocol):
     def sync(self, batch: Batch | None, purpose: Purpose) -> None:
         """Bring the replicas up to the user's model. The batch settles any shapes left open."""
 
-    def rehearsal(
-        self, training: bool, in_own_precision: bool
-    ) -> AbstractContextManager[Rehearsal]:
-        """On the first device's thread. Without ``in_own_precision``, autocast is off."""
+    def rehearsal(self, manner: Manner) -> AbstractContextManager[Rehearsal]:
+        """On the first device's thread."""
 
     def snapshot(self, with_statistics: bool) -> Callable[[], None]:
         """Return what takes back all that audits have seen a forward pass change."""

@@ -29,9 +29,10 @@ class Term(NamedTuple):
     size: int = 0  # How many elements that took.
     factors: tuple[Factor, ...] = ()
     length: int = 0  # Of the first axis of what it took.
+    is_folded: bool = False  # It stands for more alike terms than are kept apart.
 
 
-def form_of(terms: Sequence[Term]) -> Hashable:
+def form_of(terms: Sequence[Term]) -> tuple[Hashable, ...]:
     """Describe all of these terms but their values."""
     return tuple((term.origin, *(factor[1:4] for factor in term.factors)) for term in terms)
 

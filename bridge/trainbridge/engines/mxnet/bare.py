@@ -19,6 +19,10 @@ class BareDevice:
         with enqueueing:
             return on_context(array, self._context)
 
+    def copy_of(self, x: Tensor) -> Tensor:
+        with enqueueing:
+            return x.copyto(self._context)
+
     def compute(self, function: Callable[[], list[Tensor]], is_small: bool) -> list[Tensor]:
         with enqueueing:
             results = function()

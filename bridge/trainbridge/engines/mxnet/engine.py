@@ -15,21 +15,26 @@ from trainbridge.engines.mxnet.functional import FunctionalModel as functional_m
 from trainbridge.engines.mxnet.group import MxnetGroup
 from trainbridge.engines.mxnet.losses import read_loss
 from trainbridge.engines.mxnet.native import NativeFunction as native_function  # noqa: N813
+from trainbridge.engines.mxnet.randomness import Draws as draws  # noqa: N813
+from trainbridge.engines.mxnet.randomness import seeded
 from trainbridge.errors import TrainBridgeError
 from trainbridge.values.trees import Tree
 
 __all__ = [
     "bare_device",
     "build",
+    "draws",
     "entropy",
     "export",
     "functional_model",
     "group",
     "is_sharded",
     "keeps_threads",
+    "load_script",
     "native_function",
     "operations",
     "read_loss",
+    "seeded",
     "tracer",
     "visible_gpus",
 ]
@@ -58,6 +63,10 @@ def group(setup: Setup) -> MxnetGroup:
     if setup.shards_weights:
         raise TrainBridgeError("shard_weights uses PyTorch's fully_shard. Use a PyTorch model.")
     return MxnetGroup(setup)
+
+
+def load_script(file: str) -> NoReturn:
+    raise TrainBridgeError(f"{file} is TorchScript, which needs the PyTorch engine.")
 
 
 def entropy() -> None:

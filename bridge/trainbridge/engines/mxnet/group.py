@@ -10,7 +10,7 @@ import mxnet as mx
 
 from trainbridge.audit.object_graph import ATOMS
 from trainbridge.engines.common.sharding import plan_shards
-from trainbridge.engines.contract.audit import Rehearsal
+from trainbridge.engines.contract.audit import Manner, Rehearsal
 from trainbridge.engines.contract.operations import Tensor
 from trainbridge.engines.contract.program import Pass
 from trainbridge.engines.contract.step import Purpose, Reduction, Setup, Statistics, Traits
@@ -98,10 +98,10 @@ class MxnetGroup:
             self._count_edits()
 
     @contextmanager
-    def rehearsal(self, training: bool, in_own_precision: bool) -> Iterator[Rehearsal]:
+    def rehearsal(self, manner: Manner) -> Iterator[Rehearsal]:
         try:
             with rehearsing(
-                self.replicas[0].context, training, self._reducer.gradients[0]
+                self.replicas[0].context, manner, self._reducer.gradients[0]
             ) as rehearsal:
                 yield rehearsal
         finally:

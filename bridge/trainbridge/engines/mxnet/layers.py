@@ -6,6 +6,7 @@ from mxnet import autograd, nd
 
 from trainbridge.engines.contract.operations import Tensor, Window
 from trainbridge.engines.mxnet import sync_norm
+from trainbridge.errors import TrainBridgeError
 
 
 def convolution(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, window: Window) -> Tensor:
@@ -69,8 +70,14 @@ def batch_norm(
     momentum: float,
     epsilon: float,
     training: bool,
+    unbiased_over: int,
     peers: object = None,
 ) -> Tensor:
+    if unbiased_over:
+        raise TrainBridgeError(
+            "A BatchNorm that was recorded for PyTorch cannot train on MXNet. Set the property "
+            "trainbridge.engine before you make any manager or model."
+        )
     if training and peers is not None:
         return sync_norm.batch_norm(x, *weights, momentum=momentum, epsilon=epsilon)
     gamma, beta, *running = weights

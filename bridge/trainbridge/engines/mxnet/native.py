@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-import mxnet as mx
 from mxnet import autograd
 
-from trainbridge.engines.contract.native import NativeWeight
+from trainbridge.audit.object_graph import inside
+from trainbridge.audit.watch import PythonState
+from trainbridge.engines.contract.native import NativeWeight, Run
 from trainbridge.engines.contract.operations import Tensor
-from trainbridge.engines.mxnet.inputs import argument_names, call_block, run_block
-from trainbridge.engines.mxnet.operations import cast, to_numpy
+from trainbridge.engines.mxnet.inputs import argument_names, call_block
+from trainbridge.engines.mxnet.operations import cast
 from trainbridge.engines.mxnet.runtime import enqueueing
 from trainbridge.values.trees import Tree, map_leaves
+
+_HOLDING_USERS_CODE = ("Lambda", "HybridLambda", "SymbolBlock")
 
 
 def named_parameters(block: Any) -> dict[str, Any]:
@@ -37,7 +40,7 @@ class NativeFunction:
     def weights(self) -> list[NativeWeight]:
         described = []
         for parameter, name in self._names.items():
-            values = parameter._data[0].asnumpy() if parameter._data else None
+            values = parameter._data[0] if parameter._data else None
             if "running" in parameter.name:
                 described.append(NativeWeight(name, "statistic", values))
             else:
@@ -48,22 +51,47 @@ class NativeFunction:
                 )
         return described
 
-    def probe(self, inputs: Tree, training: bool) -> Tree:
-        # Always as in inference, so that zeros do not get into the statistics.
-        with enqueueing:
-            outputs = run_block(self._block, inputs, mx.cpu(), "float32")
-        return map_leaves(to_numpy, outputs)
+    def unsaved(self) -> list[Any]:
+        graph = inside(self._block)
+        weights = {id(x) for p in self._names for x in (*(p._data or ()), *(p._grad or ()))}
+        return [x for x in (*graph.tensors, *graph.arrays) if id(x) not in weights]
+
+    def settle(self, inputs: Tree) -> None:
+        if not all(parameter._data for parameter in self._names):
+            self([None] * len(self._names), inputs, training=False)
 
     def model_beside(self, x: Tensor) -> object:
         return self._block
 
-    def __call__(self, weights: Sequence[Tensor], inputs: Tree, training: bool) -> Tree:
+    def __call__(
+        self, weights: Sequence[Tensor | None], inputs: Tree, training: bool, run: Run | None = None
+    ) -> Tree:
         # The caller holds the enqueueing lock, so no other thread sees the borrowed weights.
-        for parameter, weight in zip(self._names, weights, strict=True):
+        borrowed = [(p, x) for p, x in zip(self._names, weights, strict=True) if x is not None]
+        for parameter, weight in borrowed:
             parameter.data = lambda _context=None, weight=weight: weight
         try:
             with autograd.train_mode() if training else autograd.predict_mode():
-                return call_block(self._block, map_leaves(lambda x: cast(x, "float32"), inputs))
+                reals = map_leaves(lambda x: cast(x, "float32"), inputs)
+                return (run or call_block)(self._block, reals)
         finally:
-            for parameter in self._names:
+            for parameter, _ in borrowed:
                 del parameter.data
+
+    def look(
+        self, weights: Sequence[Tensor | None], inputs: Tree, training: bool, run: Run | None = None
+    ) -> tuple[Tree, bool]:
+        """Reads cannot be watched here, so only Gluon's own layers are known to make none."""
+        layers: list[Any] = []
+        self._block.apply(layers.append)
+        are_stock = all(
+            kind.__module__.startswith("mxnet.") and kind.__name__ not in _HOLDING_USERS_CODE
+            for kind in map(type, layers)
+        )
+        if are_stock:
+            return self(weights, inputs, training, run), True
+        state = PythonState(inside(self._block), ())
+        try:
+            return self(weights, inputs, training, run), False
+        finally:
+            state.restore()

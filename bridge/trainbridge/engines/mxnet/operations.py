@@ -279,3 +279,6 @@ def gradient_of(watched: Tensor) -> Tensor:
 
 def backward(x: Tensor) -> None:
     x.backward()
+
+
+fused: dict[str, Callable[..., Tensor]] = {}

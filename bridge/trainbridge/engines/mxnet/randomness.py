@@ -3,11 +3,15 @@
 Seeding takes milliseconds, so it stops once a shard has shown that the model draws nothing.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import mxnet as mx
 import numpy as np
 from mxnet import nd
 
 from trainbridge.engines.common.numerics import mixed_seed
+from trainbridge.engines.mxnet.runtime import enqueueing
 from trainbridge.values.trees import Array
 
 
@@ -37,14 +41,42 @@ class Stream:
 
     def end_shard(self) -> None:
         if self._model_draws is None:
-            after_model = self._draw()
+            after_model = _draw(self._context)
             self._start()
-            self._model_draws = bool((after_model != self._draw()).sum().asscalar())
+            self._model_draws = bool((after_model != _draw(self._context)).sum().asscalar())
 
     def _start(self) -> None:
         mx.random.seed(mixed_seed(self._seed, self._shards), self._context)
 
-    def _draw(self) -> nd.NDArray:
-        """Sample both kinds of generator that a context has."""
-        uniform = nd.random.uniform(shape=16, ctx=self._context)
-        return nd.concat(uniform, nd.shuffle(nd.arange(16, ctx=self._context)), dim=0)
+
+class Draws:
+    """It starts the stream afresh, from a seed that the stream itself gives."""
+
+    def __init__(self, like: nd.NDArray) -> None:
+        self._context = like.context
+        self._seed = int(nd.random.randint(0, 2**31 - 2, ctx=self._context).asscalar())
+        self.rewind()
+
+    def have_moved(self) -> bool:
+        now = _draw(self._context)
+        self.rewind()
+        moved = bool((now != _draw(self._context)).sum().asscalar())
+        mx.random.seed(self._seed + 1, self._context)  # What follows must not draw the same again.
+        return moved
+
+    def rewind(self) -> None:
+        mx.random.seed(self._seed, self._context)
+
+
+@contextmanager
+def seeded(seed: int, like: nd.NDArray | None = None) -> Iterator[None]:
+    """What was there before cannot be read, and so is not put back."""
+    with enqueueing:
+        mx.random.seed(seed % 2**31, mx.cpu() if like is None else like.context)
+    yield
+
+
+def _draw(context: mx.Context) -> nd.NDArray:
+    """Sample both kinds of generator that a context has."""
+    uniform = nd.random.uniform(shape=16, ctx=context)
+    return nd.concat(uniform, nd.shuffle(nd.arange(16, ctx=context)), dim=0)

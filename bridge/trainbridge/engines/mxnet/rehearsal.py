@@ -17,7 +17,7 @@ from trainbridge.audit.host_draws import replaced, still_host_draws
 from trainbridge.audit.joins import Sketch
 from trainbridge.audit.object_graph import ATOMS, inside, is_layer
 from trainbridge.audit.watch import PythonState, Watch, left_in
-from trainbridge.engines.contract.audit import Findings, Trace, Written
+from trainbridge.engines.contract.audit import Findings, Manner, Trace, Written
 from trainbridge.engines.contract.program import Pass
 from trainbridge.engines.contract.scores import Score
 from trainbridge.engines.mxnet.interfaces import blocks_of
@@ -32,10 +32,10 @@ _SET_ASIDE = {"_active": False, "_rate": 0, "_dropout": 0}
 
 @contextmanager
 def rehearsing(
-    replica: ReplicaContext, training: bool, pending: dict[int, Any]
+    replica: ReplicaContext, manner: Manner, pending: dict[int, Any]
 ) -> Iterator["MxnetRehearsal"]:
     with replica.turn(), ExitStack() as stack:
-        rehearsal = MxnetRehearsal(replica, training, pending, stack)
+        rehearsal = MxnetRehearsal(replica, manner, pending, stack)
         stack.enter_context(still_host_draws(rehearsal.draw_on_host))
         for owner, name in ((nd, "Dropout"), (mx.npx, "dropout")):
             stack.enter_context(replaced(owner, name, lambda data, *_, **__: data))
@@ -49,14 +49,14 @@ class MxnetRehearsal:
     collectives: Sequence[str] = ()
 
     def __init__(
-        self, replica: ReplicaContext, training: bool, pending: dict[int, Any], ending: ExitStack
+        self, replica: ReplicaContext, manner: Manner, pending: dict[int, Any], ending: ExitStack
     ) -> None:
         """``pending`` has the step's gradients so far, which make way for a backward pass."""
-        self._records, self._pending = training, pending
+        self._records, self._pending = manner.with_gradients, pending
         self._replica, self._ending, index = replica, ending, replica.parameter_index
         self.is_rough, self.drew, self._coin = index.real == np.float16, False, 0.5
         # A BatchNorm that is no layer cannot be set aside, but may be meant for each device.
-        self._trains = training and (replica.setup.sync_batch_norm or not index.statistics())
+        self._trains = manner.training and (replica.setup.sync_batch_norm or not index.statistics())
         self._parts: list[Any] = []
         self.include(replica.setup.model)
         self._weights = [(p, p._data[0].asnumpy()) for p in index.parameters if p._data]

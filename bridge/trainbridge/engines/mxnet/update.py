@@ -10,7 +10,16 @@ from trainbridge.engines.contract.step import Update
 from trainbridge.engines.mxnet.interfaces import for_us
 from trainbridge.engines.mxnet.parameter_index import ParameterIndex
 from trainbridge.errors import TrainBridgeError
-from trainbridge.optimizers import SGD, Adam, AdamW, Formula, Optimizer, corrected_rate, moments_of
+from trainbridge.optimizers import (
+    SGD,
+    Adam,
+    AdamW,
+    ClipsAfterDecay,
+    Formula,
+    Optimizer,
+    corrected_rate,
+    moments_of,
+)
 from trainbridge.values.trees import Array
 
 
@@ -72,15 +81,18 @@ def apply_update(
             gradient = _only(rows, gradient)
         optimizer.update_multi_precision(index, weight, gradient, state)
         return
-    if optimizer.clip is not None:
-        # Left to itself, adam_update would clip after it has added the decay.
-        gradient *= scale
-        nd.clip(gradient, -optimizer.clip, optimizer.clip, out=gradient)
-        scale = 1.0
     rate, decay = (
         update.rate_of(index) * parameter.lr_mult,
         optimizer.weight_decay * parameter.wd_mult,
     )
+    if optimizer.clip is not None:
+        # Left to itself, adam_update would always clip after it has added the decay.
+        gradient *= scale
+        if isinstance(optimizer, ClipsAfterDecay):
+            gradient += weight * decay
+            decay = 0.0
+        nd.clip(gradient, -optimizer.clip, optimizer.clip, out=gradient)
+        scale = 1.0
     shared = {"lr": rate, "wd": decay, "rescale_grad": scale, "out": weight}
     if isinstance(optimizer, AdamW):
         weight *= 1 - rate * decay

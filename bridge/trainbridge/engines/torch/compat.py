@@ -19,8 +19,6 @@ foreach_norm, foreach_lerp_ = torch._foreach_norm, torch._foreach_lerp_
 fused_sgd_, fused_adam_, fused_adamw_ = torch._fused_sgd_, torch._fused_adam_, torch._fused_adamw_
 flatten, unflatten = torch._C._nn.flatten_dense_tensors, torch._C._nn.unflatten_dense_tensors
 
-linear_of_onednn_tensor = torch._C._nn.mkldnn_linear
-
 without_function_modes = torch._C.DisableTorchFunction
 without_dispatch_modes = _python_dispatch._disable_current_modes
 is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor  # As under vmap.
@@ -42,6 +40,7 @@ compiled = attrgetter("_c")  # Of a TorchScript one.
 version = attrgetter("_version")
 gradient_hooks = attrgetter("_backward_hooks")
 accumulation_hooks = attrgetter("_post_accumulate_grad_hooks")
+is_view = Tensor._is_view
 sparse_indices = Tensor._indices
 
 step_hooks = attrgetter("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
@@ -56,6 +55,10 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         """Else its first use would import Dynamo, which takes seconds."""
         return False
+
+
+def methods_of(script: torch.jit.ScriptModule) -> list[str]:
+    return list(compiled(script)._method_names())
 
 
 def schema_of(op: Any) -> tuple[str, list[Any]]:
@@ -101,8 +104,11 @@ def traced(function: Callable[..., Any], examples: Sequence[Tensor]) -> Callable
     """TorchScript's interpreter, without its optimiser, whose fused kernels round differently."""
 
     def run(*tensors: Tensor) -> Any:
-        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+        optimises = torch._C._get_graph_executor_optimize(False)  # It sets the flag, too.
+        try:
             return recorded(*tensors)
+        finally:
+            torch._C._set_graph_executor_optimize(optimises)
 
     # The tracer tells tensors apart by identity, so each must be an object of its own.
     apart = tuple(x.detach() for x in examples)

@@ -10,6 +10,8 @@ from trainbridge.devices.names import VisibleGpus
 from trainbridge.engines.contract.step import Group, Setup
 from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.device.bare import BareDevice as bare_device  # noqa: N813
+from trainbridge.engines.torch.device.draws import Draws as draws  # noqa: N813
+from trainbridge.engines.torch.device.draws import seeded
 from trainbridge.engines.torch.group import TorchGroup
 from trainbridge.engines.torch.io.export import export
 from trainbridge.engines.torch.io.native import NativeFunction as native_function  # noqa: N813
@@ -17,18 +19,22 @@ from trainbridge.engines.torch.io.trace import TorchTracer as tracer  # noqa: N8
 from trainbridge.engines.torch.ops import operations
 from trainbridge.engines.torch.ops.functional import FunctionalModel as functional_model  # noqa: N813
 from trainbridge.engines.torch.ops.losses import stock_scorer as read_loss
+from trainbridge.errors import TrainBridgeError
 
 __all__ = [
     "bare_device",
     "build",
+    "draws",
     "entropy",
     "export",
     "functional_model",
     "group",
     "is_sharded",
+    "load_script",
     "native_function",
     "operations",
     "read_loss",
+    "seeded",
     "tracer",
     "visible_gpus",
 ]
@@ -64,6 +70,17 @@ def group(setup: Setup) -> Group:
     from trainbridge.engines.torch.fully_sharded.group import GroupOfShards
 
     return GroupOfShards(setup)
+
+
+def load_script(file: str) -> torch.nn.Module:
+    try:
+        script: torch.nn.Module = torch.jit.load(file, map_location="cpu")
+    except (RuntimeError, ValueError) as error:
+        raise TrainBridgeError(
+            f"{file} is not TorchScript that this PyTorch can read: {error} Save the model with "
+            "torch.jit.save, and not with torch.save."
+        ) from error
+    return script
 
 
 def entropy() -> int:

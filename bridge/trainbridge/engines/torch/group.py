@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from trainbridge.audit.watch import refill, snapshot
-from trainbridge.engines.contract.audit import Rehearsal
+from trainbridge.engines.contract.audit import Manner, Rehearsal
 from trainbridge.engines.contract.program import Pass
 from trainbridge.engines.contract.step import Purpose, Reduction, Setup, Statistics, Traits
 from trainbridge.engines.torch.assembly import Assembly, assemble
@@ -103,9 +103,9 @@ class TorchGroup:
             self._on_all(partial(self._sync, None, trains=False, after_audit=True))
 
     @contextmanager
-    def rehearsal(self, training: bool, in_own_precision: bool) -> Iterator[Rehearsal]:
+    def rehearsal(self, manner: Manner) -> Iterator[Rehearsal]:
         try:
-            with rehearsing(self.replicas[0].context, training, in_own_precision) as rehearsal:
+            with rehearsing(self.replicas[0].context, manner) as rehearsal:
                 yield rehearsal
         finally:
             if self._habits.draws and self._setup.is_split:
@@ -159,6 +159,8 @@ class TorchGroup:
         return [Prepared(overlaps, leaves and not index, key) for index, key in enumerate(keys)]
 
     def finish_pass(self, rows: Sequence[int], plan: Pass) -> None:
+        if self._is_async and self._setup.graphs is None:
+            self._finish_screening()
         if len(self._slots) == 1:
             return
         first = self._built.reducer.accumulators[0]
@@ -329,6 +331,16 @@ class TorchGroup:
         flags = tuple(module.training for module in copies.index.modules)
         each = zip(self._slots, shards, accumulators, strict=False)
         return [slot.graphs.key(shard, plan, any(own.written), flags) for slot, shard, own in each]
+
+    def _finish_screening(self) -> None:
+        copies, caches = self._built.copies, [slot.graphs for slot in self._slots]
+        hides_state = copies.hides_state_from_graphs(any(x.has_screened for x in caches))
+        for cache in caches:
+            cache.has_screened = False
+            if hides_state and cache.is_on:
+                cache.give_up("the pass has state in Python")
+        if not any(cache.is_on for cache in caches):
+            copies.end_captures()
 
     def _forget_graphs(self) -> None:
         copies = self._built.copies

@@ -290,7 +290,7 @@ class TorchPassContext:
     def _putting(self, side: str) -> Callable[[Any, torch.dtype | None], Tensor]:
         """Return what places each of the shard's inputs, or its labels, in turn."""
         positions = itertools.count()
-        # Java's graphs edit nothing in place.
+        # Java's graphs make their own copies of what may be edited.
         place = own_copy if self._replica.types.real else upload
 
         def put(array: Any, dtype: torch.dtype | None) -> Tensor:

@@ -16,7 +16,7 @@ from torch.nn import functional
 from trainbridge.audit.host_draws import still_host_draws
 from trainbridge.audit.joins import Sketch, weights
 from trainbridge.audit.object_graph import ObjectGraph, is_led_back_to, outside
-from trainbridge.engines.contract.audit import Findings, Trace, Written
+from trainbridge.engines.contract.audit import Findings, Manner, Trace, Written
 from trainbridge.engines.contract.program import Pass
 from trainbridge.engines.contract.scores import SeenLoss
 from trainbridge.engines.torch import compat
@@ -39,13 +39,10 @@ _WAYS_OUT = Tensor.numpy, Tensor.__array__, Tensor.__dlpack__  # Each shares a t
 
 @contextmanager
 def rehearsing(
-    replica: ReplicaContext,
-    training: bool,
-    in_own_precision: bool,
-    kind: "type[TorchRehearsal] | None" = None,
+    replica: ReplicaContext, manner: Manner, kind: "type[TorchRehearsal] | None" = None
 ) -> Iterator["TorchRehearsal"]:
     setup, rng = replica.setup, replica.slot.rng
-    precision = setup.precision if in_own_precision else "fp32"
+    precision = setup.precision if manner.in_own_precision else "fp32"
     plain = replace(replica, setup=replace(setup, compile=False, precision=precision))
     drawn_so_far, generator = rng.generator.get_state(), randomness.this_thread.generator
     with ExitStack() as stack:
@@ -56,17 +53,18 @@ def rehearsing(
             stack.enter_context(torch.random.fork_rng([]))  # It may draw on the host too.
             stack.enter_context(backends.without_tf32())
         stack.enter_context(rng.own_turn())
-        if training and not setup.sync_batch_norm:
+        if manner.training and not setup.sync_batch_norm:
             stack.enter_context(_scripted_batch_norm_aside(replica.module))
-        rehearsal = (kind or TorchRehearsal)(plain, training)
+        rehearsal = (kind or TorchRehearsal)(plain, manner)
         stack.callback(rehearsal.restore)
         stack.enter_context(still_host_draws(rehearsal.draw_on_host))
         yield rehearsal
 
 
 class TorchRehearsal:
-    def __init__(self, replica: ReplicaContext, training: bool) -> None:
-        self._replica, self._training, self._habits = replica, training, replica.habits
+    def __init__(self, replica: ReplicaContext, manner: Manner) -> None:
+        self._replica, self._habits = replica, replica.habits
+        self._training, self._with_gradients = manner.training, manner.with_gradients
         setup = replica.setup
         self._parts: list[Any] = []
         self._state = ModelState(replica.module, self._parts, setup.callables)
@@ -111,10 +109,11 @@ class TorchRehearsal:
         stillness.meddle, self._coin = meddle, coin
         self.collectives, self._sums, calls = [], {}, Counter[str]()
         takes_gradients = any(getattr(x, "requires_grad", False) for x in arrays_of(shard.inputs))
-        records = self._training or self._habits.differentiates or takes_gradients
+        records = self._with_gradients or self._habits.differentiates or takes_gradients
         offloads = self._habits.runs_out_of_memory and replica.has_cards
         handlers: dict[Any, Any] = dict.fromkeys(intercept.DROPOUTS, self._dropout)
         handlers |= dict.fromkeys(_WAYS_OUT, self._expose)
+        handlers |= dict.fromkeys(intercept.RECURRENT, self._recur)
         try:
             with (
                 torch.set_grad_enabled(records),
@@ -175,6 +174,11 @@ class TorchRehearsal:
             self._habits.drops = True
             self._habits.draws |= compat.is_in_backward()  # Checkpointing repeats global draws.
         return input * input.new_ones(())  # With something saved, it is recomputed as dropout is.
+
+    def _recur(self, function: Any, *arguments: Any) -> Any:
+        """The only float is the rate of dropout, which cuDNN must be told before it sets up."""
+        self._habits.draws |= self._training and any(type(x) is float and x for x in arguments)
+        return function(*(0.0 if type(x) is float else x for x in arguments))
 
     def _batch_norm(
         self, context: "_Context", is_whole: bool, calls: Counter[str], mark: Any, *given: Any

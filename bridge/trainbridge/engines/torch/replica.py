@@ -99,9 +99,11 @@ class TorchReplica:
             else:
                 context = TorchPassContext(self.context, shard, plan, peers)
                 told = on_filled if prepared.overlaps else None
-                scores = self._forward_backward(context, told, prepared.leaves_gradients)
+                key, watched = prepared.graph_key, self._copies.watched_code
+                with NOTHING if key is None else slot.graphs.screening(key, watched):
+                    scores = self._forward_backward(context, told, prepared.leaves_gradients)
                 divisor = context.divisor
-                slot.graphs.note_eager(prepared.graph_key, context.sources)
+                slot.graphs.note_eager(key, context.sources)
         slot.scores.append(settled(operations, scores, shard))
         return divisor(plan)
 
@@ -153,6 +155,8 @@ class TorchReplica:
     def forget_failed_pass(self) -> bool:
         habits = self.context.habits
         habits.runs_out_of_memory = True
+        if self._slot.graphs.is_on:
+            self._slot.graphs.give_up("the card ran out of memory")
         self._gradients.clear_grads()
         has_strays = len(self.context.slots) > 1 and (habits.leaks or habits.loss_has_weights)
         return not (self._gradients.has_taken or has_strays)

@@ -1,10 +1,11 @@
 """The greeting, the engines and their devices."""
 
 import sys
+from importlib.util import find_spec
 
 from trainbridge.devices.names import resolve
 from trainbridge.devices.placement import own_ordinals
-from trainbridge.errors import TrainBridgeError
+from trainbridge.errors import TrainBridgeError, is_installed_by_the_jar
 from trainbridge.jvm.services.registry import Reply, Service, loaded
 from trainbridge.version import __version__
 
@@ -21,6 +22,15 @@ class Hosts(Service):
 
     def ping(self, handle: int | None = None) -> None:
         """Answer once the trainer of this handle, if it is one's, has ended its earlier calls."""
+
+    def environment(self, modules: list[str]) -> Reply:
+        """It has a folder only if the jar has made it, and so may add to it."""
+        return {
+            "lacks": not all(map(find_spec, modules)),
+            "folder": sys.prefix if is_installed_by_the_jar() else None,
+            "python": sys.executable,
+            "minor": sys.version_info.minor,
+        }
 
     def release(self, handle: int) -> None:
         self._held.release(handle)

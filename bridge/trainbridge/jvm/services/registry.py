@@ -15,6 +15,7 @@ from trainbridge.fitting.tensorboard import EventFile
 from trainbridge.java_graphs.executor import DeviceExecutor
 from trainbridge.java_graphs.python_block import PythonBlock
 from trainbridge.java_graphs.residents import Residents
+from trainbridge.jvm.listeners import JavaListeners
 from trainbridge.jvm.search import JavaSearch
 from trainbridge.jvm.session import Session
 from trainbridge.ranks.world import World
@@ -33,6 +34,7 @@ class Registry:
         self.worlds: dict[int, World] = {}
         self.folders: dict[int, RunFolder] = {}
         self.events: dict[int, EventFile] = {}
+        self.listeners: dict[int, JavaListeners] = {}
         self.searches: dict[int, JavaSearch] = {}
         self.residents = Residents()
         self._executors: dict[str, DeviceExecutor] = {}
@@ -51,7 +53,7 @@ class Registry:
     def release(self, handle: int) -> None:
         """Close what a handle holds. What it does not hold yet is closed as it is added."""
         tables: list[dict[int, Any]] = [self.sessions, self.blocks, self.worlds]
-        tables += self.folders, self.events, self.searches
+        tables += self.folders, self.events, self.listeners, self.searches
         with self._lock:
             found = [table.pop(handle) for table in tables if handle in table]
             if not found:
@@ -66,7 +68,8 @@ class Registry:
 
     def abandon(self, handle: int) -> None:
         """Release a handle, without waiting for a step that may be stuck."""
-        if handle in self.sessions or handle in self.worlds or handle in self.events:
+        slow = self.sessions, self.worlds, self.events, self.listeners
+        if any(handle in table for table in slow):
             threading.Thread(target=self.release, args=[handle], daemon=True).start()
         else:
             self.release(handle)  # At once, since Java's next request may be for that folder.

@@ -64,6 +64,13 @@ class Trainers(Service):
     def fetch(self, handle: int, number: int, positions: list[int]) -> Reply:
         return {"arrays": self._held.sessions[handle].runs.fetch(number, positions)}
 
+    def leave(
+        self, handle: int, number: int, positions: list[int], place: str, staying: list[int]
+    ) -> None:
+        runs, device = self._held.sessions[handle].runs, self._held.executor(place).device
+        tensors = runs.put_together(number, positions, device)
+        self._held.residents.add(dict(zip(staying, tensors, strict=True)))
+
     def step(
         self, handle: int, terms: dict[str, Any], timed: bool, if_any: bool, patient: bool
     ) -> Reply:
@@ -117,8 +124,7 @@ class Trainers(Service):
     def save_in_folder(
         self, handle: int, folder: int, batches: int, best: bool, position: dict[str, Any]
     ) -> None:
-        save = partial(self._held.sessions[handle].save_with, position=position)
-        self._held.folders[folder].add(batches, save, best=best)
+        self._held.sessions[handle].save_in(self._held.folders[folder], batches, best, position)
 
     def restore(self, handle: int, path: str, weights_only: bool) -> Reply:
         return self._held.sessions[handle].restore_from(Path(path), weights_only)

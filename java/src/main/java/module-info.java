@@ -51,6 +51,10 @@ module dev.trainbridge {
             dev.trainbridge.djl;
     exports dev.trainbridge.internal.fit to
             dev.trainbridge.djl;
+    exports dev.trainbridge.internal.files to
+            dev.trainbridge.djl;
+    exports dev.trainbridge.internal.params to
+            dev.trainbridge.djl;
     exports dev.trainbridge.internal.ops to
             dev.trainbridge.djl;
 }

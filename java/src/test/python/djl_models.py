@@ -3,16 +3,19 @@
 import gc
 import os
 import threading
+import warnings
 import weakref
 from pathlib import Path
 
 import torch
 from torch import nn
 
+from trainbridge.engines.torch.ops import operations
 from trainbridge.java_graphs.executor import DeviceExecutor
 from trainbridge.java_graphs.residents import Residents
 from trainbridge.java_graphs.runs import GraphRunner
 
+warnings.filterwarnings("always", "A batch did not fit")  # Else a process says a text only once.
 _meetings = {}
 _made = weakref.WeakValueDictionary()
 
@@ -34,6 +37,43 @@ def witness(log):
             return y
 
     return Witness(4, 3)
+
+
+def crowded(rows, normalises=False):
+    """Runs out of memory on more rows than these, if it is to keep a graph of them."""
+
+    class Crowded(nn.Sequential):
+        def forward(self, x):
+            x.mul_(2)  # A second try must not see this.
+            if len(x) > rows and torch.is_grad_enabled():
+                raise torch.OutOfMemoryError("A stand-in for a full card.")
+            return super().forward(x)
+
+    return Crowded(nn.Linear(4, 4), nn.BatchNorm1d(4) if normalises else nn.Tanh())
+
+
+def room(rows):
+    """From now on Java's own tanh runs out of memory on more rows than these, unless that is 0."""
+
+    def tanh(x):
+        if 0 < rows < len(x):
+            raise torch.OutOfMemoryError("A stand-in for a full card.")
+        return torch.tanh(x)
+
+    operations.tanh = tanh if rows else torch.tanh
+    return nn.Identity()
+
+
+def mlflow_runs(uri, log):
+    """Notes each run's status, and the steps of its validation losses."""
+    import mlflow
+
+    client, lines = mlflow.MlflowClient(uri), []
+    for run in client.search_runs([client.get_experiment_by_name("tested").experiment_id]):
+        points = client.get_metric_history(run.info.run_id, "epoch/validate_loss")
+        lines.append(" ".join([run.info.status, *map(str, sorted(x.step for x in points))]))
+    Path(log).write_text("\n".join(lines))
+    return nn.Identity()
 
 
 def scripted(file):
@@ -97,8 +137,8 @@ def census(log):
 
 
 def uploads(log):
-    """Notes the size of each array that Java sends with a graph from now on."""
-    gather, run = Residents.gather, GraphRunner.run
+    """Notes the size of each array that Java sends with a graph from now on, and each fetch."""
+    gather, run, fetch = Residents.gather, GraphRunner.run, GraphRunner.fetch
 
     def gathering(self, device, sources, arrays):
         note(log, " ".join(str(x.size) for x in arrays))
@@ -108,5 +148,9 @@ def uploads(log):
         note(log, " ".join(str(x.size) for x in arrays if not torch.is_tensor(x)))
         return run(self, number, slot, goal, scalars, arrays)
 
-    Residents.gather, GraphRunner.run = gathering, running
+    def fetching(*arguments):
+        note(log, "fetch")
+        return fetch(*arguments)
+
+    Residents.gather, GraphRunner.run, GraphRunner.fetch = gathering, running, fetching
     return nn.Identity()

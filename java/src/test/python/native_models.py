@@ -57,6 +57,14 @@ def centring(engine):
     return tb.import_mxnet().gluon.nn.Lambda(lambda x: x - x.mean(0))
 
 
+def dropping(engine):
+    if engine == "PyTorch":
+        from torch import nn
+
+        return nn.Dropout(0.5)
+    return tb.import_mxnet().gluon.nn.Dropout(0.5)
+
+
 def recurrent(cell):
     """PyTorch's own two-layer, two-way network, as the yardstick for ours."""
     from torch import nn

@@ -8,22 +8,32 @@ from torch import nn
 
 from trainbridge.audit.object_graph import ObjectGraph, Variable, outside
 from trainbridge.audit.watch import Watch
+from trainbridge.engines.torch.copies.reach import whole_reach
 from trainbridge.engines.torch.copies.tensors import TensorWatch
 from trainbridge.engines.torch.ops.losses import stock_scorer
 
 
 class ClosureWatch:
-    def __init__(self, model: ObjectGraph, callables: Sequence[object], home: torch.device) -> None:
-        found, self._home = outside(model, callables), home
+    def __init__(
+        self, model: ObjectGraph, callables: Sequence[object], home: torch.device, is_wary: bool
+    ) -> None:
+        whole = whole_reach(model, callables) if is_wary else None
+        found, self._home = whole or outside(model, callables), home
         # A stock loss's class weights are inputs of a graph, wherever they are.
         stock = (each for each in callables if isinstance(each, nn.Module) and stock_scorer(each))
         inputs = {id(buffer) for loss in stock for buffer in loss.buffers()}
         self._holders = Watch(found.holders)
-        self._tensors = TensorWatch([x for x in found.tensors if id(x) not in inputs])
-        self.generators = found.generators
+        tensors = [x for x in found.tensors if id(x) not in inputs]
+        self._tensors = TensorWatch(tensors)
+        # An edit through .data would not show.
+        self.sees_all = bool(whole) and not any(x.is_cpu for x in (*tensors, *model.tensors))
+        self.generators, self.code = found.generators, found.followed
 
     def unchanged(self) -> bool:
         return self._holders.unchanged() and self._tensors.unchanged()
+
+    def was_assigned(self) -> bool:
+        return not self._holders.unchanged()
 
     def unseen_by_graphs(self) -> str | None:
         """Name a change. A graph does read the present values of tensors on its own device."""

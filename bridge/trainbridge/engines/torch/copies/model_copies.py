@@ -4,8 +4,9 @@ Where an edit cannot be followed for sure, the others copy the model again.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from enum import IntEnum
+from types import CodeType
 from typing import Any
 
 import torch
@@ -38,7 +39,7 @@ class ModelCopies:
         self._model: nn.Module = setup.model
         self._others = [ModelCopy(device, devices[0], shares_weights) for device in devices[1:]]
         on_cards = [device.type == "cuda" for device in devices]
-        self._captures = setup.graphs and any(on_cards)
+        self._captures = setup.graphs is not False and any(on_cards)
         self._watches = setup.is_split or self._captures  # Else nothing can fall behind the model.
         self.shares_weights = shares_weights
         # An edit through .data leaves no trace. On the CPU it is cheap to assume one every time.
@@ -57,6 +58,22 @@ class ModelCopies:
     def generators(self) -> list[Any]:
         """Those that the user's code holds outside the model."""
         return self._closures.generators if self._closures else []
+
+    @property
+    def watched_code(self) -> Container[CodeType]:
+        return self._closures.code if self._closures else ()
+
+    def hides_state_from_graphs(self, is_screened: bool) -> bool:
+        """After a pass: whether it may read the unwatched, or if screened has assigned anything."""
+        closures = self._closures
+        if closures is None or not closures.sees_all:
+            return True
+        return is_screened and bool(
+            closures.was_assigned() or not self._holders.unchanged() or self._scripts.edits()
+        )
+
+    def end_captures(self) -> None:
+        self._captures, self._watches = False, self._setup.is_split
 
     @property
     def edits(self) -> int:
@@ -178,7 +195,7 @@ class ModelCopies:
         if self._closures and not self._closures.unchanged():
             if change := self._closures.unseen_by_graphs():
                 self._note(change)
-            self._closures = ClosureWatch(self._graph, self._setup.callables, self._home)
+            self._watch_closures()
 
     def _follow_scripts(self) -> bool:
         """Patch the copies' TorchScript, and tell whether that gave them new tensors."""
@@ -225,7 +242,11 @@ class ModelCopies:
         constants = [slot.get() for slot in self.buffers if slot.rule is None]
         first = [x for x in (*parameters, *constants) if x.is_floating_point()]
         self._fingerprinted = [first, *(list(map(o.copy_of, first)) for o in self._others[:1])]
-        self._closures = ClosureWatch(graph, self._setup.callables, self._home)
+        self._watch_closures()
+
+    def _watch_closures(self) -> None:
+        is_wary = self._captures and self._setup.graphs is None  # Nobody has vouched for graphs.
+        self._closures = ClosureWatch(self._graph, self._setup.callables, self._home, is_wary)
 
     def _note(self, change: str) -> None:
         self.version, self.last_change = self.version + 1, change

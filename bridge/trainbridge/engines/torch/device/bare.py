@@ -21,6 +21,9 @@ class BareDevice:
             return host_tensor(array).to(self._card)
         return host_tensor(array.copy() if lasts else array)
 
+    def copy_of(self, x: Tensor) -> Tensor:
+        return x.detach().to(self._card or "cpu", copy=True)
+
     def compute(self, function: Callable[[], list[Tensor]], is_small: bool) -> list[Tensor]:
         if self._card is not None:
             with torch.cuda.device(self._card):

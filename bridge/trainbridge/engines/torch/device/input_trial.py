@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 import torch
 
+from trainbridge.engines.contract.audit import Manner
 from trainbridge.engines.torch.pass_context import ReplicaContext
 from trainbridge.engines.torch.rehearsal import TorchRehearsal, rehearsing
 from trainbridge.errors import is_fatal_to_card
@@ -35,9 +36,10 @@ def try_input_types(
             rehearsal.restore()
         return True
 
+    manner = Manner(training, with_gradients=training, in_own_precision=True)
     with ExitStack() as stack:
         try:
-            rehearsal = stack.enter_context(rehearsing(replica, training, True, kind))
+            rehearsal = stack.enter_context(rehearsing(replica, manner, kind))
         except ValueError:  # The model cannot be tried.
             chosen.update(narrow)  # type: ignore[arg-type]
             return

@@ -41,10 +41,12 @@ class InputTypes:
 
     def untried(self, inputs: Tree) -> dict[Hashable, torch.dtype]:
         """Return the reals that are unlike the weights and have not been tried, with their type."""
+        if self.real is None:
+            return {}
         named = ((name, x) for name, entry in _entries(inputs) for x in arrays_of(entry))
         given = {(name, self._given(x)): self._given(x) for name, x in named if _is_real(x)}
-        unlike = given.items() if self.real else ()
-        return {key: own for key, own in unlike if own != self.real and key not in self._tried}
+        unlike = {key: own for key, own in given.items() if own != self.real}
+        return {key: own for key, own in unlike.items() if key not in self._tried}
 
     def map(
         self,

@@ -18,6 +18,11 @@ _turns: defaultdict[torch.device, Any] = defaultdict(threading.RLock)
 _making_turns = threading.Lock()
 
 
+def turn_on(device: torch.device) -> Any:
+    with _making_turns:
+        return _turns[device]
+
+
 class ReplicaRng:
     """One replica's generator."""
 
@@ -27,8 +32,7 @@ class ReplicaRng:
         self.takes_turns = device.type == "cuda"
         self.reseeds_cudnn = False
         self._users_state: Any = None  # Of the default generator, during our turn.
-        with _making_turns:
-            self._turn = _turns[device]
+        self._turn = turn_on(device)
 
     @property
     def has_turn(self) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from trainbridge.audit.object_graph import inside
 from trainbridge.audit.watch import Watch
-from trainbridge.engines.contract.audit import Rehearsal
+from trainbridge.engines.contract.audit import Manner, Rehearsal
 from trainbridge.engines.contract.program import Pass
 from trainbridge.engines.contract.step import Purpose, Reduction, Setup, Statistics, Traits
 from trainbridge.engines.torch.copies.parameter_index import named_parameters, optimized_by
@@ -22,7 +22,7 @@ from trainbridge.engines.torch.device.streams import after_caller, streams_for
 from trainbridge.engines.torch.fully_sharded import wrapping
 from trainbridge.engines.torch.fully_sharded.optimizer import OptimizerOfShards
 from trainbridge.engines.torch.fully_sharded.rehearsal import RehearsalOnShards, refusing_writes
-from trainbridge.engines.torch.fully_sharded.replica import ReplicaOfShards
+from trainbridge.engines.torch.fully_sharded.replica import ReplicaOfShards, naming_stray_weights
 from trainbridge.engines.torch.fully_sharded.shards import local
 from trainbridge.engines.torch.fully_sharded.store import StoreOfShards
 from trainbridge.engines.torch.gradients import hooks
@@ -84,11 +84,12 @@ class GroupOfShards:
             self._setup.run_on(0, partial(try_input_types, *trial))
 
     @contextmanager
-    def rehearsal(self, training: bool, in_own_precision: bool) -> Iterator[Rehearsal]:
+    def rehearsal(self, manner: Manner) -> Iterator[Rehearsal]:
         try:
             with (
+                naming_stray_weights(),
                 refusing_writes(self._model),
-                rehearsing(self._context, training, in_own_precision, RehearsalOnShards) as made,
+                rehearsing(self._context, manner, RehearsalOnShards) as made,
             ):
                 yield made
         finally:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from trainbridge.engines.contract.audit import Trace
+from trainbridge.engines.contract.audit import Manner, Trace
 from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.fully_sharded.shards import local
 from trainbridge.engines.torch.fully_sharded.wrapping import sharded_layers
@@ -21,8 +21,8 @@ from trainbridge.values.trees import Array
 
 
 class RehearsalOnShards(TorchRehearsal):
-    def __init__(self, replica: ReplicaContext, training: bool) -> None:
-        super().__init__(replica, training)
+    def __init__(self, replica: ReplicaContext, manner: Manner) -> None:
+        super().__init__(replica, manner)
         self._layers = sharded_layers(replica.module)
         self.is_rough |= any(map(compat.gathers_in_sixteen_bits, self._layers))
 

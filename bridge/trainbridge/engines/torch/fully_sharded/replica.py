@@ -25,6 +25,23 @@ from trainbridge.values.batch import Batch
 from trainbridge.values.totals import Totals
 from trainbridge.values.trees import Tree
 
+_OF_A_SHARD = "mixed torch.Tensor and DTensor", "not supported for tensor subclasses"
+_USE_DECAY = "Use the optimizer's weight decay, or compute that term in the layer."
+
+
+@contextmanager
+def naming_stray_weights() -> Iterator[None]:
+    """PyTorch's own words for this speak of its types, and not of the cause."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not any(words in str(error) for words in _OF_A_SHARD):
+            raise
+        raise TrainBridgeError(
+            "A sharded weight is used outside its layer's forward, where a rank has only a part "
+            f"of it. {_USE_DECAY}"
+        ) from error
+
 
 class _Context(TorchPassContext):
     """Forward and backward are full of collectives, so the ranks meet between the two.
@@ -128,7 +145,7 @@ class ReplicaOfShards:
 
     def _run(self, context: _Context) -> dict[str, Score]:
         try:
-            with self._slot.during_pass(), context.scope():
+            with self._slot.during_pass(), context.scope(), naming_stray_weights():
                 return context.plan.program.run(context)
         except Exception as error:
             if context.is_in_collectives and self._world.size > 1:
@@ -166,8 +183,7 @@ class ReplicaOfShards:
         if reached:
             raise TrainBridgeError(
                 f"The loss uses the sharded weight {reached[0]} outside its layer's forward, where "
-                "the ranks do not sum its gradient. Use the optimizer's weight decay, or compute "
-                "that term in the layer."
+                f"the ranks do not sum its gradient. {_USE_DECAY}"
             )
 
     def _end_step(self) -> None:

@@ -4,29 +4,45 @@ import inspect
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trainbridge.engines.contract.native import NativeWeight
+from trainbridge.engines.contract.native import NativeWeight, Run
 from trainbridge.engines.torch import compat
-from trainbridge.engines.torch.copies.deep_copy import copy_model
+from trainbridge.engines.torch.copies import scripts
+from trainbridge.engines.torch.copies.deep_copy import copy_with, tensor_for
 from trainbridge.engines.torch.copies.statistics import saved_buffers
 from trainbridge.engines.torch.device.inputs import InputTypes
 from trainbridge.engines.torch.modes import intercept, layout, randomness
-from trainbridge.engines.torch.modes.training import in_mode, settle_lazy_layers
-from trainbridge.engines.torch.ops.operations import to_numpy
-from trainbridge.values.trees import Tree, call_with, leaves, map_leaves
+from trainbridge.engines.torch.modes.training import has_lazy_layers, in_mode, settle_lazy_layers
+from trainbridge.engines.torch.modes.value_reads import ValueReads
+from trainbridge.engines.torch.ops import onednn
+from trainbridge.engines.torch.ops.operations import is_tensor, widened
+from trainbridge.values.outputs import map_tensors
+from trainbridge.values.trees import Tree, call_with, leaves
 
 _HOST = torch.device("cpu")
+_NARROW = (torch.float16, torch.bfloat16)
 
 
 class NativeFunction:
     def __init__(self, model: nn.Module) -> None:
         self._model = model.to(_HOST)
-        # Calling it rebinds a module's weights, so each device thread has a copy to rebind.
+        saved = {id(place.get()) for place in saved_buffers(model)}
+        parameters = dict(model.named_parameters())  # TorchScript's are plain tensors.
+        buffers = {name: x for name, x in model.named_buffers() if id(x) in saved}
+        self._names, self._own = [*parameters, *buffers], [*parameters.values(), *buffers.values()]
+        self._parameters = len(parameters)
+        self._is_narrow = any(x.dtype in _NARROW for x in self._own)
+        has_reals = any(x.is_floating_point() for x in self._own)
+        self._types = InputTypes(model)
+        self._keeps_types = isinstance(model, torch.jit.ScriptModule) and not has_reals
+        # A call rebinds a module's weights, so each device thread has a copy to rebind.
         self._per_thread = threading.local()
+        self._placed: dict[tuple[int, torch.device], Tensor] = {}
+        self._placing = threading.Lock()
 
     def argument_names(self) -> list[str]:
         if isinstance(self._model, torch.jit.ScriptModule):
@@ -36,50 +52,98 @@ class NativeFunction:
 
     def weights(self) -> list[NativeWeight]:
         described = []
-        parameters = dict(self._model.named_parameters())  # TorchScript's are plain tensors.
-        for name, tensor in self._named_weights():
-            values = None if nn.parameter.is_lazy(tensor) else to_numpy(tensor)
-            if name in parameters:
-                described.append(
-                    NativeWeight(name, "trainable" if tensor.requires_grad else "frozen", values)
-                )
-            else:
-                described.append(NativeWeight(name, "statistic", values))
+        for index, (name, x) in enumerate(zip(self._names, self._own, strict=True)):
+            role: Any = "trainable" if x.requires_grad else "frozen"
+            role = role if index < self._parameters else "statistic"
+            described.append(NativeWeight(name, role, None if nn.parameter.is_lazy(x) else x))
         return described
 
-    def probe(self, inputs: Tree, training: bool) -> Tree:
-        placed = InputTypes(self._model).on(_HOST, inputs)
-        with torch.no_grad():
-            settle_lazy_layers(self._model, placed)
-            # A copy, so that zeros do not get into the statistics.
-            scratch = copy_model(self._model, _HOST)
-            with in_mode(scratch, list(scratch.modules()), training):
-                return map_leaves(to_numpy, call_with(scratch, placed))
+    def unsaved(self) -> list[Any]:
+        graph, weights = scripts.object_graph_of(self._model), set(map(id, self._own))
+        return [x for x in (*graph.tensors, *graph.arrays) if id(x) not in weights]
+
+    def settle(self, inputs: Tree) -> None:
+        if has_lazy_layers(self._model):
+            with torch.no_grad():
+                settle_lazy_layers(self._model, self._on(_HOST, inputs))
 
     def model_beside(self, x: Tensor) -> object:
-        if not hasattr(self._per_thread, "module"):
-            self._set_up_thread(x.device)
-        return self._per_thread.module
+        return self._copy("for_calls", x.device).module
 
-    def __call__(self, weights: Sequence[Tensor], inputs: Tree, training: bool) -> Tree:
-        local = self._per_thread
-        self.model_beside(leaves(inputs)[0])
-        for table, name, index in local.slots:
+    def __call__(
+        self, weights: Sequence[Tensor | None], inputs: Tree, training: bool, run: Run | None = None
+    ) -> Tree:
+        copy = self._copy("for_calls", leaves(inputs)[0].device)
+        return self._run(copy, weights, inputs, training, run or call_with)
+
+    def look(
+        self, weights: Sequence[Tensor | None], inputs: Tree, training: bool, run: Run | None = None
+    ) -> tuple[Tree, bool]:
+        copy, reads = self._copy("for_looks", leaves(inputs)[0].device), ValueReads(self._model)
+
+        def watched(module: nn.Module, placed: Tree) -> Tree:
+            with reads.watching():
+                return (run or call_with)(module, placed)
+
+        return self._run(copy, weights, inputs, training, watched), not reads.were_seen
+
+    def _run(
+        self, copy: "_Copy", given: Sequence[Tensor | None], inputs: Tree, training: bool, run: Run
+    ) -> Tree:
+        weights = [self._weight(index, x, copy.device) for index, x in enumerate(given)]
+        for table, name, index in copy.slots:
             table[name] = weights[index]
-        with in_mode(local.module, local.modules, training), self._intercepting():
-            outputs = call_with(local.module, local.place(inputs))
-        for table, name, index in local.slots:
-            if table[name] is not weights[index]:  # A statistic was replaced, not updated.
-                weights[index].data = table[name].detach()
-        return outputs
+        with in_mode(copy.module, copy.modules, training), _intercepting(copy, training):
+            outputs = run(copy.module, self._on(copy.device, inputs))
+        for table, name, index in copy.slots:
+            if (x := given[index]) is None:
+                continue
+            was_narrowed = training and index >= self._parameters and weights[index] is not x
+            if was_narrowed or table[name] is not weights[index]:  # Replaced, not updated.
+                x.data = table[name].detach().to(x.dtype)
+        return map_tensors(widened, outputs, is_tensor) if self._is_narrow else outputs
 
-    def _set_up_thread(self, device: torch.device) -> None:
-        local = self._per_thread
-        module = copy_model(self._model, device)
-        positions = {id(tensor): index for index, (_, tensor) in enumerate(self._named_weights())}
-        local.slots = [
+    def _weight(self, index: int, given: Tensor | None, device: torch.device) -> Tensor:
+        own = self._own[index]
+        if given is not None:
+            return given.to(own.dtype) if own.dtype in _NARROW else given
+        if index >= self._parameters:  # The call may write it.
+            return own.to(device, copy=True)
+        with self._placing:
+            if (index, device) not in self._placed:
+                self._placed[index, device] = own.detach().to(device)
+            return self._placed[index, device]
+
+    def _on(self, device: torch.device, inputs: Tree) -> Tree:
+        return inputs if self._keeps_types else self._types.on(device, inputs)
+
+    def _copy(self, purpose: str, device: torch.device) -> "_Copy":
+        """Looks have a copy to themselves, so that a model's state takes no step too many."""
+        copies: dict[str, _Copy] = vars(self._per_thread)
+        if purpose not in copies:
+            copies[purpose] = _Copy(self._model, self._own, device)
+        return copies[purpose]
+
+
+class _Copy:
+    """A model's layers, with places where a call puts the weights. Those are not copied."""
+
+    def __init__(self, model: nn.Module, weights: Sequence[Tensor], device: torch.device) -> None:
+        positions = {id(x): index for index, x in enumerate(weights)}
+
+        def convert(x: Tensor) -> Tensor:
+            return x if id(x) in positions else tensor_for(x, _HOST, device, shared=False)
+
+        self.device = device
+        self.module: nn.Module = copy_with(model, scripts.object_graph_of(model), convert)[
+            id(model)
+        ]
+        self.modules = list(self.module.modules())
+        self.convolves = layout.can_change_layout(self.module)
+        self.multiplies = device == _HOST and onednn.would_gain(self.modules)
+        self.slots = [
             (table, name, positions[id(tensor)])
-            for ours, theirs in zip(module.modules(), self._model.modules(), strict=True)
+            for ours, theirs in zip(self.modules, model.modules(), strict=True)
             for table, source in (
                 (compat.own_parameters(ours), compat.own_parameters(theirs)),
                 (compat.own_buffers(ours), compat.own_buffers(theirs)),
@@ -87,23 +151,18 @@ class NativeFunction:
             for name, tensor in source.items()
             if id(tensor) in positions
         ]
-        local.place = partial(InputTypes(self._model).on, device)
-        local.convolves = layout.can_change_layout(module)
-        local.module, local.modules = module, list(module.modules())
 
-    @contextmanager
-    def _intercepting(self) -> Iterator[None]:
-        tables = [intercept.own_dropout()] if randomness.replica_generator() is not None else []
-        if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
-            tables.append(intercept.recurrence_in_float32())
-        with ExitStack() as stack:
-            if self._per_thread.convolves and not torch.compiler.is_compiling():
-                stack.enter_context(layout.ChannelsLast())
-            if tables and not torch.compiler.is_compiling():
-                stack.enter_context(intercept.Intercept(intercept.combined(tables)))
-            yield
 
-    def _named_weights(self) -> list[tuple[str, Tensor]]:
-        saved = {id(place.get()) for place in saved_buffers(self._model)}
-        buffers = [pair for pair in self._model.named_buffers() if id(pair[1]) in saved]
-        return [*self._model.named_parameters(), *buffers]
+@contextmanager
+def _intercepting(copy: _Copy, training: bool) -> Iterator[None]:
+    tables = [intercept.own_dropout()] if randomness.replica_generator() is not None else []
+    if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+        tables.append(intercept.recurrence_in_float32())
+    elif copy.multiplies and training:  # A mode would keep inference off attention's fused path.
+        tables.append(intercept.onednn_linear())
+    with ExitStack() as stack:
+        if copy.convolves and not torch.compiler.is_compiling():
+            stack.enter_context(layout.ChannelsLast())
+        if tables and not torch.compiler.is_compiling():
+            stack.enter_context(intercept.Intercept(intercept.combined(tables)))
+        yield

@@ -22,6 +22,7 @@ from trainbridge.engines.torch.copies.parameter_index import (
 )
 from trainbridge.engines.torch.copies.statistics import MergedBuffers
 from trainbridge.engines.torch.device.rng import GroupRng
+from trainbridge.engines.torch.ops.functional import FunctionalModel
 from trainbridge.engines.torch.ops.operations import host_tensor, to_source
 from trainbridge.engines.torch.optim.optimizer import TrainerOptimizer
 from trainbridge.values.sources import Source
@@ -49,7 +50,8 @@ class TorchStore:
         return {name: to_source(x)[0] for name, x in tensors if not nn.parameter.is_lazy(x)}
 
     def blend(self, averages: dict[str, Tensor], share: float) -> None:
-        layers = (m for m in self._model.modules() if isinstance(m, compat.NormBase))
+        kinds = compat.NormBase, FunctionalModel  # All the buffers of the second are statistics.
+        layers = (m for m in self._model.modules() if isinstance(m, kinds))
         statistics = {id(x) for layer in layers for x in layer.buffers() if x.is_floating_point()}
         # A wrapper, such as activation checkpointing's, is in a weight's name and not in its key.
         trained = {id(x) for n, x in self._model.named_parameters() if n in self.ever_trained}

@@ -33,7 +33,7 @@ DROPOUTS = {
     functional.dropout2d: 2,
     functional.dropout3d: 3,
 }
-_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _READING = "item tolist numpy cpu __bool__ __int__ __float__ __index__ nonzero masked_select unique"
 _READ_BACKS = (*(getattr(Tensor, name) for name in _READING.split()), torch.nonzero, torch.equal)
 _MSE_MIXES_TYPES = torch.__version__ >= "2.13"  # PyTorch compares its version as one.
@@ -127,15 +127,21 @@ def onednn_linear() -> Handlers:
     return linear | {functional.multi_head_attention_forward: attend} if can_look_inside else linear
 
 
-def refusing_read_backs() -> Handlers:
-    """Raise before CUDA would, which ruins a capture. The debug mode for this is process-wide."""
+def on_read_backs(tell: Callable[[str], None]) -> Handlers:
+    """``tell`` gets the name of each function that is about to wait for a card."""
 
-    def refuse(function: Any, x: Any, *rest: Any, **named: Any) -> Any:
+    def read(function: Any, x: Any, *rest: Any, **named: Any) -> Any:
         if isinstance(x, Tensor) and x.is_cuda:
-            raise RuntimeError(f"the pass reads a value back, with {function.__name__}")
+            tell(function.__name__)
         return function(x, *rest, **named)
 
-    return dict.fromkeys(_READ_BACKS, refuse)
+    def select(function: Any, x: Tensor, index: Any) -> Any:
+        parts = index if isinstance(index, tuple) else (index,)
+        if any(isinstance(i, Tensor) and i.is_cuda and i.dtype == torch.bool for i in parts):
+            tell("a mask as an index")
+        return function(x, index)
+
+    return dict.fromkeys(_READ_BACKS, read) | {Tensor.__getitem__: select}
 
 
 def recurrence_in_float32() -> Handlers:
@@ -148,7 +154,7 @@ def recurrence_in_float32() -> Handlers:
         with torch.autocast(arguments[0].device.type, enabled=False):
             return function(*tree_map_only(Tensor, widened, arguments))
 
-    return dict.fromkeys(_RECURRENT, recur)
+    return dict.fromkeys(RECURRENT, recur)
 
 
 def combined(tables: Iterable[Handlers]) -> Handlers:

@@ -16,7 +16,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from trainbridge.engines.contract.scores import SeenLoss
-from trainbridge.engines.contract.terms import PRODUCT, Factor, Term
+from trainbridge.engines.contract.terms import PRODUCT, Factor, Term, form_of
 from trainbridge.engines.torch import compat
 
 _MOST_TERMS = 64  # More come from a loop over the rows.
@@ -121,6 +121,9 @@ class TermTape(TorchFunctionMode):
         if x.ndim == 0 and kind == "clamp" and self._is_plain_sum(x):
             self._clamped[id(result)] = result, x
         if x.ndim == 0:
+            if kind in ("add", "sub", "rsub") and note and len(note) > _MOST_TERMS:
+                forms = form_of([term for term in note if not term.is_folded])
+                note = [Term(_copy(result), is_folded=len(set(forms)) == 1)]
             return self._with_note(result, note if result.ndim == 0 else None)
         if isinstance(earlier, _Stacked):
             return self._with_note(result, _of_stack(func, kind, x, earlier, result))
@@ -174,11 +177,10 @@ class TermTape(TorchFunctionMode):
             factor = self._factor_of(x, other, kind == "div")
             return [term._replace(factors=(*term.factors, factor)) for term in self._kept_terms(x)]
         ours, theirs = self._kept_terms(x), self._kept_terms(other)
-        terms = [
+        return [
             *(_negated(ours) if kind == "rsub" else ours),
             *(_negated(theirs) if kind == "sub" else theirs),
         ]
-        return terms if len(terms) <= _MOST_TERMS else None
 
     def _factor_of(self, x: Tensor, other: Any, divides: bool) -> Factor:
         is_tensor = isinstance(other, Tensor)

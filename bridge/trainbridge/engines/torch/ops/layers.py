@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainbridge.engines.contract.operations import Window
-from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.modes.layout import laid_out_for
 from trainbridge.engines.torch.ops import onnx_recurrence
 from trainbridge.engines.torch.ops.norm_on_host import rounds_badly
@@ -54,7 +53,13 @@ def pool(x: Tensor, window: Window, average: bool, sizes: Sequence[int]) -> Tens
 
 
 def batch_norm(
-    x: Tensor, *weights: Tensor, momentum: float, epsilon: float, training: bool, peers: Any = None
+    x: Tensor,
+    *weights: Tensor,
+    momentum: float,
+    epsilon: float,
+    training: bool,
+    unbiased_over: int,
+    peers: Any = None,
 ) -> Tensor:
     if training and x.ndim == 3 and x.stride(1) == 1 and x.numel():
         # DJL's transformer turns its tokens for this layer, and back. As rows they need no copy.
@@ -65,6 +70,7 @@ def batch_norm(
             momentum=momentum,
             epsilon=epsilon,
             training=training,
+            unbiased_over=unbiased_over,
             peers=peers,
         )
         return rows.view(tokens.shape).mT
@@ -72,19 +78,25 @@ def batch_norm(
     if not training:
         return torch.batch_norm(x, gamma, beta, mean, variance, False, 0.0, epsilon, True)
 
-    def track(count: float | None, batch_mean: Tensor, biased: Tensor, _: Tensor) -> None:
+    count = x.numel() // x.shape[1]
+    pooled = count if peers is None else unbiased_over
+    correction = pooled / max(pooled - 1, 1) if unbiased_over else 1
+
+    def track(_: float | None, batch_mean: Tensor, biased: Tensor, __: Tensor) -> None:
         follow(mean, batch_mean, 1 - momentum)
-        follow(variance, biased, 1 - momentum)
+        follow(variance, biased * correction if unbiased_over else biased, 1 - momentum)
 
     if peers is not None or rounds_badly(x):
         return normalise(x, gamma, beta, epsilon, track, peers)
     # With a momentum of 1 these receive the batch's own mean and unbiased variance.
-    batch_mean, unbiased = torch.zeros_like(mean), torch.zeros_like(variance)
-    output = torch.batch_norm(x, gamma, beta, batch_mean, unbiased, True, 1.0, epsilon, True)
-    count = x.numel() // x.shape[1]
+    batch_mean, spread = torch.zeros_like(mean), torch.zeros_like(variance)
+    output = torch.batch_norm(x, gamma, beta, batch_mean, spread, True, 1.0, epsilon, True)
+    if count <= 1:
+        spread = torch.zeros_like(variance)
+    elif not unbiased_over:
+        spread = spread * ((count - 1) / count)
     mean.lerp_(batch_mean, 1 - momentum)
-    biased = unbiased * ((count - 1) / count) if count > 1 else torch.zeros_like(variance)
-    variance.lerp_(biased, 1 - momentum)
+    variance.lerp_(spread, 1 - momentum)
     return output
 
 
@@ -93,11 +105,11 @@ def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor
 
 
 def lstm(x: Tensor, hidden: Tensor, cell: Tensor, *weights: Tensor) -> Tensor:
-    states = _as_state(hidden), _as_state(cell)
+    states = [_as_state(hidden), _as_state(cell)]
     if onnx_recurrence.has_free_length(x):
         return onnx_recurrence.run("LSTM", x, states, weights)
     with _in_float32(x):
-        x, states = _widened(x, states)
+        x, *states = _widened(x, *states)
         outputs, _, last = torch.lstm(x, states, _flat(weights), *_one_layer(weights))
     return torch.cat([outputs, last])
 
@@ -122,8 +134,8 @@ def _in_float32(x: Tensor) -> AbstractContextManager[object]:
     return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
 
 
-def _widened(*arguments: Any) -> Any:
-    return compat.tree_map_only(Tensor, lambda x: x.float() if x.itemsize < 4 else x, arguments)
+def _widened(*tensors: Tensor) -> list[Tensor]:
+    return [x.float() if x.itemsize < 4 else x for x in tensors]
 
 
 def _flat(weights: Sequence[Tensor]) -> list[Tensor]:

@@ -13,6 +13,7 @@ from torch.nn import functional
 from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.modes.randomness import replica_generator
 from trainbridge.engines.torch.ops import layers, onednn
+from trainbridge.engines.torch.ops.fused import add_in_place, attention, relu_in_place
 from trainbridge.values.sources import Source, source_of
 from trainbridge.values.trees import Array
 
@@ -30,7 +31,7 @@ rnn_tanh, rnn_relu = partial(layers.rnn, torch.rnn_tanh), partial(layers.rnn, to
 copy, differentiating, backward = torch.clone, torch.enable_grad, torch.autograd.backward
 batch_norm, layer_norm, lstm, gru = layers.batch_norm, layers.layer_norm, layers.lstm, layers.gru
 _NARROW = (torch.bfloat16, torch.float16)
-softplus, linear = functional.softplus, onednn.linear_of_first_order
+softplus, linear = functional.softplus, onednn.linear_in_graphs
 
 
 # Nearly every call into PyTorch hands the GIL to another device's thread, and then has to wait for
@@ -213,3 +214,12 @@ def watch(x: Tensor) -> Tensor:
 
 def gradient_of(watched: Tensor) -> Tensor:
     return torch.zeros_like(watched) if watched.grad is None else watched.grad
+
+
+fused: dict[str, Callable[..., Tensor]] = {
+    "linear_relu": partial(onednn.linear_in_graphs, then_relu=True),
+    "cross_entropy": cross_entropy,
+    "attention": attention,
+    "add_in_place": add_in_place,
+    "relu_in_place": relu_in_place,
+}

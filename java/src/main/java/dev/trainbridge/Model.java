@@ -82,7 +82,9 @@ public interface Model extends AutoCloseable {
      *
      * @param modelPath a .params file, or a folder of them
      * @param prefix the name in the folder, or null for the model's own
-     * @param options null, or a map whose "epoch" picks a file other than the highest
+     * @param options null, or a map whose "epoch" picks a file other than the highest. For a file
+     *     with stacked recurrent layers that does not say who saved it, "savedBy" is "PyTorch" or
+     *     "MXNet" for that engine of DJL's, or "trainbridge"
      */
     void load(Path modelPath, String prefix, Map<String, ?> options)
             throws IOException, MalformedModelException;

@@ -20,7 +20,7 @@ import java.util.Set;
 final class BatchCollector extends DjlCollector {
     // These have no state and read no values, so an early call does no harm.
     private static final Set<Class<?>> FORESEEABLE =
-            Set.of(Accuracy.class, BinaryAccuracy.class, TopKAccuracy.class);
+            Set.of(Accuracy.class, BinaryAccuracy.class, TopKAccuracy.class, TokenAccuracy.class);
 
     private final List<Evaluator> heard;
     private final LossKind lossKind;

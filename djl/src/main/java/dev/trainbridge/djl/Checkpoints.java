@@ -1,6 +1,8 @@
 package dev.trainbridge.djl;
 
+import ai.djl.engine.EngineException;
 import dev.trainbridge.internal.remote.RemoteTrainer;
+import dev.trainbridge.internal.remote.RemoteWorld;
 import java.nio.file.Path;
 import java.util.HashMap;
 import java.util.Map;
@@ -12,10 +14,12 @@ final class Checkpoints {
 
     static void save(DjlTrainer trainer, RemoteTrainer.Destination place, Map<String, ?> position) {
         Training training = ready(trainer);
+        trainer.extras.follow();
         training.run(
                 () -> {
                     Map<String, Object> noted = new HashMap<>(position);
                     noted.put("updates", training.requireSchedule().updates());
+                    noted.put("frozen", frozenMark(trainer));
                     training.session.storage().save(place, noted);
                 });
     }
@@ -30,6 +34,13 @@ final class Checkpoints {
             }
         }
         Training training = ready(trainer);
+        long mark = frozenMark(trainer);
+        RemoteWorld world = training.session.ranks().world();
+        if (mark != 0
+                && Faults.asDjls(() -> world.savedPosition(file)).get("frozen") instanceof Long then
+                && then != mark) {
+            throw new EngineException(file + PretrainedModel.OTHER_BASE);
+        }
         AtomicReference<Map<?, ?>> position = new AtomicReference<>();
         training.run(
                 () -> {
@@ -40,6 +51,10 @@ final class Checkpoints {
                                     : training.session.steps());
                 });
         return position.get();
+    }
+
+    private static long frozenMark(DjlTrainer trainer) {
+        return PretrainedModel.frozenMark(trainer.getModel().getBlock());
     }
 
     private static Training ready(DjlTrainer trainer) {

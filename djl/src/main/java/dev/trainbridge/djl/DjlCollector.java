@@ -2,6 +2,7 @@ package dev.trainbridge.djl;
 
 import ai.djl.ndarray.NDArray;
 import ai.djl.training.GradientCollector;
+import dev.trainbridge.djl.array.Pitfalls;
 import dev.trainbridge.internal.array.Goal;
 import dev.trainbridge.internal.array.Recording;
 import dev.trainbridge.internal.session.Collector;
@@ -23,10 +24,12 @@ class DjlCollector implements GradientCollector {
 
     @Override
     public void close() {
+        Pitfalls.forgetLosses();
         Faults.run(collector::close);
     }
 
     final void backward(NDArray target, Function<dev.trainbridge.ndarray.NDArray, Goal> goal) {
+        Pitfalls.requireRightSign(target);
         Faults.run(() -> collector.backward(Across.ours(target), goal));
     }
 

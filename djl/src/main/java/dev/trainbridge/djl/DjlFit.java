@@ -14,6 +14,7 @@ import dev.trainbridge.internal.fit.RunIdentity;
 import dev.trainbridge.internal.fit.Trainee;
 import dev.trainbridge.internal.remote.RemoteTrainer;
 import dev.trainbridge.internal.session.Session;
+import java.io.Closeable;
 import java.io.IOException;
 import java.nio.file.Path;
 import java.util.Iterator;
@@ -87,7 +88,12 @@ record DjlFit(DjlTrainer trainer, Dataset train, Dataset validation)
 
     @Override
     public void validate() throws IOException, TranslateException {
-        EasyTrain.evaluateDataset(trainer, validation);
+        if (validation != null) {
+            Closeable average = trainer.extras.applyAverage();
+            try (average) {
+                EasyTrain.evaluateDataset(trainer, validation);
+            }
+        }
     }
 
     @Override
@@ -133,7 +139,7 @@ record DjlFit(DjlTrainer trainer, Dataset train, Dataset validation)
 
     @Override
     public Map<?, ?> load(Path file) {
-        return Checkpoints.load(trainer, file);
+        return trainer.extras.load(file, true, () -> Checkpoints.load(trainer, file));
     }
 
     /** DJL's data sets close a batch when the next is fetched, and a step needs several at once. */

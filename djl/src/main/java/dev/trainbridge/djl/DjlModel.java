@@ -6,14 +6,21 @@ import ai.djl.MalformedModelException;
 import ai.djl.inference.Predictor;
 import ai.djl.ndarray.NDManager;
 import ai.djl.ndarray.types.DataType;
+import ai.djl.ndarray.types.Shape;
 import ai.djl.nn.Block;
 import ai.djl.training.Trainer;
 import ai.djl.training.TrainingConfig;
 import ai.djl.translate.Translator;
+import ai.djl.util.PairList;
 import ai.djl.util.Utils;
 import dev.trainbridge.djl.array.DjlManager;
+import dev.trainbridge.internal.ops.RecurrentOrder;
+import dev.trainbridge.internal.params.ParamsFile;
+import dev.trainbridge.internal.remote.RemoteBlock;
 import dev.trainbridge.internal.session.Inference;
+import dev.trainbridge.internal.session.PretrainedFunction;
 import dev.trainbridge.internal.session.Ranks;
+import java.io.BufferedInputStream;
 import java.io.FileNotFoundException;
 import java.io.IOException;
 import java.io.InputStream;
@@ -23,6 +30,7 @@ import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
+import java.util.Objects;
 import java.util.stream.Stream;
 
 /** A model of DJL's blocks, and the devices that its trainers and predictors have it on. */
@@ -46,9 +54,16 @@ final class DjlModel extends BaseModel {
     @Override
     public void load(Path modelPath, String prefix, Map<String, ?> options)
             throws IOException, MalformedModelException {
-        Path script = block == null ? scriptIn(modelPath, prefix) : null;
+        Path script = block == null ? Scripts.find(modelPath, prefix, modelName) : null;
         if (script != null) {
+            if (Files.isRegularFile(modelPath)) {
+                modelName = script.getFileName().toString().replaceFirst("\\.pt$", "");
+            }
             loadScript(script, options);
+            return;
+        }
+        if (holdsPretrained(modelPath, prefix == null ? modelName : prefix, options)) {
+            loadPretrained(Utils.getNestedModelDir(modelPath), options);
             return;
         }
         requireBlock();
@@ -67,15 +82,30 @@ final class DjlModel extends BaseModel {
     @Override
     public void load(InputStream stream, Map<String, ?> options)
             throws IOException, MalformedModelException {
+        Path script = block == null ? Scripts.keep(stream, manager) : null;
+        if (script != null) {
+            loadScript(script, options);
+            return;
+        }
         requireBlock();
         readParameters(stream, options);
     }
 
     @Override
     public void save(Path modelPath, String newModelName) throws IOException {
-        if (!Ranks.isFollower()) {
-            super.save(modelPath, newModelName);
+        if (block == null || !block.isInitialized()) {
+            throw new IllegalStateException("The model has no weights to save. Train or load it.");
         }
+        if (Ranks.isFollower()) {
+            return;
+        }
+        String name = newModelName == null || newModelName.isEmpty() ? modelName : newModelName;
+        if (Files.notExists(modelPath)) {
+            Files.createDirectories(modelPath);
+        }
+        Path file = ParamsFile.next(modelPath, name, getProperty("Epoch"));
+        ParamsFiles.write(file, name, this, inputsToSave());
+        modelDir = modelPath.toAbsolutePath();
     }
 
     @Override
@@ -90,6 +120,7 @@ final class DjlModel extends BaseModel {
             block.freezeParameters(false, parameter -> !DjlNetwork.isStatistic(parameter));
             wasLoaded = false;
         }
+        Faults.run(() -> PretrainedModel.allIn(block).forEach(PretrainedModel::bringThawed));
         for (var pair : config.getInitializers()) {
             if (pair.getKey() != null && pair.getValue() != null) {
                 block.setInitializer(pair.getKey(), pair.getValue());
@@ -130,9 +161,10 @@ final class DjlModel extends BaseModel {
     @Override
     protected boolean readParameters(InputStream stream, Map<String, ?> options)
             throws IOException, MalformedModelException {
-        if (!super.readParameters(stream, options)) {
-            throw new MalformedModelException(
-                    "That is not a .params file that DJL's Model.save has written.");
+        try (InputStream buffered = new BufferedInputStream(stream)) {
+            RecurrentOrder order = ParamsFiles.orderOf(buffered, block, options);
+            super.readParameters(buffered, options);
+            ParamsFiles.rearrange(this, order);
         }
         return true;
     }
@@ -179,40 +211,88 @@ final class DjlModel extends BaseModel {
         inUse.clear();
     }
 
-    /** Returns the TorchScript file that a path is or holds, or null. */
-    private Path scriptIn(Path path, String prefix) {
-        Path folder = Files.isDirectory(path) ? Utils.getNestedModelDir(path) : path;
-        Stream<String> stems =
-                prefix != null
-                        ? Stream.of(prefix)
-                        : Stream.of(modelName, String.valueOf(folder.getFileName()), "model");
-        return Stream.concat(
-                        Stream.of(path),
-                        stems.map(stem -> folder.resolve(stem.replaceFirst("\\.pt$", "") + ".pt")))
-                .filter(file -> file.toString().endsWith(".pt") && Files.isRegularFile(file))
-                .findFirst()
-                .orElse(null);
+    private PairList<String, Shape> inputsToSave() {
+        try {
+            inputData = block.describeInput();
+        } catch (IllegalArgumentException e) {
+            // A block that has only been loaded lacks its inputs' names, which its file had.
+            if (inputData == null) {
+                throw e;
+            }
+        }
+        return inputData;
     }
 
-    private void loadScript(Path file, Map<String, ?> options) {
-        Path absolute = file.toAbsolutePath();
-        Map<String, ?> arguments = Map.of("f", absolute.toString(), "map_location", "cpu");
-        Block script = Trainbridge.fromPython("torch.jit:load", arguments);
+    private void loadScript(Path file, Map<String, ?> options)
+            throws IOException, MalformedModelException {
+        if (options != null && options.get("extraFiles") instanceof String names) {
+            properties.putAll(Scripts.extraFiles(file, names));
+        }
+        Block script =
+                Faults.asDjls(
+                        () -> new PythonModel(RemoteBlock.Kind.SCRIPT, file.toString(), Map.of()));
         Faults.run(() -> script.initialize(manager, dataType));
-        if (options == null || !Boolean.parseBoolean(String.valueOf(options.get("trainParam")))) {
+        if (!isToBeTrained(options)) {
             script.freezeParameters(true);
         }
-        modelDir = absolute.getParent();
+        modelDir = file.getParent();
         block = script;
         wasLoaded = true;
+    }
+
+    /** A folder may also hold what {@link #save} has written, and either may be the newer. */
+    private boolean holdsPretrained(Path path, String name, Map<String, ?> options)
+            throws IOException, MalformedModelException {
+        if (!Files.isDirectory(path)
+                || !PretrainedModel.isSavedIn(Utils.getNestedModelDir(path))
+                || block != null && !(block instanceof PretrainedModel)
+                || options != null && options.containsKey("epoch")) {
+            return false;
+        }
+        if (Utils.getCurrentEpoch(path, name) >= 0) {
+            throw new MalformedModelException(
+                    path
+                            + " holds both a Hugging Face model and .params files. For the first,"
+                            + " call Trainbridge.fromPretrained. For one of the others, set the"
+                            + " block, and name the file or give the option \"epoch\".");
+        }
+        return true;
+    }
+
+    /** Other options are not passed on, since a folder's serving.properties can set any. */
+    private void loadPretrained(Path folder, Map<String, ?> options) {
+        Map<String, ?> given = options == null ? Map.of() : options;
+        String present = block instanceof PretrainedModel earlier ? earlier.task() : null;
+        String task = Objects.toString(given.get("task"), present);
+        Map<String, ?> type = Map.of("dtype", Objects.toString(given.get("dtype"), "float32"));
+        PretrainedModel pretrained =
+                Faults.asDjls(
+                        () ->
+                                new PretrainedModel(
+                                        new PretrainedFunction(folder.toString(), task, type)));
+        PythonModel.closeAllWith(pretrained, manager);
+        if (block instanceof PretrainedModel earlier) {
+            pretrained.follow(earlier);
+            PythonModel.closeAllWith(earlier, manager);
+        } else if (!isToBeTrained(options)) {
+            pretrained.freezeParameters(true);
+        }
+        Faults.run(() -> pretrained.initialize(manager, dataType));
+        modelDir = folder;
+        wasLoaded |= block == null;
+        block = pretrained;
+    }
+
+    private static boolean isToBeTrained(Map<String, ?> options) {
+        return options != null && Boolean.parseBoolean(String.valueOf(options.get("trainParam")));
     }
 
     private void requireBlock() throws MalformedModelException {
         if (block == null) {
             throw new MalformedModelException(
-                    "There is no TorchScript file to load, and a .params file holds no layers. Call"
-                            + " setBlock first, or give Criteria optBlock. MXNet's symbol files"
-                            + " cannot be loaded.");
+                    "There is no TorchScript file or Hugging Face model to load, and a .params file"
+                            + " holds no layers. Call setBlock first, or give Criteria optBlock."
+                            + " MXNet's symbol files cannot be loaded.");
         }
     }
 }

@@ -7,7 +7,11 @@ import ai.djl.nn.Block;
 import ai.djl.nn.Parameter;
 import ai.djl.training.ParameterStore;
 import ai.djl.util.Pair;
+import dev.trainbridge.djl.array.DjlManager;
 import dev.trainbridge.internal.array.HostArray;
+import dev.trainbridge.internal.array.Role;
+import dev.trainbridge.internal.array.Variable;
+import dev.trainbridge.internal.ops.RecurrentOrder;
 import dev.trainbridge.internal.session.Network;
 import dev.trainbridge.ndarray.types.Shape;
 import java.util.Collection;
@@ -60,12 +64,16 @@ final class DjlNetwork implements Network {
                 || parameter.getType() == Parameter.Type.RUNNING_VAR;
     }
 
+    static RecurrentOrder orderOf(Model model) {
+        DjlManager manager = (DjlManager) model.getNDManager();
+        return RecurrentOrder.of(manager.ours().getEngine().getEngineName());
+    }
+
     /** Returns a parameter's array, which is a weight or a statistic from now on. */
     static HostArray adopt(Parameter parameter) {
         HostArray array = Across.ours(parameter.getArray());
-        if (array.role() == HostArray.Role.PLAIN) {
-            array.setRole(
-                    isStatistic(parameter) ? HostArray.Role.STATISTIC : HostArray.Role.WEIGHT);
+        if (array.role() == Role.PLAIN) {
+            Variable.of(array).setRole(isStatistic(parameter) ? Role.STATISTIC : Role.WEIGHT);
         }
         return array;
     }
@@ -139,6 +147,11 @@ final class DjlNetwork implements Network {
         return block.isInitialized() ? Across.ours(block.getInputShapes()) : new Shape[0];
     }
 
+    @Override
+    public RecurrentOrder recurrentOrder() {
+        return orderOf(model);
+    }
+
     private boolean areAllCurrent() {
         return entries.values().stream().allMatch(Entry::isCurrent);
     }
@@ -156,7 +169,9 @@ final class DjlNetwork implements Network {
     }
 
     private void add(String name, Parameter parameter, Entry earlier) {
-        if (!parameter.isInitialized()) {
+        // A pretrained model's frozen weight is empty, since its values stay in Python.
+        if (!parameter.isInitialized()
+                || parameter.getArray().isEmpty() && !parameter.requiresGradient()) {
             return;
         }
         HostArray array = adopt(parameter);

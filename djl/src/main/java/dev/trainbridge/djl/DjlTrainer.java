@@ -19,6 +19,7 @@ import ai.djl.training.listener.LoggingTrainingListener;
 import ai.djl.training.listener.TrainingListener;
 import ai.djl.translate.TranslateException;
 import ai.djl.util.Pair;
+import dev.trainbridge.djl.array.Pitfalls;
 import dev.trainbridge.internal.array.HostArray;
 import dev.trainbridge.internal.array.Manager;
 import dev.trainbridge.internal.array.Recording;
@@ -39,9 +40,11 @@ final class DjlTrainer extends Trainer {
 
     final int batchesPerStep;
     final int maxSteps;
+    final PythonListeners extras;
 
     private final DjlModel model;
     private final Listeners listeners;
+    private final LastBatch lastBatch = new LastBatch();
     private final AtomicBoolean closed = new AtomicBoolean();
     private final LossKind lossKind = new LossKind(this::scalarLoss);
     private volatile boolean addsUp; // The batches of this step are several.
@@ -60,7 +63,9 @@ final class DjlTrainer extends Trainer {
         this.listeners = listeners;
         batchesPerStep = config instanceof TrainbridgeConfig ours ? ours.batchesPerStep : 1;
         maxSteps = config instanceof TrainbridgeConfig ours ? ours.maxSteps : 0;
-        listeners.begin();
+        extras = openExtras(config);
+        Pitfalls.warnAgain();
+        listeners.begin(config instanceof TrainbridgeConfig ? extras::noteEpoch : null);
         notifyListeners(listener -> listener.onTrainingBegin(this));
     }
 
@@ -98,12 +103,13 @@ final class DjlTrainer extends Trainer {
 
     @Override
     public Iterable<Batch> iterateDataset(Dataset dataset) throws IOException, TranslateException {
-        if ((batchesPerStep > 1 || maxSteps > 0) && STACK.walk(DjlTrainer::isCalledByDjlsFit)) {
+        boolean needsOurFit = batchesPerStep > 1 || maxSteps > 0 || extras.averages();
+        if (needsOurFit && STACK.walk(DjlTrainer::isCalledByDjlsFit)) {
             throw new UnsupportedOperationException(
-                    "EasyTrain.fit would pass over optAccumulate and optMaxSteps. Call"
-                            + " Trainbridge.fit, with the same arguments.");
+                    "EasyTrain.fit would pass over optAccumulate, optMaxSteps and optWeightAverage."
+                            + " Call Trainbridge.fit, with the same arguments.");
         }
-        return super.iterateDataset(dataset);
+        return lastBatch.noting(super.iterateDataset(dataset));
     }
 
     @Override
@@ -142,20 +148,27 @@ final class DjlTrainer extends Trainer {
 
     @Override
     public NDList evaluate(NDList input) {
+        if (model.getBlock() instanceof PretrainedModel block && block.needsLabels(input)) {
+            NDArray labels = lastBatch.labelsOf(input);
+            if (labels != null) {
+                NDList all = new NDList(input).addAll(new NDList(labels));
+                return training().pass(all, s -> block.forwardWith(s, input, labels, false));
+            }
+        }
         return training().pass(input, s -> model.getBlock().forward(s, input, false));
     }
 
     @Override
     public void step() {
         long begin = System.nanoTime();
-        training().step();
+        extras.step();
         addMetric("step", begin);
     }
 
     @Override
     public void close() {
         if (closed.compareAndSet(false, true)) {
-            try {
+            try (extras) {
                 super.close();
             } finally {
                 model.release(training);
@@ -186,6 +199,17 @@ final class DjlTrainer extends Trainer {
             training = model.acquire(training.setup);
         }
         return training;
+    }
+
+    private PythonListeners openExtras(TrainingConfig config) {
+        try {
+            return new PythonListeners(config, training.session, this::training);
+        } catch (RuntimeException e) {
+            closed.set(true);
+            getManager().close();
+            model.release(training);
+            throw e;
+        }
     }
 
     private NDList timed(NDList data, Function<ParameterStore, NDList> forward) {
@@ -247,6 +271,6 @@ final class DjlTrainer extends Trainer {
         return shown.optDevices(new Device[] {config.getDevices()[0]})
                 .optOptimizer(null)
                 .optExecutorService(config.getExecutorService())
-                .addEvaluators(config.getEvaluators());
+                .addEvaluators(TokenAccuracy.replacing(config));
     }
 }

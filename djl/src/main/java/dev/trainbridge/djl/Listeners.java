@@ -7,6 +7,7 @@ import dev.trainbridge.internal.array.Recording;
 import java.util.AbstractList;
 import java.util.List;
 import java.util.Map;
+import java.util.function.Consumer;
 
 /**
  * A configuration's listeners, as the trainer calls them. Evaluators run in a recording, so that
@@ -15,19 +16,25 @@ import java.util.Map;
 final class Listeners extends AbstractList<TrainingListener> {
     private final List<TrainingListener> given;
     private boolean listening;
+    private Consumer<Map<String, Float>> log;
     private volatile Recording lastBatch;
 
     Listeners(List<TrainingListener> given) {
         this.given = given;
     }
 
-    /** Until now the list was empty, since DJL's constructor would show it a half-made trainer. */
-    void begin() {
+    /**
+     * Until now the list was empty, since DJL's constructor would show it a half-made trainer.
+     *
+     * @param epochLog null, or what takes each epoch's results, which then have the loss's terms
+     */
+    void begin(Consumer<Map<String, Float>> epochLog) {
+        log = epochLog;
         listening = true;
     }
 
     boolean updateEvaluators() {
-        return given.stream().anyMatch(EvaluatorTrainingListener.class::isInstance);
+        return firstThatEvaluates() != null;
     }
 
     void noteBatch(Recording batch) {
@@ -45,6 +52,13 @@ final class Listeners extends AbstractList<TrainingListener> {
     @Override
     public int size() {
         return listening ? given.size() : 0;
+    }
+
+    private TrainingListener firstThatEvaluates() {
+        return given.stream()
+                .filter(EvaluatorTrainingListener.class::isInstance)
+                .findFirst()
+                .orElse(null);
     }
 
     private final class Recorded extends EvaluatorTrainingListener {
@@ -66,7 +80,15 @@ final class Listeners extends AbstractList<TrainingListener> {
 
         @Override
         public void onEpoch(Trainer trainer) {
+            // Here, since DJL's resets the totals, and a later listener may end the fit.
+            boolean reports = log != null && listener == firstThatEvaluates();
+            if (reports) {
+                getLatestEvaluations().putAll(LossTerms.of(trainer));
+            }
             listener.onEpoch(trainer);
+            if (reports) {
+                log.accept(getLatestEvaluations());
+            }
         }
 
         @Override

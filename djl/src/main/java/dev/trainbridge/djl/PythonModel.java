@@ -13,22 +13,32 @@ import ai.djl.training.ParameterStore;
 import ai.djl.util.PairList;
 import dev.trainbridge.djl.array.DjlManager;
 import dev.trainbridge.internal.array.HostArray;
+import dev.trainbridge.internal.array.Variable;
 import dev.trainbridge.internal.remote.RemoteBlock;
 import dev.trainbridge.internal.session.PythonFunction;
 import java.io.DataInputStream;
 import java.io.IOException;
+import java.util.ArrayList;
 import java.util.Iterator;
+import java.util.List;
 import java.util.Map;
 
 /** A PyTorch module or a Gluon block as one of DJL's blocks. */
-final class PythonModel extends AbstractBlock {
+sealed class PythonModel extends AbstractBlock permits PretrainedModel {
     private final PythonFunction function;
     private final boolean hasStatistics;
 
-    PythonModel(String factory, Map<String, ?> arguments) {
-        function = new PythonFunction(factory, arguments);
+    PythonModel(RemoteBlock.Kind kind, String source, Map<String, ?> arguments) {
+        this(new PythonFunction(kind, source, arguments));
+    }
+
+    PythonModel(PythonFunction function) {
+        this.function = function;
         hasStatistics = function.weights().stream().anyMatch(RemoteBlock.Weight::isStatistic);
         for (RemoteBlock.Weight weight : function.weights()) {
+            if (weight.isHidden()) {
+                continue;
+            }
             addParameter(
                     Parameter.builder()
                             .setName(weight.name())
@@ -83,21 +93,26 @@ final class PythonModel extends AbstractBlock {
             NDList inputs,
             boolean training,
             PairList<String, Object> params) {
-        NDList weights = new NDList();
-        for (Parameter parameter : parameters.values()) {
+        List<HostArray> weights = new ArrayList<>();
+        for (RemoteBlock.Weight each : function.weights()) {
+            if (staysInPython(each)) {
+                weights.add(null);
+                continue;
+            }
+            Parameter parameter = parameters.get(each.name());
             NDArray weight = store.getValue(parameter, inputs.head().getDevice(), training);
             if (DjlNetwork.isStatistic(parameter)) { // The store may be the user's own.
-                Across.ours(weight).becomeStatistic();
+                Variable.of(Across.ours(weight)).becomeStatistic();
             }
-            weights.add(weight);
+            weights.add(Across.ours(weight));
         }
         return Across.djls(
-                function.call(
-                        Across.ours(inputs),
-                        Across.ours(weights),
-                        training,
-                        training && hasStatistics),
+                function.call(Across.ours(inputs), weights, training, training && hasStatistics),
                 inputs.head().getManager(),
                 inputs.head().getDevice());
+    }
+
+    boolean staysInPython(RemoteBlock.Weight weight) {
+        return false;
     }
 }

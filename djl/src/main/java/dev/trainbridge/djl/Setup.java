@@ -18,14 +18,18 @@ import java.util.stream.Stream;
  * @param options keyword arguments of the Python trainer
  */
 record Setup(Optimizer optimizer, List<Device> devices, Map<String, ?> options) {
-    private static final Map<String, String> SWITCHES =
-            Map.of(
-                    "trainbridge.graphs", "graphs",
-                    "trainbridge.skipNonFinite", "skip_non_finite");
-
     static Setup of(TrainingConfig config) {
+        Settings.check(
+                !isOn("trainbridge.shardWeights", false),
+                "Java's trainers cannot shard weights, so each device must hold the whole model."
+                        + " Remove trainbridge.shardWeights. To fit a large pretrained model, give"
+                        + " it the options \"lora\" and \"dtype\", or train it from Python with"
+                        + " shard_weights=True.");
         Map<String, Object> options = new HashMap<>();
-        SWITCHES.forEach((property, option) -> options.put(option, isOn(property, false)));
+        if (System.getProperty("trainbridge.graphs") != null) {
+            options.put("graphs", isOn("trainbridge.graphs", true));
+        }
+        options.put("skip_non_finite", isOn("trainbridge.skipNonFinite", false));
         options.put("sync_batch_norm", isOn("trainbridge.syncBatchNorm", true));
         options.put("split", System.getProperty("trainbridge.split", "auto"));
         options.put("precision", System.getProperty("trainbridge.precision", "fp32"));

@@ -50,12 +50,13 @@ final class Training implements AutoCloseable {
         schedule = Schedule.of(setup.optimizer());
         network = new DjlNetwork(model, this::shelveMoments);
         Manager owner = ((DjlManager) model.getNDManager()).ours();
+        String engine = owner.getEngine().getEngineName();
         TrainerSettings settings =
                 new TrainerSettings(
-                        owner.getEngine().getEngineName(),
+                        engine,
                         setup.devices(),
                         schedule == null ? "SGD" : schedule.rule().name(),
-                        schedule == null ? Map.of() : schedule.rule().settings(),
+                        schedule == null ? Map.of() : schedule.rule().settings(engine),
                         setup.options(),
                         true);
         session = Faults.asDjls(() -> new Session(network, settings, Scores.none(), owner));

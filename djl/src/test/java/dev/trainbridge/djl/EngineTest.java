@@ -15,6 +15,7 @@ import ai.djl.inference.Predictor;
 import ai.djl.ndarray.NDArray;
 import ai.djl.ndarray.NDList;
 import ai.djl.ndarray.NDManager;
+import ai.djl.ndarray.index.NDIndex;
 import ai.djl.ndarray.types.Shape;
 import ai.djl.nn.Activation;
 import ai.djl.nn.Block;
@@ -45,8 +46,13 @@ import java.util.ArrayList;
 import java.util.Collections;
 import java.util.List;
 import java.util.Map;
+import java.util.concurrent.Callable;
 import java.util.concurrent.CancellationException;
+import java.util.concurrent.ExecutorService;
+import java.util.concurrent.Executors;
+import java.util.concurrent.Future;
 import java.util.function.BinaryOperator;
+import java.util.function.ObjIntConsumer;
 import java.util.logging.Handler;
 import java.util.logging.LogRecord;
 import java.util.logging.Logger;
@@ -150,6 +156,86 @@ class EngineTest {
     }
 
     @Test
+    void outputsThatAreViewsOfOneLostArrayGoOnSharingItsElements() {
+        List<NDArray> inner = new ArrayList<>();
+        Block block =
+                new SequentialBlock()
+                        .add(Linear.builder().setUnits(4).build())
+                        .add(
+                                outputs -> {
+                                    NDArray whole = outputs.head().mul(0);
+                                    NDArray last = whole.get(":, 2:");
+                                    inner.addAll(List.of(whole, last));
+                                    NDArray first = whole.get(":, :1").broadcast(13, 3);
+                                    return new NDList(whole.get(":, :2"), last.get(":, :1"), first)
+                                            .addAll(new NDList(whole.get(":, 1:3")));
+                                });
+        try (Trainer trainer = trainer(block, config(1))) {
+            trainer.initialize(ROW);
+            inner.clear();
+            NDList views = trainer.evaluate(new NDList(x));
+            trainer.evaluate(new NDList(x));
+            views.get(0).addi(1);
+            views.get(3).get(0).addi(10);
+            assertArrayEquals(new float[] {1, 11, 1, 1}, views.get(0).get(":2").toFloatArray());
+            assertArrayEquals(new float[] {10, 0}, views.get(1).get(":2").toFloatArray());
+            assertArrayEquals(new float[] {1, 1, 1}, views.get(2).get(0).toFloatArray());
+            assertArrayEquals(new float[] {11, 10, 1, 0}, views.get(3).get(":2").toFloatArray());
+            assertThrows(IllegalStateException.class, inner.get(0)::toFloatArray);
+            assertThrows(IllegalStateException.class, inner.get(1)::toFloatArray);
+        }
+    }
+
+    @Test
+    void anOutputThatNoLossHasUsedOutlivesAPassThatIsTooLargeToKeep() {
+        Block block =
+                new SequentialBlock()
+                        .add(Linear.builder().setUnits(1024).build())
+                        .add(h -> new NDList(h.head().tanh(), h.head().get(":, :2").mul(0).add(3)));
+        try (Trainer trainer = trainer(block, config(2))) {
+            trainer.initialize(ROW);
+            NDList outputs;
+            try (GradientCollector collector = trainer.newGradientCollector()) {
+                outputs = trainer.forward(new NDList(manager.ones(new Shape(3000, 4))));
+                collector.backward(outputs.head().sum());
+            }
+            trainer.step();
+            assertEquals(18000, outputs.get(1).sum().getFloat());
+        }
+    }
+
+    @Test
+    void threadsThatEditDifferentRowsOfOneArrayLoseNoEdit() throws Exception {
+        NDArray variable = manager.zeros(new Shape(60, 5));
+        variable.setRequiresGradient(true);
+        NDArray viewed = manager.zeros(new Shape(300));
+        List<NDArray> arrays =
+                List.of(
+                        manager.zeros(new Shape(60, 5)),
+                        viewed.reshape(60, 5),
+                        variable,
+                        variable.getGradient());
+        for (NDArray array : arrays) {
+            onEachRowAtOnce(array, (whole, row) -> whole.get(row).addi(row));
+            onEachRowAtOnce(array, (whole, row) -> whole.set(new NDIndex(row, 0), -row));
+            onEachRowAtOnce(
+                    array,
+                    (whole, row) -> {
+                        NDArray flat = whole.flatten();
+                        flat.set(new NDIndex(5L * row + 1), 2 * row);
+                        assertEquals(2 * row, whole.getFloat(row, 1));
+                    });
+        }
+        NDArray expected =
+                manager.arange(60f)
+                        .reshape(60, 1)
+                        .mul(manager.create(new float[] {-1, 2, 1, 1, 1}));
+        for (NDArray array : new NDList(arrays).addAll(new NDList(viewed))) {
+            assertArrayEquals(expected.toFloatArray(), array.toFloatArray(), 0);
+        }
+    }
+
+    @Test
     void propertiesSetTheDevicesAndThePrecisionOfAProgramThatNamesOneDevice() throws Exception {
         System.setProperty("trainbridge.devices", "cpu:0,cpu:1");
         System.setProperty("trainbridge.precision", "bf16");
@@ -212,7 +298,7 @@ class EngineTest {
         Block block = Trainbridge.fromPython("djl_models:counted", Map.of("log", log.toString()));
         try (Trainer trainer = trainer(block, config(2).addEvaluator(new Accuracy()))) {
             trainer.initialize(ROW);
-            List.of(x, y).forEach(NDArray::toFloatArray); // So that they are computed by now.
+            EasyTrain.fit(trainer, 1, data(), null); // The block's outputs are known after it.
             Files.createFile(log);
             EasyTrain.fit(trainer, 1, data(), null);
             assertEquals(Collections.nCopies(3, "run"), Files.readAllLines(log));
@@ -430,13 +516,18 @@ class EngineTest {
     void thePublicMethodsAreThoseThatWerePromised() {
         assertEquals(
                 List.of(
+                        "applyAverage/1",
                         "export/3",
                         "fit/4",
                         "fit/6",
+                        "fromPretrained/3",
                         "fromPython/2",
+                        "generate/3",
                         "getRank/1",
                         "load/2",
-                        "save/2"),
+                        "pretrainedLoss/1",
+                        "save/2",
+                        "savePretrained/2"),
                 Stream.of(Trainbridge.class.getDeclaredMethods())
                         .filter(method -> Modifier.isPublic(method.getModifiers()))
                         .map(method -> method.getName() + "/" + method.getParameterCount())
@@ -533,6 +624,23 @@ class EngineTest {
     private Trainer trainer(Block block, DefaultTrainingConfig config) {
         model.setBlock(block);
         return model.newTrainer(config);
+    }
+
+    private static void onEachRowAtOnce(NDArray array, ObjIntConsumer<NDArray> edit)
+            throws Exception {
+        List<Callable<Object>> edits = new ArrayList<>();
+        for (int i = 0; i < array.size(0); i++) {
+            int row = i;
+            edits.add(Executors.callable(() -> edit.accept(array, row)));
+        }
+        ExecutorService threads = Executors.newFixedThreadPool(4);
+        try {
+            for (Future<Object> done : threads.invokeAll(edits)) {
+                done.get();
+            }
+        } finally {
+            threads.shutdown();
+        }
     }
 
     private static void assertRefused(String reason, Trainer trainer) {

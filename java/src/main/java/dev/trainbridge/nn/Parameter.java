@@ -5,10 +5,11 @@ import dev.trainbridge.engine.DataException;
 import dev.trainbridge.internal.Structure;
 import dev.trainbridge.internal.array.Copies;
 import dev.trainbridge.internal.array.HostArray;
+import dev.trainbridge.internal.array.Role;
+import dev.trainbridge.internal.array.Variable;
 import dev.trainbridge.internal.ops.Assignment;
 import dev.trainbridge.internal.params.Encoding;
 import dev.trainbridge.internal.params.Loading;
-import dev.trainbridge.internal.training.Access;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.ndarray.types.DataType;
@@ -35,10 +36,6 @@ public class Parameter implements AutoCloseable {
     private NDArray array;
     private volatile boolean requiresGradient;
     private volatile boolean frozen;
-
-    static {
-        Access.toFrozen(parameter -> parameter.frozen);
-    }
 
     Parameter(Builder builder) {
         name = builder.name;
@@ -116,6 +113,7 @@ public class Parameter implements AutoCloseable {
         requiresGradient = !freeze;
         frozen = freeze;
         if (array != null) {
+            Variable.of(array).setFrozen(frozen);
             array.setRequiresGradient(learns());
         }
     }
@@ -209,7 +207,7 @@ public class Parameter implements AutoCloseable {
     @Override
     public void close() {
         if (array != null) {
-            ((HostArray) array).reclaim();
+            Variable.of(array).reclaim();
             array.close();
             array = null;
             Structure.changed();
@@ -218,8 +216,8 @@ public class Parameter implements AutoCloseable {
 
     private void noteArray() {
         if (array != null) {
-            HostArray.of(array)
-                    .setRole(isStatistic() ? HostArray.Role.STATISTIC : HostArray.Role.WEIGHT);
+            Variable.of(array).setRole(isStatistic() ? Role.STATISTIC : Role.WEIGHT);
+            Variable.of(array).setFrozen(frozen);
             array.setRequiresGradient(learns());
         }
         Structure.changed();

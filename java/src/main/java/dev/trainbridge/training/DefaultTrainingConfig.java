@@ -110,7 +110,7 @@ public class DefaultTrainingConfig implements TrainingConfig {
         return this;
     }
 
-    /** Captures each recurring step as CUDA graphs, and replays it. CPU devices run as usual. */
+    /** Captures as CUDA graphs all recurring steps, or none. By default, those that are safe. */
     public DefaultTrainingConfig optGraphs(boolean graphs) {
         options.put("graphs", graphs);
         return this;

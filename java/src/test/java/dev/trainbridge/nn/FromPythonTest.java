@@ -2,6 +2,7 @@ package dev.trainbridge.nn;
 
 import static dev.trainbridge.Rig.assertRefused;
 import static org.junit.jupiter.api.Assertions.assertArrayEquals;
+import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertFalse;
 import static org.junit.jupiter.api.Assertions.assertNotEquals;
 import static org.junit.jupiter.api.Assertions.assertTrue;
@@ -16,6 +17,7 @@ import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.ndarray.types.Shape;
 import dev.trainbridge.nn.core.Linear;
 import dev.trainbridge.training.EasyTrain;
+import dev.trainbridge.training.GradientCollector;
 import dev.trainbridge.training.dataset.Batch;
 import dev.trainbridge.training.loss.Loss;
 import java.util.ArrayList;
@@ -130,6 +132,20 @@ class FromPythonTest {
             assertArrayEquals(
                     new float[] {0, 2, 1, 3, 4, 6, 5, 7},
                     rig.trainer.evaluate(x).head().toFloatArray());
+        }
+    }
+
+    @OnBothEngines
+    void aGradientBelongsToTheOutputThatWasRead(String engine) {
+        try (Rig rig = new Rig(engine, factory("dropping", engine), Rig.config(LOSS, 2));
+                GradientCollector collector = rig.trainer.newGradientCollector()) {
+            NDArray x = rig.manager.ones(new Shape(4, 16));
+            x.setRequiresGradient(true);
+            NDArray y = rig.trainer.forward(new NDList(x)).head();
+            float[] read = y.toFloatArray();
+            collector.backward(y.sum());
+            assertArrayEquals(read, x.getGradient().toFloatArray());
+            assertEquals(0, y.min().getFloat());
         }
     }
 

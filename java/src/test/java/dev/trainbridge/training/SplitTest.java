@@ -142,7 +142,13 @@ class SplitTest {
 
     private static List<BiFunction<NDArray, Integer, NDArray>> forDjl() {
         Window window =
-                new Window(new Shape(2), new Shape(2), new Shape(0), new Shape(1), false, false);
+                new Window(
+                        new Shape(2),
+                        new Shape(2),
+                        new Shape(0),
+                        new Shape(1),
+                        Window.Rounding.DOWN,
+                        false);
         return List.of(
                 (x, a) ->
                         Stream.of(

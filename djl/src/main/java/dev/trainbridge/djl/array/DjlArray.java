@@ -5,6 +5,7 @@ import ai.djl.ndarray.NDArray;
 import ai.djl.ndarray.internal.NDArrayEx;
 import ai.djl.ndarray.types.DataType;
 import dev.trainbridge.internal.Settings;
+import dev.trainbridge.internal.array.View;
 import dev.trainbridge.internal.ops.Elementwise;
 import dev.trainbridge.internal.ops.Fourier;
 import java.util.function.Supplier;
@@ -34,13 +35,14 @@ public final class DjlArray extends ShapedArray {
                 "An array of shape "
                         + getShape()
                         + " is not complex numbers. Give it a last axis of 2.");
+        View.Source source = now();
         NDArray pairs = complexOf(this::ours);
-        return getDataType() == DataType.FLOAT32 ? viewing(pairs) : pairs;
+        return getDataType() == DataType.FLOAT32 ? view(source, pairs) : pairs;
     }
 
     @Override
     public NDArray real() {
-        return viewing(result(isComplex() ? stored() : ours()));
+        return view(now(), result(isComplex() ? stored() : ours()));
     }
 
     @Override

@@ -339,7 +339,9 @@ abstract class ElementwiseArray extends ManagedArray {
 
     @Override
     public NDArray log() {
-        return real("log");
+        NDArray result = real("log");
+        Pitfalls.noteLog(result);
+        return result;
     }
 
     @Override

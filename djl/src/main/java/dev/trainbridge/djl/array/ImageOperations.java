@@ -1,5 +1,14 @@
 package dev.trainbridge.djl.array;
 
+import static dev.trainbridge.internal.ops.Resampling.CUBIC;
+import static dev.trainbridge.internal.ops.Resampling.LINEAR;
+import static dev.trainbridge.internal.ops.Resampling.OPENCV_AREA;
+import static dev.trainbridge.internal.ops.Resampling.OPENCV_NEAREST;
+import static dev.trainbridge.internal.ops.Resampling.PYTORCH_AREA;
+import static dev.trainbridge.internal.ops.Resampling.PYTORCH_NEAREST;
+import static dev.trainbridge.internal.ops.Resampling.SMOOTH_CUBIC;
+import static dev.trainbridge.internal.ops.Resampling.SMOOTH_LINEAR;
+
 import ai.djl.ndarray.NDArray;
 import ai.djl.ndarray.NDList;
 import ai.djl.ndarray.internal.NDArrayEx;
@@ -16,12 +25,23 @@ import dev.trainbridge.internal.ops.Resampling;
 import java.util.Arrays;
 import java.util.List;
 import java.util.SplittableRandom;
+import java.util.function.IntToDoubleFunction;
 
 /**
  * The part of {@link Layers} for images and the boxes in them. Images are (height, width,
  * channels).
  */
 abstract class ImageOperations implements NDArrayEx {
+    // By the ordinal of an Image.Interpolation. DJL's MXNet engine has the last two swapped.
+    private static final List<Resampling> ON_MXNET =
+            List.of(OPENCV_NEAREST, LINEAR, OPENCV_AREA, CUBIC);
+    private static final List<Resampling> ON_PYTORCH =
+            List.of(PYTORCH_NEAREST, SMOOTH_LINEAR, PYTORCH_AREA, SMOOTH_CUBIC);
+    private static final List<Resampling> BY_CORNERS =
+            List.of(PYTORCH_NEAREST, LINEAR, PYTORCH_AREA, CUBIC);
+    // A mean of whole pixels that is a whole number must not be cut off to the one below.
+    private static final double SLACK_OF_A_MEAN = 1e-4;
+
     final DjlArray array;
 
     ImageOperations(DjlArray array) {
@@ -67,25 +87,21 @@ abstract class ImageOperations implements NDArrayEx {
     public NDArray resize(int width, int height, int interpolation) {
         dev.trainbridge.ndarray.NDArray image = array.ours();
         Pixels.imageShape(image, "(height, width, channels)");
-        try (dev.trainbridge.ndarray.NDArray tall =
-                way(interpolation).resize(image, -3, height, false)) {
-            return typed(way(interpolation).resize(tall, -2, width, false));
+        Resampling way = way(array.followsMxnet() ? ON_MXNET : ON_PYTORCH, interpolation);
+        try (dev.trainbridge.ndarray.NDArray wide = way.resize(image, -2, width, false)) {
+            return typed(way.resize(wide, -3, height, false), way);
         }
     }
 
+    /** Only DJL's PyTorch engine has this one. It ignores the corners, which we heed. */
     @Override
     public NDArray interpolation(long[] size, int mode, boolean alignCorners) {
+        Resampling way = way(alignCorners ? BY_CORNERS : ON_PYTORCH, mode);
         dev.trainbridge.ndarray.NDArray resized = array.ours();
-        for (int i = 0; i < size.length; i++) {
-            resized =
-                    way(mode)
-                            .resize(
-                                    resized,
-                                    i - size.length,
-                                    Math.toIntExact(size[i]),
-                                    alignCorners);
+        for (int i = size.length - 1; i >= 0; i--) {
+            resized = way.resize(resized, i - size.length, Math.toIntExact(size[i]), alignCorners);
         }
-        return typed(resized);
+        return typed(resized, way);
     }
 
     @Override
@@ -200,14 +216,13 @@ abstract class ImageOperations implements NDArrayEx {
                                 .detect(given.head(), given.get(1), clip, threshold, suppression)));
     }
 
-    /** Takes the ordinal of an {@code Image.Interpolation}. */
-    private static Resampling way(int interpolation) {
+    private static Resampling way(List<Resampling> ways, int interpolation) {
         Settings.check(
-                interpolation >= 0 && interpolation < Resampling.values().length,
+                interpolation >= 0 && interpolation < ways.size(),
                 "There is no interpolation "
                         + interpolation
                         + ". Give the ordinal of an Image.Interpolation.");
-        return Resampling.values()[interpolation];
+        return ways.get(interpolation);
     }
 
     private static double aroundOne(float range) {
@@ -215,13 +230,19 @@ abstract class ImageOperations implements NDArrayEx {
         return least + (1 + range - least) * Randomness.stream().nextDouble();
     }
 
-    private NDArray typed(dev.trainbridge.ndarray.NDArray reals) {
+    /** MXNet rounds to whole numbers, and PyTorch cuts fractions off. */
+    private NDArray typed(dev.trainbridge.ndarray.NDArray reals, Resampling way) {
         if (array.getDataType().isFloating()) {
             return array.result(reals);
         }
         try (reals) {
             float[] values = Values.reals(reals);
-            return array.result(ColorJitter.like(array.ours(), reals.getShape(), i -> values[i]));
+            double slack = way == PYTORCH_AREA ? SLACK_OF_A_MEAN : 0;
+            IntToDoubleFunction pixel =
+                    array.followsMxnet()
+                            ? i -> Math.round(values[i])
+                            : i -> (long) (values[i] + Math.copySign(slack, values[i]));
+            return array.result(ColorJitter.like(array.ours(), reals.getShape(), pixel));
         }
     }
 

@@ -20,6 +20,7 @@ import ai.djl.ndarray.types.Shape;
 import dev.trainbridge.internal.array.Creation;
 import dev.trainbridge.internal.array.HostArray;
 import dev.trainbridge.internal.array.Values;
+import dev.trainbridge.internal.array.View;
 import dev.trainbridge.internal.ops.Assignment;
 import dev.trainbridge.internal.ops.Elementwise;
 import dev.trainbridge.internal.ops.Index;
@@ -87,9 +88,10 @@ final class Indexer extends NDArrayIndexer {
             }
         }
         Index entries = entries(index, array.getShape());
+        View.Source source = array instanceof DjlArray own ? own.now() : null;
         NDArray selected = select(array, entries::applyTo);
-        return array instanceof DjlArray source && selected instanceof DjlArray
-                ? source.viewing(selected, entries::viewOf)
+        return source != null && selected instanceof DjlArray
+                ? ManagedArray.view(source, selected, entries::viewOf)
                 : selected;
     }
 

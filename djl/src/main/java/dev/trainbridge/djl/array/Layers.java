@@ -15,12 +15,16 @@ import dev.trainbridge.internal.array.Copies;
 import dev.trainbridge.internal.array.Dispatch;
 import dev.trainbridge.internal.array.HostArray;
 import dev.trainbridge.internal.array.Recording;
+import dev.trainbridge.internal.array.Variable;
 import dev.trainbridge.internal.ops.BatchStatistics;
+import dev.trainbridge.internal.ops.BatchStatistics.Moves;
 import dev.trainbridge.internal.ops.Elementwise;
 import dev.trainbridge.internal.ops.Functions;
 import dev.trainbridge.internal.ops.Recurrence;
+import dev.trainbridge.internal.ops.RecurrentOrder;
 import dev.trainbridge.internal.ops.Shapes;
 import dev.trainbridge.internal.ops.Window;
+import dev.trainbridge.internal.ops.Window.Rounding;
 import dev.trainbridge.ndarray.NDArrays;
 import dev.trainbridge.nn.Activation;
 import dev.trainbridge.nn.core.Linear;
@@ -28,7 +32,6 @@ import dev.trainbridge.nn.norm.Dropout;
 import dev.trainbridge.nn.norm.LayerNorm;
 import java.util.function.Supplier;
 import java.util.stream.IntStream;
-import java.util.stream.Stream;
 
 /** The operations that DJL keeps for its own blocks, optimizers and transforms. */
 final class Layers extends ImageOperations {
@@ -260,18 +263,15 @@ final class Layers extends ImageOperations {
                         unwrap(runningMean),
                         unwrap(runningVar));
         if (training) {
-            weights.subNDList(2).forEach(statistic -> HostArray.of(statistic).becomeStatistic());
+            weights.subNDList(2).forEach(statistic -> Variable.of(statistic).becomeStatistic());
         }
-        // A frozen backbone keeps its statistics, as on MXNet, which moves them in backward.
-        boolean isFrozen =
-                Recording.isDifferentiating()
-                        && Stream.of(unwrap(input), weights.get(0), weights.get(1))
-                                .noneMatch(Recording.current()::needsGradient);
+        boolean onMxnet = array.followsMxnet();
+        Moves moves =
+                onMxnet && Recording.isDifferentiating() ? Moves.IN_BACKWARD : Moves.IN_FORWARD;
         return layer(
                 () ->
-                        new BatchStatistics(axis, momentum, eps)
-                                .normalize(
-                                        unwrap(input), weights, training, training && !isFrozen));
+                        new BatchStatistics(axis, momentum, eps, !onMxnet)
+                                .normalize(unwrap(input), weights, training, moves));
     }
 
     @Override
@@ -340,9 +340,10 @@ final class Layers extends ImageOperations {
         dev.trainbridge.ndarray.NDArray given = unwrap(condition);
         dev.trainbridge.ndarray.types.Shape shape =
                 Elementwise.broadcast("where", array.ours().getShape(), unwrap(other).getShape());
-        // As on DJL's MXNet engine, a vector chooses whole rows.
+        // On MXNet a vector chooses whole rows. PyTorch takes one only beside another vector.
         boolean byRows =
                 given.getShape().dimension() == 1
+                        && (array.followsMxnet() || !condition.shapeEquals(array))
                         && shape.dimension() > 1
                         && given.size() == shape.head();
         return array.map(
@@ -494,9 +495,15 @@ final class Layers extends ImageOperations {
     }
 
     private NDList recur(Recurrence cells, NDList inputs, NDList weights, boolean training) {
+        RecurrentOrder order = RecurrentOrder.of(array.engine());
         return array.results(
                 Dispatch.together(
-                        () -> cells.run(unwrap(inputs), unwrap(weights), training, true)));
+                        () ->
+                                cells.run(
+                                        unwrap(inputs),
+                                        order.to(RecurrentOrder.PYTORCH, unwrap(weights)),
+                                        training,
+                                        true)));
     }
 
     private dev.trainbridge.ndarray.NDList with(NDList others) {
@@ -558,20 +565,21 @@ final class Layers extends ImageOperations {
                         sizes(stride, axes, 1),
                         sizes(padding, axes, 0),
                         sizes(dilation, axes, 1),
-                        false,
+                        Rounding.DOWN,
                         false)
                 .over(axes);
     }
 
-    private static Window pool(
+    private Window pool(
             Shape kernel, Shape stride, Shape padding, boolean ceil, boolean countPadding) {
+        Rounding up = array.followsMxnet() ? Rounding.UP_PAST_THE_END : Rounding.UP;
         int axes = kernel.dimension();
         return new Window(
                         Types.ours(kernel),
                         sizes(stride, axes, 1),
                         sizes(padding, axes, 0),
                         Window.all(axes, 1),
-                        ceil,
+                        ceil ? up : Rounding.DOWN,
                         countPadding)
                 .over(axes);
     }

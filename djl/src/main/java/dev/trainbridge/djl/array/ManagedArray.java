@@ -11,7 +11,9 @@ import ai.djl.ndarray.types.SparseFormat;
 import dev.trainbridge.internal.array.Copies;
 import dev.trainbridge.internal.array.Dispatch;
 import dev.trainbridge.internal.array.HostArray;
+import dev.trainbridge.internal.array.Sharing;
 import dev.trainbridge.internal.array.Values;
+import dev.trainbridge.internal.array.View;
 import dev.trainbridge.internal.ops.Assignment;
 import dev.trainbridge.internal.ops.Elementwise;
 import dev.trainbridge.internal.ops.Fourier;
@@ -56,14 +58,28 @@ abstract class ManagedArray implements NDArray {
 
     /** Returns the array that this one stands for. */
     public dev.trainbridge.ndarray.NDArray ours() {
-        if (type == DataType.STRING || type == DataType.COMPLEX64) {
+        if (type == DataType.STRING && !namesAMethod() || type == DataType.COMPLEX64) {
             throw Missing.type(type);
         }
         return values;
     }
 
+    /** Such an input tells a script which method to run, and its values are of no account. */
+    private boolean namesAMethod() {
+        return getName() != null && getName().startsWith("module_method:");
+    }
+
     final HostArray stored() {
         return values;
+    }
+
+    /** Returns the name of the engine that computes it. DJL's of that name sets the rules. */
+    final String engine() {
+        return manager.ours().getEngine().getEngineName();
+    }
+
+    final boolean followsMxnet() {
+        return engine().equals("MXNet");
     }
 
     /** Wraps an operation's result, which belongs to this array's manager and device. */
@@ -96,16 +112,24 @@ abstract class ManagedArray implements NDArray {
         return result(Elementwise.fused(() -> steps.apply(ours())), type);
     }
 
-    /** Has the result of a selection share this array's elements, as it does on PyTorch. */
-    final DjlArray viewing(NDArray selected, UnaryOperator<Layout> selection) {
-        Layout.link(values, ((DjlArray) selected).stored(), selection);
-        return (DjlArray) selected;
+    /** Returns this array as it is now. It is taken before the selection that a view is made of. */
+    final View.Source now() {
+        return new View.Source(values);
+    }
+
+    /** Has the result of a selection share the source's elements, on PyTorch. MXNet copies. */
+    static DjlArray view(View.Source source, NDArray selected, UnaryOperator<Layout> selection) {
+        DjlArray result = (DjlArray) selected;
+        if (!result.followsMxnet()) {
+            Layout.link(source, result.stored(), selection);
+        }
+        return result;
     }
 
     /** Does the same for a selection of all the elements, in their order. */
-    final DjlArray viewing(NDArray reshaped) {
-        return viewing(
-                reshaped, layout -> layout.reshape(((DjlArray) reshaped).stored().getShape()));
+    static DjlArray view(View.Source source, NDArray reshaped) {
+        dev.trainbridge.ndarray.types.Shape target = ((DjlArray) reshaped).stored().getShape();
+        return view(source, reshaped, layout -> layout.reshape(target));
     }
 
     /** Takes the values of operations on itself. */
@@ -233,7 +257,10 @@ abstract class ManagedArray implements NDArray {
 
     @Override
     public NDArray stopGradient() {
-        return viewing(result(ours().stopGradient(), type), Layout::stopGradient);
+        View.Source source = now();
+        DjlArray result = result(ours().stopGradient(), type);
+        Layout.link(source, result.stored(), Layout::stopGradient); // A view on MXNet too.
+        return result;
     }
 
     @Override
@@ -337,7 +364,7 @@ abstract class ManagedArray implements NDArray {
             return;
         }
         if (!values.isVariable()) {
-            values.stopSharing();
+            Sharing.of(values).stop();
         }
         // Written in place where it can be, since a trainer knows its weights by identity.
         if (other.type == type && other.values.getShape().equals(values.getShape())) {

@@ -168,7 +168,11 @@ abstract class ReducingArray extends ElementwiseArray {
 
     @Override
     public NDArray argMax(int axis) {
-        return along(x -> x.argMax(axis));
+        NDArray result = along(x -> x.argMax(axis));
+        if (result.size() == size()) {
+            Pitfalls.noteArgMaxOfOne();
+        }
+        return result;
     }
 
     @Override

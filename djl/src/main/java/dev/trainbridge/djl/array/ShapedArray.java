@@ -10,6 +10,7 @@ import ai.djl.ndarray.types.DataType;
 import ai.djl.ndarray.types.Shape;
 import dev.trainbridge.internal.Settings;
 import dev.trainbridge.internal.array.Dispatch;
+import dev.trainbridge.internal.array.View;
 import dev.trainbridge.internal.ops.Assignment;
 import dev.trainbridge.internal.ops.Index;
 import dev.trainbridge.internal.ops.Rearranging;
@@ -30,29 +31,30 @@ abstract class ShapedArray extends ReducingArray {
 
     @Override
     public NDArray reshape(Shape shape) {
-        return viewing(move(x -> x.reshape(shape.getShape())));
+        return view(now(), move(x -> x.reshape(shape.getShape())));
     }
 
     @Override
     public NDArray flatten() {
-        return viewing(move(x -> x.flatten()));
+        return view(now(), move(x -> x.flatten()));
     }
 
     @Override
     public NDArray flatten(int startDim, int endDim) {
         return isScalar()
                 ? flatten()
-                : viewing(move(x -> Rearranging.flatten(x, startDim, endDim)));
+                : view(now(), move(x -> Rearranging.flatten(x, startDim, endDim)));
     }
 
     @Override
     public NDArray expandDims(int axis) {
-        return viewing(move(x -> x.expandDims(axis)));
+        return view(now(), move(x -> x.expandDims(axis)));
     }
 
     @Override
     public NDArray squeeze(int[] axes) {
-        return viewing(
+        return view(
+                now(),
                 move(x -> isScalar() && Arrays.equals(axes, new int[] {0}) ? x : x.squeeze(axes)));
     }
 
@@ -72,7 +74,7 @@ abstract class ShapedArray extends ReducingArray {
 
     @Override
     public NDArray transpose(int... axes) {
-        return viewing(move(x -> x.transpose(axes)), layout -> layout.transpose(axes));
+        return view(now(), move(x -> x.transpose(axes)), layout -> layout.transpose(axes));
     }
 
     @Override
@@ -87,7 +89,8 @@ abstract class ShapedArray extends ReducingArray {
 
     @Override
     public NDArray broadcast(Shape shape) {
-        return viewing(
+        return view(
+                now(),
                 move(x -> x.broadcast(shape.getShape())),
                 layout -> layout.broadcast(Types.ours(shape)));
     }
@@ -99,12 +102,13 @@ abstract class ShapedArray extends ReducingArray {
 
     @Override
     public NDList split(long[] indices, int axis) {
+        View.Source source = now();
         NDList parts = results(Dispatch.together(() -> ours().split(indices, axis)));
         int along = Shapes.axis(ours().getShape(), axis);
         long next = 0;
         for (NDArray part : parts) {
             long start = next;
-            viewing(part, layout -> layout.slice(along, start, part.size(along), 1));
+            view(source, part, layout -> layout.slice(along, start, part.size(along), 1));
             next += part.size(along);
         }
         return parts;
@@ -122,8 +126,10 @@ abstract class ShapedArray extends ReducingArray {
 
     @Override
     public NDArray diagonal(int offset, int axis1, int axis2) {
+        View.Source source = now();
         DjlArray diagonal = move(x -> Rearranging.diagonal(x, offset, axis1, axis2));
-        return viewing(
+        return view(
+                source,
                 diagonal,
                 layout -> layout.diagonal(offset, axis1, axis2, diagonal.stored().getShape()));
     }

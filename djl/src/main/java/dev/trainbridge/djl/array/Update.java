@@ -18,11 +18,17 @@ public record Update(Rule rule, float rate, Double correction, float rescale) {
      */
     public record Rule(
             String name, Map<String, ?> own, float decay, float clip, boolean hasMoments) {
+        /** Tells whether the clip also bounds the decay, as in two of MXNet's kernels. */
+        boolean clipsAfterDecay(String engine) {
+            return engine.equals("MXNet") && (name.equals("Adam") || name.equals("RMSProp"));
+        }
+
         /** Returns all the keyword arguments. */
-        public Map<String, Object> settings() {
+        public Map<String, Object> settings(String engine) {
             Map<String, Object> settings = new HashMap<>(own);
             settings.put("weight_decay", decay);
             settings.put("clip", clip > 0 ? clip : null);
+            settings.put("clips_after_decay", clipsAfterDecay(engine));
             return settings;
         }
     }

@@ -42,7 +42,7 @@ public final class Updates {
                 new Update(rule, 1, null, rescale),
                 inputs,
                 () -> {
-                    NDArray gradient = gradient(inputs, decay, rescale, clip);
+                    NDArray gradient = gradient(inputs, rule, rescale);
                     average(inputs.get(2), gradient.square(), rho);
                     NDArray step =
                             inputs.get(3)
@@ -68,7 +68,7 @@ public final class Updates {
                 new Update(rule, rate, null, rescale),
                 inputs,
                 () -> {
-                    NDArray gradient = gradient(inputs, decay, rescale, clip);
+                    NDArray gradient = gradient(inputs, rule, rescale);
                     inputs.head()
                             .subi(
                                     gradient.mul(rate)
@@ -100,7 +100,7 @@ public final class Updates {
                 new Update(rule, rate, correction, rescale),
                 inputs,
                 () -> {
-                    NDArray gradient = gradient(inputs, adamw ? 0 : decay, rescale, clip);
+                    NDArray gradient = gradient(inputs, rule, rescale);
                     average(inputs.get(2), gradient, beta1);
                     average(inputs.get(3), gradient.square(), beta2);
                     NDArray step =
@@ -122,7 +122,7 @@ public final class Updates {
                 new Update(rule, rate, null, rescale),
                 inputs,
                 () -> {
-                    NDArray step = gradient(inputs, decay, rescale, clip).mul(rate);
+                    NDArray step = gradient(inputs, rule, rescale).mul(rate);
                     inputs.head()
                             .subi(
                                     momentum == 0
@@ -153,7 +153,7 @@ public final class Updates {
                 new Update(rule, rate, null, rescale),
                 inputs,
                 () -> {
-                    NDArray gradient = gradient(inputs, decay, rescale, clip);
+                    NDArray gradient = gradient(inputs, rule, rescale);
                     NDArray spread = average(inputs.get(2), gradient.square(), rho);
                     if (centered) {
                         spread = spread.sub(average(inputs.get(3), gradient, rho).square());
@@ -177,7 +177,7 @@ public final class Updates {
                 new Update(rule, rate, null, rescale),
                 inputs,
                 () -> {
-                    NDArray step = gradient(inputs, decay, rescale, clip).mul(rate);
+                    NDArray step = gradient(inputs, rule, rescale).mul(rate);
                     inputs.head()
                             .subi(momentum == 0 ? step : inputs.get(2).muli(momentum).addi(step));
                 });
@@ -199,9 +199,16 @@ public final class Updates {
         }
     }
 
-    private static NDArray gradient(NDList inputs, float decay, float rescale, float clip) {
+    private static NDArray gradient(NDList inputs, Rule rule, float rescale) {
         NDArray scaled = inputs.get(1).mul(rescale);
-        return (clip > 0 ? scaled.clip(-clip, clip) : scaled).add(inputs.head().mul(decay));
+        NDArray decay = inputs.head().mul(rule.name().equals("AdamW") ? 0 : rule.decay());
+        return rule.clipsAfterDecay(((DjlArray) inputs.head()).engine())
+                ? clipped(scaled.add(decay), rule.clip())
+                : clipped(scaled, rule.clip()).add(decay);
+    }
+
+    private static NDArray clipped(NDArray gradient, float bound) {
+        return bound > 0 ? gradient.clip(-bound, bound) : gradient;
     }
 
     private static NDArray average(NDArray state, NDArray next, float kept) {

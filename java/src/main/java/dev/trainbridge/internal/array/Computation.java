@@ -19,12 +19,20 @@ import java.util.stream.LongStream;
 final class Computation {
     private static final int MOST_GRAPHS = 512;
     private static final Map<Graph, Long> NUMBERS = new LinkedHashMap<>(16, 0.75f, true);
+    private static final int MOST_OUTPUTS = 1 << 20;
     private static long graphs;
 
     private final Place place;
     private final List<Node> results = new ArrayList<>();
     private final LongStream.Builder staying = LongStream.builder();
     private final IntStream.Builder wanted = IntStream.builder();
+
+    /** Where the outputs of a Python block's call have stayed, if they are too large to send. */
+    record Stay(Python python, Place place, long firstHandle) {
+        void attach(Node output, int index) {
+            output.add(new Resident(output, python, place, firstHandle + index));
+        }
+    }
 
     Computation(Place place) {
         this.place = place;
@@ -39,13 +47,19 @@ final class Computation {
         results.add(result);
     }
 
-    /** Gives each result its values. */
-    void run(Executor.Request request) {
+    /** Says that the graph ends in a call, whose outputs follow the results. */
+    void expectCall() {
+        staying.add(Resident.newHandles(MOST_OUTPUTS));
+    }
+
+    /** Gives each result its values, and returns what Python has said of any call. */
+    BlockCall.Answer run(Executor.Request request) {
         long[] handles = staying.build().toArray();
         int[] coming = wanted.build().toArray();
         Python python = Bridge.hold(place.engine());
+        List<Payload> values;
         try {
-            List<Payload> values =
+            values =
                     Transfer.feed(
                             python,
                             place,
@@ -54,7 +68,7 @@ final class Computation {
             for (int i = 0; i < coming.length; i++) {
                 results.get(coming[i]).fill(values.get(i).buffer());
             }
-            for (int i = 0; i < handles.length; i++) {
+            for (int i = 0; i < results.size(); i++) {
                 if (handles[i] != 0) {
                     results.get(i).add(new Resident(results.get(i), python, place, handles[i]));
                 }
@@ -63,6 +77,9 @@ final class Computation {
             python.release();
         }
         Resident.collectIfDue();
+        long first = handles.length > results.size() ? handles[results.size()] : 0;
+        return new BlockCall.Answer(
+                values.subList(coming.length, values.size()), new Stay(python, place, first));
     }
 
     private List<Payload> send(

@@ -1,6 +1,8 @@
 package dev.trainbridge.internal.array;
 
 import dev.trainbridge.internal.bridge.Payload;
+import dev.trainbridge.internal.bridge.Python;
+import dev.trainbridge.internal.remote.Place;
 import java.util.List;
 import java.util.Queue;
 
@@ -33,6 +35,14 @@ public interface Executor {
 
     /** Brings results that were kept to the host. */
     List<Payload> fetch(long run, int[] positions);
+
+    /** Returns the card on which its graphs' inputs may stay between calls, or null. */
+    Place card();
+
+    /** Has results that were kept put together on that card, to stay under these handles. */
+    void leaveOnCard(long run, int[] positions, long[] handles);
+
+    Python python();
 
     /** Lets the devices drop a run's results, with the next request. */
     void forget(long run);

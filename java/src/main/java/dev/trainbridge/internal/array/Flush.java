@@ -23,10 +23,6 @@ import java.util.stream.Stream;
 
 /** One run of a recording's nodes: what it needs, where it runs, and where its results go. */
 final class Flush {
-
-    // A graph with more results than this keeps only those that the user is known to hold.
-    // Backward could else reuse none of their memory, which made a CNN's step a fifth slower.
-    private static final int MOST_KEPT_BYTES = 16 << 20;
     private static final int MOST_BYTES_ON_HOST = 256 << 20;
 
     private final Recording recording;
@@ -40,6 +36,9 @@ final class Flush {
     private final Set<Node> read = new HashSet<>(); // These must come to the host.
     private Node target;
     private Node weight;
+    private Node called; // A Python block's call whose outputs are not known yet.
+    private BlockCall.Answer answer;
+    private Place card; // Null unless the results are to stay on a trainer's card.
 
     /** The caller holds the recording's lock. The goal may be null. */
     Flush(Recording recording, Goal goal) {
@@ -48,7 +47,7 @@ final class Flush {
     }
 
     static boolean isStatistic(Node node) {
-        return node.variable != null && node.variable.role() == HostArray.Role.STATISTIC;
+        return node.variable != null && node.variable.role() == Role.STATISTIC;
     }
 
     /** Brings nodes to the host, and computes no more than they need. */
@@ -58,11 +57,20 @@ final class Flush {
         run();
     }
 
+    /** Gives nodes their values on the card of the trainer that has run their recording. */
+    void leaveOnCard(List<Node> wanted) {
+        card = recording.card;
+        wanted.forEach(this::need);
+        outputs.addAll(wanted);
+        HeldResults.leaveOnCard(given);
+        run();
+    }
+
     /** Gives a value to those of these readers that have yet to run. */
     void runReaders(List<Node> readers, List<Node> wanted) {
         readers.stream().filter(reader -> !reader.ran).forEach(this::need);
         // Statistics cannot be moved by weights that have changed.
-        readers.stream().filter(recording.unmoved::contains).forEach(this::move);
+        readers.stream().filter(recording.variables.unmoved::contains).forEach(this::move);
         read(wanted);
     }
 
@@ -71,8 +79,8 @@ final class Flush {
         if (goal != null) {
             aim();
         }
-        recording.unmoved.forEach(this::move);
-        for (Node reader : recording.readers) {
+        recording.variables.unmoved.forEach(this::move);
+        for (Node reader : recording.variables.readers) {
             if (!reader.ran) {
                 need(reader);
             }
@@ -80,7 +88,7 @@ final class Flush {
         want(wanted);
         if (recording.purpose != Recording.Purpose.BRIEF && (goal != null || !computed.isEmpty())) {
             boolean predicts = recording.purpose == Recording.Purpose.PREDICTING;
-            for (Node node : recording.keptNodes(!predicts)) {
+            for (Node node : recording.kept.pendingNodes(!predicts)) {
                 if ((predicts || node.isSmall())
                         && !node.stale
                         && (node.held == null || computed.contains(node))) {
@@ -89,6 +97,21 @@ final class Flush {
             }
         }
         run();
+    }
+
+    /** Makes a Python block's call, or only looks at it. */
+    BlockCall.Answer call(Node call) {
+        need(call);
+        Executor executor = choose();
+        if (executor != null || recording.differentiates() || Recording.isLooking()) {
+            return look(call, executor);
+        }
+        if (recording.variables.unmoved.contains(call)) {
+            move(call);
+        }
+        called = call;
+        run();
+        return answer;
     }
 
     /** Returns a graph whose first arrays are these inputs, and runs nothing. */
@@ -104,6 +127,23 @@ final class Flush {
         GraphWriter graph = write(recording.home);
         graph.releaseVariables();
         return graph.list("outputs", results).request(null);
+    }
+
+    /** Nothing counts as run afterwards, and the devices keep no result. */
+    private BlockCall.Answer look(Node call, Executor executor) {
+        HeldResults.fetch(given);
+        if (executor == null) {
+            drawOnHost();
+        }
+        GraphWriter graph = write(executor).list("looked", List.of(call));
+        listRows(graph, executor);
+        try {
+            return executor == null
+                    ? new Computation(recording.placeOf(graph.nodes())).run(graph.request(null))
+                    : new BlockCall.Answer(send(executor, graph, List.of()), null);
+        } finally {
+            graph.releaseVariables();
+        }
     }
 
     private void aim() {
@@ -142,6 +182,9 @@ final class Flush {
         }
         for (Node node : path) {
             needAll(node.operands);
+            if (MovesInBackward.includes(node)) {
+                moving.add(node);
+            }
         }
     }
 
@@ -211,7 +254,11 @@ final class Flush {
     }
 
     private void run() {
-        fetchGiven();
+        // A call that ran again for its other outputs might draw other random numbers.
+        for (Node call : computed.stream().filter(node -> node.call != null).toList()) {
+            call.call.outputs.stream().filter(output -> !output.ran).forEach(this::need);
+        }
+        HeldResults.fetch(given);
         outputs.removeIf(node -> node.isOnHost() || !computed.contains(node));
         if (computed.isEmpty() && goal == null) {
             return;
@@ -224,7 +271,8 @@ final class Flush {
         if (executor == null && computed.isEmpty() && goal == null) {
             return;
         }
-        List<Node> held = executor == null ? List.of() : holdable(executor);
+        List<Node> held =
+                executor == null ? List.of() : HeldResults.choose(recording, computed, executor);
         if (executor == null && recording.purpose != Recording.Purpose.BRIEF) {
             keepReaders();
         }
@@ -238,10 +286,8 @@ final class Flush {
                 .list("moved", graph.moved())
                 .list("kept", held);
         graph.list("scores", scores).list("goal", Arrays.asList(target, weight));
-        if (executor != null && recording.purpose == Recording.Purpose.COLLECTING) {
-            recording.findRows(executor);
-        }
-        graph.list("rows", recording.rowsAmong(graph.nodes(), given));
+        graph.list("called", called == null ? List.of() : List.of(called));
+        listRows(graph, executor);
         announceGradients();
         // The watched variables' gradients, and then the moved statistics.
         List<Node> others =
@@ -261,16 +307,23 @@ final class Flush {
                 graph.releaseVariables();
             }
             computed.forEach(node -> node.ran = true);
-            recording.unmoved.removeAll(moving);
+            recording.variables.unmoved.removeAll(moving);
             deliver(watched, graph.moved(), others.iterator());
         } finally {
             others.forEach(Node::release);
         }
     }
 
+    private void listRows(GraphWriter graph, Executor executor) {
+        if (executor != null && recording.purpose == Recording.Purpose.COLLECTING) {
+            recording.rows.find(executor);
+        }
+        graph.list("rows", recording.rows.among(graph.nodes(), given));
+    }
+
     /** They cannot be computed again once a variable changes. */
     private void keepReaders() {
-        recording.readers.stream()
+        recording.variables.readers.stream()
                 .filter(
                         node ->
                                 computed.contains(node)
@@ -288,19 +341,22 @@ final class Flush {
         }
         for (Node statistic : moved) {
             ByteBuffer newer = values.next().payload().buffer();
-            statistic.variable.write(Buffers.view(newer, (int) statistic.bytes()));
+            Variable.of(statistic.variable).write(Buffers.view(newer, (int) statistic.bytes()));
         }
     }
 
     /** Runs the graph on the device of its arrays. */
     private void compute(GraphWriter graph, List<Node> results, List<Node> others, int gradients) {
-        Place place = recording.placeOf(graph.nodes());
+        Place place = card == null ? recording.placeOf(graph.nodes()) : card;
         Computation computation = new Computation(place);
         results.forEach(node -> computation.expect(node, node.isSmall() || read.contains(node)));
         for (int i = 0; i < others.size(); i++) {
             computation.expect(others.get(i), i >= gradients || !place.isGpu());
         }
-        computation.run(graph.request(goal));
+        if (called != null) {
+            computation.expectCall();
+        }
+        answer = computation.run(graph.request(goal));
     }
 
     private List<Payload> send(Executor executor, GraphWriter graph, List<Node> held) {
@@ -310,9 +366,10 @@ final class Flush {
             if (recording.purpose == Recording.Purpose.INFERENCE) {
                 executor.parked().forEach(Recording::keepPredictions);
             }
-            Recording.retireAll(executor.parked());
+            Retirement.retireAll(executor.parked());
         }
         Executor.Ran ran = executor.run(graph.request(goal));
+        recording.card = executor.card();
         recording.runs.add(new Node.Held(executor, ran.run(), -1));
         held.forEach(
                 node -> node.held = new Node.Held(executor, ran.run(), graph.positionOf(node)));
@@ -328,7 +385,7 @@ final class Flush {
     }
 
     private void announceGradients() {
-        Set<HostArray.Keeper> keepers = new HashSet<>();
+        Set<Keeper> keepers = new HashSet<>();
         learning.forEach(node -> keepers.add(node.variable.keeper()));
         keepers.remove(null);
         keepers.forEach(keeper -> keeper.expectGradients(keepers));
@@ -350,7 +407,7 @@ final class Flush {
         }
         Map<Executor, Double> bytes = new LinkedHashMap<>();
         for (Node node : learning.isEmpty() ? given : learning) {
-            HostArray.Keeper keeper = node.variable == null ? null : node.variable.keeper();
+            Keeper keeper = node.variable == null ? null : node.variable.keeper();
             if (node.variable != null
                     && recording.home != null
                     && recording.home.indexOf(node.variable) >= 0) {
@@ -367,60 +424,6 @@ final class Flush {
                 computed.stream().anyMatch(Node::isRandom)
                         && given.stream().anyMatch(recording.rows::contains);
         return draws ? recording.home : null;
-    }
-
-    /**
-     * Returns the results that the devices are to keep. A view of a leaf may not outlive the run.
-     */
-    private List<Node> holdable(Executor executor) {
-        List<Node> all = new ArrayList<>();
-        double bytes = 0;
-        for (Node node : computed) {
-            Node source = node;
-            while (source.isView() && computed.contains(source)) {
-                source = source.operands[0];
-            }
-            if (computed.contains(source) && !node.operation.equals("call")) {
-                all.add(node);
-                bytes += node.isView() ? 0 : node.bytes();
-            }
-        }
-        if (bytes > MOST_KEPT_BYTES || executor.copiesWhatItKeeps()) {
-            Set<Node> kept = new HashSet<>(recording.keptNodes());
-            all.removeIf(
-                    node ->
-                            !node.isRandom()
-                                    && node.shape.size() > 1
-                                    && !kept.contains(node)
-                                    && !recording.handedOut.contains(node));
-        }
-        all.sort(Node.AS_RECORDED);
-        return all;
-    }
-
-    private void fetchGiven() {
-        Map<Node.Held, List<Node>> byRun = new LinkedHashMap<>();
-        for (Node node : given) {
-            if (node.held != null && !node.isOnHost() && !node.isResident()) {
-                Limits.requireFit(node.shape, node.type);
-                byRun.computeIfAbsent(
-                                new Node.Held(node.held.executor(), node.held.run(), -1),
-                                run -> new ArrayList<>())
-                        .add(node);
-            }
-        }
-        byRun.forEach(
-                (run, nodes) -> {
-                    Iterator<Payload> values =
-                            run.executor()
-                                    .fetch(
-                                            run.run(),
-                                            nodes.stream()
-                                                    .mapToInt(node -> node.held.position())
-                                                    .toArray())
-                                    .iterator();
-                    nodes.forEach(node -> node.fill(values.next().buffer()));
-                });
     }
 
     /** Without devices, noise comes from Java's own streams, which follow the seed. */

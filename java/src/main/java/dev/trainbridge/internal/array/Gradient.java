@@ -41,7 +41,7 @@ public final class Gradient {
                 .map(gradient -> gradient.variable.keeper())
                 .filter(Objects::nonNull)
                 .distinct()
-                .forEach(HostArray.Keeper::bringGradients);
+                .forEach(Keeper::bringGradients);
         all.forEach(Gradient::clear);
     }
 
@@ -121,7 +121,7 @@ public final class Gradient {
 
     /** Returns all of the gradient, which is zero before any backward pass. */
     HostArray array() {
-        HostArray.Keeper keeper = variable.keeper();
+        Keeper keeper = variable.keeper();
         if (keeper != null) {
             keeper.bringGradients();
         }

@@ -44,7 +44,15 @@ final class GraphWriter {
                         Stream.of(node.operands)
                                 .filter(Flush::isStatistic)
                                 .forEach(statistics::add));
-        for (Node leaf : leaves) {
+        List<Node> ordered = new ArrayList<>(operations);
+        ordered.sort(Node.AS_RECORDED);
+        Map<Node, Node> tickets = new LinkedHashMap<>();
+        for (Node node : ordered) {
+            if (node.call != null) {
+                tickets.computeIfAbsent(node, call -> call.call.ticket(training));
+            }
+        }
+        for (Node leaf : Stream.concat(leaves.stream(), tickets.values().stream()).toList()) {
             int index =
                     executor == null || leaf.variable == null
                             ? -1
@@ -65,19 +73,12 @@ final class GraphWriter {
                 }
             }
         }
-        List<Node> ordered = new ArrayList<>(operations);
-        ordered.sort(Node.AS_RECORDED);
         for (Node node : ordered) {
             boolean moves = node.attributes.containsKey("moves");
-            int[] operands = new int[node.operands.length];
-            for (int i = 0; i < operands.length; i++) {
-                operands[i] = positionOf(node.operands[i]);
-            }
-            write(
+            writeOperation(
                     node,
-                    node.operation,
-                    operands,
-                    moves ? withSpares(node, moving, executor) : node.attributes);
+                    moves ? withSpares(node, moving, executor) : node.attributes,
+                    tickets.get(node));
         }
     }
 
@@ -129,7 +130,7 @@ final class GraphWriter {
         attributes.remove("moves");
         attributes.remove("layers");
         for (Node operand : node.operands) {
-            HostArray.Keeper keeper = Flush.isStatistic(operand) ? operand.variable.keeper() : null;
+            Keeper keeper = Flush.isStatistic(operand) ? operand.variable.keeper() : null;
             if (keeper != null && executor != null && executor.indexOf(operand.variable) < 0) {
                 attributes.put("synchronised", keeper.synchronises());
             }
@@ -140,8 +141,25 @@ final class GraphWriter {
                     IntStream.range(0, node.operands.length)
                             .filter(i -> Flush.isStatistic(node.operands[i]))
                             .toArray());
+        } else if (MovesInBackward.includes(node)) {
+            attributes.put("momentum", MovesInBackward.momentumOf(node, moving));
         }
         return attributes;
+    }
+
+    /** A call's ticket, unless it is null, is its last operand. */
+    private void writeOperation(Node node, Map<String, ?> attributes, Node ticket) {
+        int[] operands = new int[node.operands.length + (ticket == null ? 0 : 1)];
+        for (int i = 0; i < operands.length; i++) {
+            operands[i] = positionOf(i < node.operands.length ? node.operands[i] : ticket);
+        }
+        if (ticket == null) {
+            write(node, node.operation, operands, attributes);
+            return;
+        }
+        Map<String, Object> withRun = new TreeMap<>(attributes);
+        withRun.put("run", node.ran ? "again" : "first");
+        write(node, node.operation, operands, withRun);
     }
 
     private void write(Node node, String operation, int[] operands, Map<String, ?> attributes) {

@@ -110,6 +110,6 @@ public final class Growth {
     }
 
     private boolean isOwn(Node node) {
-        return Linearity.isRecorded(node) && !recording.handedOut.contains(node);
+        return Linearity.isRecorded(node) && !recording.kept.isHandedOut(node);
     }
 }

@@ -9,70 +9,29 @@ import dev.trainbridge.ndarray.types.Shape;
 import java.nio.ByteBuffer;
 import java.util.Arrays;
 import java.util.List;
-import java.util.Set;
-import java.util.concurrent.atomic.AtomicLong;
 
 /**
  * An array. It points to a {@link Node}, whose values come to a direct buffer when they are first
  * read. An operation in place points it to another.
  *
- * <p>A <em>variable</em> is a parameter's array, or one that takes gradients. Graphs refer to it,
- * and not to its node, since a trainer's devices may hold newer values.
+ * <p>Its {@link Slot} has the node, its {@link Variable} its part in training, and its {@link
+ * Sharing} its views.
  */
 public final class HostArray implements NDArray {
     private static final int MOST_SHOWN = 100;
 
+    final Slot slot;
+    final Variable variable = new Variable(this);
+    final Sharing sharing = new Sharing(this);
+
     private final Shape shape;
     private final DataType type;
-    private final HostArray gradientOf;
-    private final AtomicLong edits = new AtomicLong();
-    private final AtomicLong receipts = new AtomicLong();
+    private final HostArray gradientOf; // Null unless it stands for that one's gradient.
     private final long born = Recording.opened();
     private String name;
-    private volatile Node node;
     private volatile Manager manager;
-    private volatile Keeper keeper;
     private volatile boolean closed;
     private volatile int gpu = -1;
-    private volatile Role role = Role.PLAIN;
-    private volatile Gradient gradient; // Null unless it takes one.
-    private volatile View view; // Null unless it shares another array's elements.
-    private volatile View.Original viewed; // Null unless others share its own.
-
-    /** What an array is to a block. */
-    public enum Role {
-        PLAIN,
-        WEIGHT,
-        STATISTIC
-    }
-
-    /** A running trainer, whose devices hold newer values than the host. It is its own lock. */
-    public interface Keeper {
-        Executor executor();
-
-        int steps();
-
-        /** Returns the weights that it keeps. */
-        List<HostArray> arrays();
-
-        /** Returns a number that grows whenever the devices' values change. */
-        long revision();
-
-        /** Tells whether its BatchNorms take their statistics from the whole batch. */
-        boolean synchronises();
-
-        /** Brings the host's values up to date. */
-        void refresh();
-
-        /** Brings them up to date for the last time, because another keeper takes over. */
-        void handOver();
-
-        /** Moves the pending gradients from the devices to the arrays. */
-        void bringGradients();
-
-        /** Is told that a backward pass, which also reaches these others, is about to run. */
-        void expectGradients(Set<Keeper> others);
-    }
 
     HostArray(NDManager manager, Node node) {
         this(manager, node, node.shape, node.type, null);
@@ -85,7 +44,7 @@ public final class HostArray implements NDArray {
         this.shape = shape;
         this.type = type;
         this.gradientOf = gradientOf;
-        this.node = node == null ? null : node.hold();
+        slot = new Slot(node);
         this.manager.own(this);
     }
 
@@ -154,79 +113,35 @@ public final class HostArray implements NDArray {
     /** Returns its present values, which need no recording and stay as they are until released. */
     Node snapshot() {
         Node value = current();
-        if (!value.isOnHost() && !value.isLoose()) {
+        if (value.canStayOnCard() && (gpu >= 0 || Dispatch.isDeferred())) {
+            value.recording.leaveOnCard(List.of(value));
+        } else if (!value.isOnHost() && !value.isLoose()) {
             payload();
         }
         value.isOfAGpu |= gpu >= 0;
-        if (gradientOf != null) {
-            return value.hold();
+        Node held = gradientOf == null ? slot.hold() : value.hold();
+        if (held == null) {
+            throw closedError();
         }
-        synchronized (this) {
-            if (closed) {
-                throw closedError();
-            }
-            node.isWeight |= isVariable();
-            return node.hold();
-        }
+        held.isWeight |= isVariable();
+        return held;
     }
 
     private Node current() {
-        Keeper current = keeper;
-        if (current != null && !closed) {
-            current.refresh();
+        if (!closed) {
+            variable.refresh();
         }
         return node();
     }
 
-    /** Copies in a keeper's newer values. */
-    public void receive(Payload newer) {
-        if (!closed) {
-            overwrite(Buffers.view(newer.buffer(), byteCount()));
-            receipts.incrementAndGet();
-        }
-    }
-
-    /** Counts the user's writes to a variable. */
-    public long edits() {
-        return edits.get();
-    }
-
-    /** Ends the present keeper's charge, if there is one. */
-    public void reclaim() {
-        Keeper current = keeper;
-        if (current != null) {
-            current.handOver();
-        }
-    }
-
+    /** Returns the trainer whose devices hold it, or null. */
     public Keeper keeper() {
-        return keeper;
-    }
-
-    public void setKeeper(Keeper keeper) {
-        this.keeper = keeper;
+        return variable.keeper();
     }
 
     /** Throws if it is closed. */
     public void requireOpen() {
         node();
-    }
-
-    /** Makes it a parameter's. */
-    public void setRole(Role role) {
-        becomeVariable();
-        payload(); // A model outlives any Python.
-        this.role = role;
-        if (view != null) {
-            stopSharing();
-        }
-    }
-
-    /** Makes it a batch statistic, unless it is one. */
-    public void becomeStatistic() {
-        if (role != Role.STATISTIC) {
-            setRole(Role.STATISTIC);
-        }
     }
 
     /** Tells whether a duplicate would cost nothing, and be no operation of a graph. */
@@ -245,33 +160,15 @@ public final class HostArray implements NDArray {
         HostArray copy = shares ? new HostArray(other, node()) : of(duplicate());
         copy.moveTo(other);
         copy.gpu = gpu;
-        if (shares && copy.node.recording != null) {
-            copy.node.recording.keep(copy);
+        if (shares && copy.node().recording != null) {
+            copy.node().recording.keep(copy);
         }
         return copy;
     }
 
-    /** Has it share its elements with no other array from now on. */
-    public void stopSharing() {
-        View left;
-        View.Original original;
-        synchronized (this) {
-            left = view;
-            original = viewed;
-            view = null;
-            viewed = null;
-        }
-        if (left != null) {
-            left.leave(this);
-        }
-        if (original != null) {
-            original.outliveArray();
-        }
-    }
-
     /** Returns where its gradient gathers, or null if it takes none. */
     public Gradient gradient() {
-        return gradient;
+        return variable.gradient();
     }
 
     /** Moves it to a manager, without taking that for a sign that the user will read it. */
@@ -311,7 +208,7 @@ public final class HostArray implements NDArray {
     @Override
     public void attach(NDManager newManager) {
         moveTo(newManager);
-        Node value = node;
+        Node value = slot.get();
         if (value != null && value.recording != null) {
             value.recording.keep(this);
         }
@@ -324,28 +221,12 @@ public final class HostArray implements NDArray {
 
     @Override
     public void setRequiresGradient(boolean requiresGrad) {
-        if (requiresGrad && !type.isFloating()) {
-            throw new IllegalArgumentException(
-                    "An array of "
-                            + type
-                            + " cannot have a gradient. Convert it to FLOAT32 first.");
-        }
-        if (requiresGrad && gradient == null) {
-            becomeVariable();
-            gradient = new Gradient(this);
-        } else if (requiresGrad && role == Role.PLAIN) {
-            gradient.clear();
-        } else if (!requiresGrad && role == Role.PLAIN && gradient != null) {
-            Recording.beforeChanging(variable -> variable == this);
-            gradient = null;
-        } else if (!requiresGrad) {
-            gradient = null;
-        }
+        variable.setRequiresGradient(requiresGrad);
     }
 
     @Override
     public boolean hasGradient() {
-        return gradient != null;
+        return gradient() != null;
     }
 
     @Override
@@ -365,21 +246,12 @@ public final class HostArray implements NDArray {
     @Override
     public void close() {
         if (!closed && isVariable()) {
-            Recording.beforeChanging(variable -> variable == this);
+            variable.beforeChanging();
         }
-        if (view != null || viewed != null) {
-            stopSharing();
-        }
-        Node released;
-        synchronized (this) {
-            closed = true;
-            released = node;
-            node = null;
-        }
+        sharing.stop();
+        closed = true;
         manager.disown(this);
-        if (released != null) {
-            released.release();
-        }
+        slot.empty();
     }
 
     @Override
@@ -395,18 +267,12 @@ public final class HostArray implements NDArray {
         return born < recording;
     }
 
-    /** Returns a number that grows whenever its values change. */
-    long version() {
-        Keeper current = keeper;
-        return edits.get() + (current == null ? 0 : current.steps());
-    }
-
     public Role role() {
-        return role;
+        return variable.role();
     }
 
     public boolean isVariable() {
-        return role != Role.PLAIN || gradient != null;
+        return role() != Role.PLAIN || hasGradient();
     }
 
     /** Tells whether its values are a variable's, and would change with them. */
@@ -416,14 +282,8 @@ public final class HostArray implements NDArray {
 
     /** Returns what it points to now, or throws if it is closed. */
     Node node() {
-        View shared = view;
-        if (shared != null) {
-            shared.follow(this);
-        }
-        Node value =
-                closed
-                        ? null
-                        : gradientOf == null ? node : gradientOf.requireGradient().array().node();
+        sharing.catchUp();
+        Node value = closed ? null : gradientOf == null ? slot.get() : storage().node();
         if (value == null) {
             throw closedError();
         }
@@ -432,21 +292,20 @@ public final class HostArray implements NDArray {
 
     /** Returns what it points to, or null if it is closed. */
     Node nodeIfOpen() {
-        return node;
+        return slot.get();
+    }
+
+    /** Returns the array that has its node: itself, or the one in which a gradient gathers. */
+    HostArray storage() {
+        return gradientOf == null ? this : gradientOf.requireGradient().array();
     }
 
     /** Gives it, and all that share its elements, the values of a temporary array of its kind. */
     public void assign(HostArray values) {
         node();
-        if (viewed != null) {
-            viewed.requireNoParameter();
-        }
-        if (view != null) {
-            view.passOn(values);
-        }
-        store(values);
-        if (gradient != null) {
-            gradient.noteUsed();
+        sharing.assign(values);
+        if (hasGradient()) {
+            gradient().noteUsed();
         }
     }
 
@@ -454,56 +313,32 @@ public final class HostArray implements NDArray {
     void store(HostArray values) {
         if (gradientOf != null) {
             gradientOf.requireGradient().edit(values);
-        } else if (isVariable()
-                && role == Role.PLAIN
-                && gpu >= 0
-                && values.node().recording == null) {
-            Recording.beforeChanging(variable -> variable == this);
-            swap(values.node()).release();
-            edits.incrementAndGet();
         } else if (isVariable()) {
-            ByteBuffer newer = values.bytes();
-            Recording.beforeChanging(variable -> variable == this);
-            write(newer);
+            variable.edit(values);
         } else {
             Node fresh = values.node();
-            Node old = swap(fresh);
-            receipts.incrementAndGet(); // For its views, in case it becomes a variable again.
+            Node old = slot.get();
+            pointTo(fresh);
+            variable.noteChangeWhilePlain();
             if (fresh.recording != null
                     && (fresh.recording != old.recording || !old.needsGradient)) {
                 fresh.recording.noteEdit(this);
             }
-            old.release();
         }
     }
 
-    /** Overwrites a variable's values, which a keeper then takes to its devices. */
-    void write(ByteBuffer values) {
-        Keeper current = keeper;
-        if (current != null) {
-            current.refresh();
+    void pointTo(Node fresh) {
+        if (!slot.replace(fresh)) {
+            throw closedError();
         }
-        overwrite(values);
-        edits.incrementAndGet();
-    }
-
-    View view() {
-        return view;
-    }
-
-    void setView(View view) {
-        this.view = view;
-    }
-
-    synchronized View.Original asOriginal() {
-        if (viewed == null) {
-            viewed = new View.Original(this);
-        }
-        return viewed;
     }
 
     boolean isGradient() {
         return gradientOf != null;
+    }
+
+    HostArray gradientOwner() {
+        return gradientOf;
     }
 
     boolean canBeViewed() {
@@ -512,62 +347,24 @@ public final class HostArray implements NDArray {
 
     /** Returns an object that is equal to an earlier one only if the values are the same. */
     Object stamp() {
-        Keeper current = keeper;
-        if (!isVariable()) {
-            return node();
-        }
-        return current == null
-                ? (Object) (edits.get() + receipts.get())
-                : List.of(edits.get(), current, current.revision());
+        return isVariable() ? variable.stamp() : node();
     }
 
     /** Returns an array of no manager's that goes on in its place. Not for a keeper's. */
     HostArray standIn() {
-        HostArray standIn =
-                new HostArray(
-                        new Manager(manager.getEngine(), null), node, shape, type, gradientOf);
+        Manager own = new Manager(manager.getEngine(), null);
+        HostArray standIn = new HostArray(own, slot.get(), shape, type, gradientOf);
         standIn.gpu = gpu;
+        standIn.sharing.shareLockOf(sharing);
         return standIn;
     }
 
-    /** Values that anything else holds, or views have seen, are left as they are, in their node. */
-    private synchronized void overwrite(ByteBuffer values) {
-        if (closed) {
-            return;
-        }
-        if (node.holders() > 1 || viewed != null || !node.isOnHost()) {
-            swap(Node.of(new Payload(Buffers.acquire(byteCount()), shape, type))).release();
-        }
-        node.freeResidents();
-        Buffers.view(node.payload().buffer(), byteCount()).put(values);
-    }
-
-    private synchronized Node swap(Node fresh) {
-        Node old = node;
-        if (old == null) {
-            throw closedError();
-        }
-        node = fresh.hold();
-        return old;
-    }
-
-    /** A variable needs values that belong to no recording. */
-    private void becomeVariable() {
-        if (gradientOf != null) {
-            throw new IllegalStateException(
-                    "A gradient cannot itself be trained. Use a duplicate of it.");
-        }
-        if (node().recording != null && !isVariable()) {
-            try (HostArray copy = Copies.duplicate(this, manager)) {
-                swap(copy.node).release();
-            }
-        } else if (gpu < 0 && !isVariable()) {
-            payload();
-        }
+    int byteCount() {
+        return (int) Limits.bytes(shape, type);
     }
 
     private Gradient requireGradient() {
-        Gradient present = gradient;
+        Gradient present = gradient();
         if (present == null) {
             throw new IllegalStateException(
                     describe()
@@ -586,9 +383,5 @@ public final class HostArray implements NDArray {
 
     private String describe() {
         return "ND: " + shape + " " + getDevice() + " " + type;
-    }
-
-    private int byteCount() {
-        return (int) Limits.bytes(shape, type);
     }
 }

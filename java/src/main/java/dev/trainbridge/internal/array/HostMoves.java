@@ -83,7 +83,7 @@ final class HostMoves {
         }
         boolean isUsedAgain = source.uses > 0;
         source.uses = 1;
-        return isUsedAgain || source.isResident();
+        return isUsedAgain || source.isResident() || source.canStayOnCard();
     }
 
     /** Returns the bytes from one position to the next, on each axis. */

@@ -112,7 +112,7 @@ public final class Manager implements NDManager {
         } finally {
             if (endsAModel) {
                 Python.modelClosed();
-                Recording.retireOwn();
+                Retirement.retireOwn();
                 RemoteArrays.sweep();
             }
         }

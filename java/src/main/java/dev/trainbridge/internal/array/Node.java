@@ -50,6 +50,7 @@ public final class Node {
     Node[] operands = NONE; // Null once the value can no longer be computed.
     HostArray variable;
     Number scalar;
+    BlockCall call; // Null unless it is one.
     Held held;
     boolean needsGradient;
     Origin origin; // Null once a backward pass has gone through it.
@@ -82,7 +83,7 @@ public final class Node {
         }
 
         boolean hasMoved() {
-            return variable.version() != version;
+            return Variable.of(variable).version() != version;
         }
     }
 
@@ -138,6 +139,19 @@ public final class Node {
         return recording == null || isResident();
     }
 
+    /**
+     * Tells whether a pass that has ended has its values on cards, from which they need not come to
+     * the host for the next. Small ones are quicker to send than to ask for.
+     */
+    boolean canStayOnCard() {
+        return recording != null
+                && recording.card != null
+                && !recording.isOpen()
+                && !isSmall()
+                && !isResident()
+                && (held != null || !isOnHost());
+    }
+
     boolean isSmall() {
         return bytes() <= SMALL_BYTES;
     }
@@ -172,11 +186,6 @@ public final class Node {
     synchronized void freeResidents() {
         residents.forEach(Resident::free);
         residents = List.of();
-    }
-
-    /** Tells whether its recording has ended without it. */
-    boolean isLost() {
-        return operands == null && !hasValue();
     }
 
     boolean isVariableOrItsView() {

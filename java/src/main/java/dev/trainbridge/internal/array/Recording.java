@@ -1,25 +1,16 @@
 package dev.trainbridge.internal.array;
 
-import dev.trainbridge.engine.DataException;
 import dev.trainbridge.engine.Engine;
-import dev.trainbridge.engine.EngineException;
 import dev.trainbridge.internal.remote.Place;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.ndarray.types.DataType;
 import dev.trainbridge.ndarray.types.Shape;
-import java.util.ArrayDeque;
 import java.util.ArrayList;
-import java.util.Collection;
-import java.util.Collections;
-import java.util.HashSet;
-import java.util.IdentityHashMap;
 import java.util.List;
 import java.util.Map;
-import java.util.Optional;
 import java.util.Queue;
-import java.util.Set;
 import java.util.concurrent.atomic.AtomicLong;
 import java.util.function.Function;
 import java.util.function.Predicate;
@@ -32,20 +23,12 @@ import java.util.stream.Stream;
  * The operations that one thread makes while it is open. They are computed when a value or a
  * gradient is needed, all at once, by a {@link Flush}.
  *
- * <p>A recording is open, then parked, then retired. By the time it is parked, all that reads a
- * variable has run, so an update changes no result. It retires when its devices next run for
- * another. The arrays that are <em>kept</em>, because the user can be expected to hold them, then
- * come to the host, and the others lose their values.
+ * <p>By the time it closes, all that reads a variable has run, so an update changes no result.
+ * {@link Retirement} says what becomes of it then.
  */
 public final class Recording implements AutoCloseable {
     private static final ThreadLocal<Recording> CURRENT = new ThreadLocal<>();
-    private static final ThreadLocal<Queue<Recording>> PARKED_ON_HOST =
-            ThreadLocal.withInitial(ArrayDeque::new);
-
     private static final AtomicLong OPENED = new AtomicLong();
-
-    // A loss and its evaluators are the last of a batch's nodes.
-    private static final int MOST_ECHOED = 256;
 
     /** Who opened a recording. */
     public enum Purpose {
@@ -66,28 +49,22 @@ public final class Recording implements AutoCloseable {
 
     final Purpose purpose;
     final Executor home;
-    final Set<Node> rows = Collections.newSetFromMap(new IdentityHashMap<>());
-    final List<Node> readers = new ArrayList<>(); // Of variables.
-    final List<Node> unmoved = new ArrayList<>(); // They have yet to move batch statistics.
-    final Set<Node> handedOut = Collections.newSetFromMap(new IdentityHashMap<>());
+    final List<Node> nodes = new ArrayList<>(); // With the data that they read.
+    final RowMarks rows = new RowMarks(this);
+    final VariableReads variables = new VariableReads(this);
+    final KeptArrays kept = new KeptArrays(this);
     final List<Node.Held> runs = new ArrayList<>();
     Engine engine;
+    volatile Place card; // Null unless a trainer has run it whose results can stay on one.
     boolean hasRead;
 
     private final long number = OPENED.incrementAndGet();
     private final Recording outer = CURRENT.get();
-    private final List<Node> nodes = new ArrayList<>(); // With the data that they read.
-    private final List<HostArray> made = new ArrayList<>();
-    private final List<HostArray> kept = new ArrayList<>();
-    private final List<HostArray> predictions = new ArrayList<>();
-    private final Map<HostArray, Node> variables = new IdentityHashMap<>();
-    private final Map<HostArray, Node> snapshots = new IdentityHashMap<>(); // When predicting.
     private Place place; // Null unless it is a predictor's.
     private Queue<Recording> parking;
     private Recording echoed;
     private int depth;
     private boolean ours;
-    private boolean weightsLearn = true;
     private boolean open = true;
     private boolean failed;
 
@@ -165,7 +142,9 @@ public final class Recording implements AutoCloseable {
     /** Runs what this thread has recorded on some variables, since they are about to change. */
     public static void beforeChanging(Predicate<HostArray> changing) {
         for (Recording recording = CURRENT.get(); recording != null; recording = recording.outer) {
-            recording.letGoOf(changing);
+            synchronized (recording) {
+                recording.variables.letGoOf(changing);
+            }
         }
     }
 
@@ -199,7 +178,7 @@ public final class Recording implements AutoCloseable {
     public synchronized void markRows(NDList arrays) {
         for (NDArray array : arrays) {
             if (!array.getShape().isScalar()) {
-                rows.add(nodeOf(array));
+                rows.mark(nodeOf(array));
             }
         }
     }
@@ -207,8 +186,7 @@ public final class Recording implements AutoCloseable {
     /** Has arrays stay readable until the recording retires, however large the graph is. */
     public synchronized void handOut(NDList arrays) {
         for (NDArray array : arrays) {
-            handedOut.add(nodeOf(array));
-            predictions.add(HostArray.of(array));
+            kept.handOut(HostArray.of(array), nodeOf(array));
         }
     }
 
@@ -255,7 +233,7 @@ public final class Recording implements AutoCloseable {
 
     /** Gives no gradient to the weights that are used from here on. */
     public void stopWeightsLearning() {
-        weightsLearn = false;
+        variables.stopWeightsLearning();
     }
 
     /** Adds an operation on arrays and numbers. */
@@ -267,7 +245,7 @@ public final class Recording implements AutoCloseable {
             Map<String, ?> attributes,
             Object... operands) {
         Node node = new Node(operation, attributes, shape, type);
-        NDArray echo = echoed == null ? null : echoed.repeat(manager, node, operands);
+        NDArray echo = echoed == null ? null : Repeats.find(echoed, manager, node, operands);
         if (echo != null) {
             return echo;
         }
@@ -306,15 +284,15 @@ public final class Recording implements AutoCloseable {
         add(node);
         // A Python block's outputs can be computed only together with the call.
         if (reads && !node.isView() || operation.equals("output")) {
-            readers.add(node);
+            variables.readers.add(node);
         }
         if (moves && Boolean.TRUE.equals(attributes.get("moves"))) {
-            unmoved.add(node);
+            variables.unmoved.add(node);
         }
         if (depth == 0 || node.isState) {
             kept.add(array);
         } else if (!ours) {
-            made.add(array);
+            kept.addInner(array);
         }
         return array;
     }
@@ -370,26 +348,18 @@ public final class Recording implements AutoCloseable {
         }
         try {
             if (purpose != Purpose.BRIEF
-                    && (purpose != Purpose.PREDICTING || !variables.isEmpty())) {
+                    && (purpose != Purpose.PREDICTING || !variables.areAllSnapshots())) {
                 runWhatReadsVariables();
             }
         } finally {
             CURRENT.set(outer);
-            park();
+            synchronized (this) {
+                open = false;
+                echoed = null;
+                variables.end();
+            }
+            Retirement.park(this, parking);
         }
-    }
-
-    /** Retires the recordings in a queue. */
-    public static void retireAll(Queue<Recording> parked) {
-        for (Recording next = parked.poll(); next != null; next = parked.poll()) {
-            next.retire();
-        }
-    }
-
-    /** Retires this thread's last recording that needed no trainer, which frees what it holds. */
-    public static void retireOwn() {
-        retireAll(PARKED_ON_HOST.get());
-        PARKED_ON_HOST.remove();
     }
 
     static long opened() {
@@ -406,6 +376,15 @@ public final class Recording implements AutoCloseable {
         return open;
     }
 
+    /** Tells whether the user's code is inside a batch or a block, and so calls no backward. */
+    boolean isInBatch() {
+        return depth > 0;
+    }
+
+    boolean hasFailed() {
+        return failed;
+    }
+
     boolean differentiates() {
         return purpose == Purpose.TRAINING || purpose == Purpose.COLLECTING;
     }
@@ -413,41 +392,7 @@ public final class Recording implements AutoCloseable {
     /** A listener may run the block, and still read its batch's predictions afterwards. */
     synchronized void keepPredictions() {
         if (differentiates()) {
-            kept.addAll(predictions);
-        }
-    }
-
-    /** Returns the nodes of a graph that devices may share out by their first axes. */
-    List<Node> rowsAmong(List<Node> graph, Set<Node> leaves) {
-        long count = -1;
-        for (Node node : rows) {
-            count = Math.max(count, node.shape.head());
-        }
-        List<Node> found = new ArrayList<>();
-        for (Node node : graph) {
-            // What follows a read must be split as it will be in backward, for BatchNorm's sake.
-            boolean wasRead =
-                    node.recording == this
-                            && node.isOnHost()
-                            && !node.isRandom()
-                            && !node.shape.isScalar()
-                            && node.shape.head() == count
-                            && leaves.contains(node);
-            if (wasRead || rows.contains(node)) {
-                found.add(node);
-            }
-        }
-        return found;
-    }
-
-    /** Marks the input of the executor's first layer, unless rows have been marked. */
-    void findRows(Executor executor) {
-        if (open && rows.isEmpty()) {
-            Predicate<Node> isWeight =
-                    node -> node.viewed() != null && executor.indexOf(node.viewed()) >= 0;
-            List<Node> layers = new ArrayList<>(readers);
-            layers.removeIf(layer -> Stream.of(layer.operands).noneMatch(isWeight));
-            Optional.ofNullable(BatchAxis.find(layers)).ifPresent(rows::add);
+            kept.keepPredictions();
         }
     }
 
@@ -458,6 +403,11 @@ public final class Recording implements AutoCloseable {
         if (!missing.isEmpty()) {
             new Flush(this, null).read(missing);
         }
+    }
+
+    /** Has nodes' values put where their trainer's next pass can read them. */
+    synchronized void leaveOnCard(List<Node> wanted) {
+        new Flush(this, null).leaveOnCard(wanted);
     }
 
     /** Returns where a graph runs if no trainer runs it: on the first GPU that it names. */
@@ -472,26 +422,6 @@ public final class Recording implements AutoCloseable {
         return new Place(engine.getEngineName(), gpu);
     }
 
-    /** Returns the nodes of the arrays that are kept and open, and still need this recording. */
-    List<Node> keptNodes() {
-        return keptNodes(true);
-    }
-
-    /** What was made and never used can only have been meant for later. */
-    List<Node> keptNodes(boolean withUnused) {
-        List<Node> found = new ArrayList<>();
-        for (HostArray array : kept) {
-            addIfPending(array.nodeIfOpen(), found);
-        }
-        for (HostArray array : withUnused ? made : List.<HostArray>of()) {
-            Node node = array.nodeIfOpen();
-            if (node != null && !node.used) {
-                addIfPending(node, found);
-            }
-        }
-        return found;
-    }
-
     /** Returns the node that stands for an array or a number here. */
     Node nodeOf(Object operand) {
         return operand instanceof Number number
@@ -499,52 +429,47 @@ public final class Recording implements AutoCloseable {
                 : nodeOf((HostArray) operand, false);
     }
 
-    private Node nodeOf(HostArray array, boolean mayMove) {
-        Node node = array.node();
-        if (array.isVariable()) {
-            boolean moves = mayMove && array.role() == HostArray.Role.STATISTIC;
-            return purpose == Purpose.PREDICTING && !moves ? snapshot(array) : variable(array);
-        }
-        if (node.recording == this) {
-            node.used = true;
-            return node;
-        }
+    /** Returns an array's present values, which stay as they are until this recording retires. */
+    Node holdValuesOf(HostArray array) {
         Node value = array.snapshot();
         nodes.add(value);
         return value;
     }
 
-    /** A trainer's weights are all taken at once, so that they are those of one step. */
-    private Node snapshot(HostArray variable) {
-        HostArray.Keeper keeper = variable.keeper();
-        if (keeper != null && !snapshots.containsKey(variable)) {
-            synchronized (keeper) {
-                for (HostArray weight : keeper.arrays()) {
-                    if (!weight.isReleased()) {
-                        snapshots.computeIfAbsent(weight, this::hold);
-                    }
-                }
-            }
-        }
-        return snapshots.computeIfAbsent(variable, this::hold);
+    Node add(Node node) {
+        node.recording = this;
+        node.serial = nodes.size();
+        nodes.add(node.hold());
+        return node;
     }
 
-    private Node hold(HostArray variable) {
-        nodes.add(variable.snapshot());
-        return nodes.get(nodes.size() - 1);
+    /** Lets go of all its values, here and on the devices. */
+    synchronized void release() {
+        for (Node node : nodes) {
+            if (node.recording == this) {
+                node.operands = null;
+                node.held = null;
+            }
+            node.release();
+        }
+        runs.forEach(run -> run.executor().forget(run.run()));
+        nodes.clear();
+        runs.clear();
+        rows.clear();
+        variables.clear();
+        kept.clear();
     }
 
-    /** Returns the result of the same operation on the same values, or null if there was none. */
-    private synchronized NDArray repeat(NDManager manager, Node wanted, Object[] operands) {
-        for (int i = nodes.size() - 1; i >= Math.max(nodes.size() - MOST_ECHOED, 0); i--) {
-            Node node = nodes.get(i);
-            if (node.recording == this && Repeats.matches(node, wanted, operands)) {
-                HostArray array = new HostArray(manager, node);
-                kept.add(array);
-                return array;
-            }
+    private Node nodeOf(HostArray array, boolean mayMove) {
+        Node node = array.node();
+        if (array.isVariable()) {
+            return variables.nodeOf(array, mayMove);
         }
-        return null;
+        if (node.recording == this) {
+            node.used = true;
+            return node;
+        }
+        return holdValuesOf(array);
     }
 
     private boolean isState(Object operand, Node node) {
@@ -556,48 +481,8 @@ public final class Recording implements AutoCloseable {
                 && (node.recording != null || ((HostArray) operand).isOlderThan(number));
     }
 
-    private void addIfPending(Node node, List<Node> found) {
-        if (node != null
-                && node.recording == this
-                && !node.isOnHost()
-                && !node.isResident()
-                && (node.operands != null || node.held != null)
-                && node.bytes() <= Integer.MAX_VALUE
-                && !node.operation.equals("call")) {
-            found.add(node);
-        }
-    }
-
     private Node scalar(Number number, DataType type) {
         return add(Node.scalar(number, type));
-    }
-
-    private Node variable(HostArray array) {
-        boolean weight = array.role() != HostArray.Role.PLAIN;
-        boolean foreign =
-                purpose == Purpose.TRAINING
-                        && weight
-                        && home.indexOf(array) < 0
-                        && array.keeper() != null;
-        boolean learns = differentiates() && array.hasGradient() && weightsLearn && !foreign;
-        Node node = variables.get(array);
-        if (node == null || node.needsGradient != learns) {
-            node = add(new Node(Node.VARIABLE, Map.of(), array.getShape(), array.getDataType()));
-            node.variable = array;
-            node.needsGradient = learns;
-            if (learns && purpose == Purpose.COLLECTING) {
-                node.origin = new Node.Origin(array, array.version());
-            }
-            variables.put(array, node);
-        }
-        return node;
-    }
-
-    private Node add(Node node) {
-        node.recording = this;
-        node.serial = nodes.size();
-        nodes.add(node.hold());
-        return node;
     }
 
     private void finish(List<Node> wanted, Goal goal) {
@@ -609,105 +494,13 @@ public final class Recording implements AutoCloseable {
     private synchronized void runWhatReadsVariables() {
         if (failed || purpose == Purpose.LOOKING) {
             if (failed) {
-                made.clear();
+                kept.forgetInner();
             }
-            rescue(keptNodes());
+            Retirement.rescue(this, kept.pendingNodes());
         } else {
-            List<Node> views = keptNodes();
+            List<Node> views = kept.pendingNodes();
             views.removeIf(node -> !node.viewsVariable);
             finish(views, null);
         }
-    }
-
-    private synchronized void letGoOf(Predicate<HostArray> changing) {
-        snapshots.keySet().removeIf(changing);
-        if (variables.keySet().stream().noneMatch(changing)) {
-            return;
-        }
-        Predicate<Node> changes =
-                node ->
-                        node.recording == this
-                                && node.viewed() != null
-                                && changing.test(node.viewed());
-        List<Node> affected =
-                readers.stream()
-                        .filter(
-                                reader ->
-                                        !reader.stale
-                                                && Stream.of(reader.operands).anyMatch(changes))
-                        .toList();
-        List<Node> views = keptNodes().stream().filter(changes).toList();
-        if (!failed) {
-            new Flush(this, null).runReaders(affected, views);
-        }
-        affected.forEach(reader -> reader.stale = true);
-        nodes.stream()
-                .filter(node -> node.viewsVariable && changes.test(node))
-                .forEach(view -> view.stale = true);
-        variables.keySet().removeIf(changing);
-    }
-
-    private void park() {
-        Set<Executor> executors = new HashSet<>();
-        synchronized (this) {
-            open = false;
-            echoed = null;
-            // From here on the variables may change unannounced.
-            readers.forEach(reader -> reader.operands = null);
-            for (Node node : nodes) {
-                if (node.recording == this && node.viewsVariable) {
-                    node.operands = null;
-                }
-            }
-            runs.forEach(run -> executors.add(run.executor()));
-        }
-        if (purpose == Purpose.BRIEF || purpose == Purpose.LOOKING) {
-            release();
-        } else if (executors.isEmpty()) {
-            Queue<Recording> queue = parking == null ? PARKED_ON_HOST.get() : parking;
-            retireAll(queue);
-            queue.add(this);
-        } else {
-            executors.forEach(executor -> executor.parked().add(this));
-        }
-    }
-
-    private synchronized void retire() {
-        try {
-            for (HostArray array : made) {
-                if (array.size() == 1) {
-                    kept.add(array);
-                }
-            }
-            rescue(keptNodes());
-        } finally {
-            release();
-        }
-    }
-
-    /** Nobody has asked for these yet. Whoever reads one that cannot be had is told so then. */
-    private void rescue(List<Node> wanted) {
-        try {
-            settle(wanted);
-        } catch (DataException | EngineException | IllegalStateException e) {
-            if (wanted.size() > 1 && !(e instanceof EngineException)) {
-                wanted.forEach(node -> rescue(List.of(node)));
-            }
-        }
-    }
-
-    private synchronized void release() {
-        for (Node node : nodes) {
-            if (node.recording == this) {
-                node.operands = null;
-                node.held = null;
-            }
-            node.release();
-        }
-        runs.forEach(run -> run.executor().forget(run.run()));
-        List.of(nodes, made, kept, predictions, readers, unmoved, runs, rows, handedOut)
-                .forEach(Collection::clear);
-        variables.clear();
-        snapshots.clear();
     }
 }

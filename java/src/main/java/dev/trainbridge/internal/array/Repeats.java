@@ -1,11 +1,34 @@
 package dev.trainbridge.internal.array;
 
+import dev.trainbridge.ndarray.NDArray;
+import dev.trainbridge.ndarray.NDManager;
+import java.util.List;
+
 /** Tells whether an operation would give what a recorded one has given. */
 final class Repeats {
+    // A loss and its evaluators are the last of a batch's nodes.
+    private static final int MOST_SEARCHED = 256;
+
     private Repeats() {}
 
+    /** Returns the result of the same operation on the same values, or null if there was none. */
+    static NDArray find(Recording earlier, NDManager manager, Node wanted, Object[] operands) {
+        synchronized (earlier) {
+            List<Node> nodes = earlier.nodes;
+            for (int i = nodes.size() - 1; i >= Math.max(nodes.size() - MOST_SEARCHED, 0); i--) {
+                Node node = nodes.get(i);
+                if (node.recording == earlier && matches(node, wanted, operands)) {
+                    HostArray array = new HostArray(manager, node);
+                    earlier.kept.add(array);
+                    return array;
+                }
+            }
+            return null;
+        }
+    }
+
     /** The wanted node has no operands yet. They are given as arrays and numbers. */
-    static boolean matches(Node recorded, Node wanted, Object[] operands) {
+    private static boolean matches(Node recorded, Node wanted, Object[] operands) {
         if (!recorded.operation.equals(wanted.operation)
                 || recorded.operands == null
                 || recorded.operands.length != operands.length

@@ -44,6 +44,11 @@ final class Resident {
         return HANDLES.incrementAndGet();
     }
 
+    /** Returns the first of so many handles in a row. */
+    static long newHandles(int count) {
+        return HANDLES.getAndAdd(count) + 1;
+    }
+
     static long liveBytes() {
         return LIVE_BYTES.get();
     }

@@ -2,11 +2,10 @@ package dev.trainbridge.internal.array;
 
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
-import java.lang.ref.WeakReference;
+import dev.trainbridge.ndarray.NDManager;
 import java.util.List;
 import java.util.function.Supplier;
 import java.util.function.UnaryOperator;
-import java.util.stream.Stream;
 
 /**
  * Makes an array share its elements with the one that it was taken from, as a view does on DJL's
@@ -14,10 +13,13 @@ import java.util.stream.Stream;
  * once, and a view whose original has changed selects its own again when it is next used.
  */
 public final class View {
-    private final Original original;
+    private static final Object NOTHING = new Object();
+
+    private final HostArray array;
     private final Selection selection;
     private final long madeIn = Recording.currentNumber();
-    private volatile Object seen;
+    private volatile Original original;
+    private volatile Object seen; // The original's stamp. It is set under this object's lock.
 
     /** Which of the original's elements a view has. */
     public interface Selection {
@@ -25,154 +27,189 @@ public final class View {
 
         /** Returns a copy of the original, with these values for the selected elements. */
         NDArray putBack(NDArray original, NDArray values);
+
+        /** Does the same for values that were selected, even if several of them are one element. */
+        NDArray restore(NDArray original, NDArray values);
     }
 
-    /** The array that views were taken from. Its values outlive it while they need them. */
-    static final class Original {
-        private volatile HostArray array; // Null once the views have only their own values.
-        private boolean isStandIn;
-        private int views;
-        private Object seenByAll;
-        private List<WeakReference<HostArray>> parameters = List.of();
+    /** An array as it was before a selection, during which another thread may edit it. */
+    public static final class Source {
+        private final HostArray array;
+        private final View outer; // Null unless the array is a view of one that is still there.
+        private final Original outerOriginal;
+        private final Object seen;
 
-        Original(HostArray array) {
+        public Source(HostArray array) {
             this.array = array;
-        }
-
-        /** Is told that the array is about to close, or to get values that are not shared. */
-        synchronized void outliveArray() {
-            boolean isNeeded =
-                    views > 0
-                            && array.canBeViewed()
-                            && array.keeper() == null
-                            && (views > 1
-                                    || array.isGradient()
-                                    || !array.stamp().equals(seenByAll));
-            array = isNeeded ? array.standIn() : null;
-            isStandIn = isNeeded;
-        }
-
-        /** Throws if an edit would have to reach a parameter, which has values of its own. */
-        void requireNoParameter() {
-            for (WeakReference<HostArray> reference : parameters) {
-                HostArray parameter = reference.get();
-                if (parameter != null && !parameter.isReleased()) {
-                    throw new UnsupportedOperationException(
-                            "A parameter was made of this array's elements, by get or reshape, and"
-                                    + " an edit here would not reach it. Edit the parameter's own"
-                                    + " array, or make it of a duplicate.");
+            array.sharing.catchUp();
+            View view = array.sharing.view();
+            if (view == null || view.original.array() == null) {
+                outer = null;
+                outerOriginal = null;
+                seen = array.stamp();
+            } else {
+                synchronized (view) {
+                    outer = view;
+                    outerOriginal = view.original;
+                    seen = view.seen;
                 }
             }
         }
 
-        private synchronized void addView(Object seen) {
-            seenByAll = views++ == 0 ? seen : seenByAll;
+        public HostArray array() {
+            return array;
         }
 
-        private synchronized void removeView() {
-            if (--views == 0) {
-                seenByAll = null;
-                if (isStandIn) {
-                    array.close();
+        /**
+         * Makes the result of the selection a view.
+         *
+         * @param step from the array's own selection, or null, to the result's, or null for a copy
+         */
+        public void link(HostArray result, UnaryOperator<Selection> step) {
+            Selection selection =
+                    result.size() == 0 ? null : step.apply(outer == null ? null : outer.selection);
+            if (selection == null) {
+                return;
+            }
+            View view = new View(result, selection);
+            synchronized (array.sharing.editLock()) {
+                if (outer == null) {
+                    view.join(array.sharing.asOriginal(), seen);
+                } else {
+                    // Another thread's edit may have rebuilt the original since.
+                    view.join(outer.original, outer.original == outerOriginal ? seen : NOTHING);
                 }
             }
-        }
-
-        private synchronized void addParameter(HostArray parameter) {
-            parameters =
-                    Stream.concat(parameters.stream(), Stream.of(new WeakReference<>(parameter)))
-                            .toList();
+            result.sharing.becomeView(view, array.sharing);
         }
     }
 
-    private View(Original original, Selection selection, Object seen) {
-        this.original = original;
+    private View(HostArray array, Selection selection) {
+        this.array = array;
         this.selection = selection;
-        this.seen = seen;
-        original.addView(seen);
     }
 
-    /**
-     * Makes the result of a selection a view of its source.
-     *
-     * @param step from the source's own selection, or null, to the result's, or null for a copy
-     */
-    public static void link(HostArray source, HostArray result, UnaryOperator<Selection> step) {
-        if (result.size() == 0) {
-            return;
-        }
-        View outer = source.view();
-        HostArray shared = outer == null ? null : outer.arrayOrNull();
-        Selection selection = step.apply(shared == null ? null : outer.selection);
-        if (selection != null && shared != null && isLeftOver(shared.nodeIfOpen())) {
-            // The original may lose its values, and could then not bring an edit to the source.
-            shared = null;
-            selection = step.apply(null);
-        }
-        if (selection != null) {
-            result.setView(
-                    shared == null
-                            ? new View(source.asOriginal(), selection, source.stamp())
-                            : new View(outer.original, selection, outer.seen));
-        }
+    boolean hasSeen(HostArray whole) {
+        return whole.stamp().equals(seen);
     }
 
     /** Gives the view the original's present values, if it lacks them. */
-    void follow(HostArray view) {
-        HostArray array = arrayOrNull();
-        Object now = array == null ? seen : array.stamp();
-        if (now.equals(seen)) {
-            return;
-        }
-        // Only a view that this collector has made passes a gradient on to a variable.
-        boolean isConstant = array.isVariable() && madeIn != Recording.currentNumber();
-        try (HostArray values =
-                computed(
-                        () -> selection.select(isConstant ? array.stopGradient() : array), false)) {
-            seen = now;
-            view.store(values);
+    void follow() {
+        boolean isDone = false;
+        while (!isDone) {
+            Object before;
+            HostArray whole;
+            synchronized (this) {
+                before = seen;
+                whole = original.array();
+            }
+            Object now = whole == null ? before : whole.stamp();
+            isDone = now.equals(before) || selectAgain(whole, before, now);
         }
     }
 
-    /** Gives the original the values that the view is about to get. */
-    void passOn(HostArray values) {
-        HostArray array = arrayOrNull();
-        if (array == null || array.node().isLost()) {
-            return;
+    /** Gives the view and its original new values. The caller has the turn to edit them. */
+    void edit(HostArray values) {
+        original.requireNoParameter();
+        if (!hasValues(original.array())) {
+            rebuildOriginal();
         }
-        HostArray whole;
-        try {
-            whole = computed(() -> selection.putBack(array, values), array.isVariable());
-        } catch (IllegalStateException e) {
-            if (isLeftOver(array.nodeIfOpen())) {
-                return; // Its values cannot be had any more, so nobody can miss the edit.
+        HostArray whole = original.array();
+        Object now = seen;
+        if (hasValues(whole)) {
+            try (HostArray edited =
+                    computed(() -> selection.putBack(whole, values), whole.isVariable())) {
+                edited.node().used = true; // Nobody need ever read it.
+                whole.sharing.editPart(() -> whole.assign(edited));
             }
-            throw e;
+            now = whole.stamp();
         }
-        try (whole) {
-            original.requireNoParameter();
-            whole.node().used = true; // Nobody need ever read it.
-            array.assign(whole);
+        synchronized (this) {
+            seen = now;
+            array.store(values);
         }
-        seen = array.stamp();
     }
 
     /** Ends the sharing. */
-    void leave(HostArray view) {
-        if (view.role() != HostArray.Role.PLAIN && !view.isReleased()) {
-            original.addParameter(view);
+    void leave() {
+        if (array.role() != Role.PLAIN && !array.isReleased()) {
+            original.addParameter(array);
         }
-        original.removeView();
+        original.remove(this);
     }
 
-    private HostArray arrayOrNull() {
-        HostArray array = original.array;
-        return array != null && array.canBeViewed() ? array : null;
+    /** No lock is held while it computes. Returns false if another thread has got there first. */
+    private boolean selectAgain(HostArray whole, Object before, Object now) {
+        // Only a view that this collector has made passes a gradient on to a variable.
+        boolean isConstant = whole.isVariable() && madeIn != Recording.currentNumber();
+        try (HostArray values =
+                computed(
+                        () -> selection.select(isConstant ? whole.stopGradient() : whole), false)) {
+            synchronized (this) {
+                if (seen != before) {
+                    return false;
+                }
+                seen = now;
+                array.slot.expectEditsOfParts();
+                array.store(values);
+                return true;
+            }
+        }
     }
 
-    /** Tells whether a recording has ended without giving up these values. */
-    private static boolean isLeftOver(Node node) {
-        return node != null && !node.isOnHost() && !node.isLoose() && !node.recording.isOpen();
+    /**
+     * Puts a lost original together from those of its views that still have their values, so that
+     * they go on sharing them. The others stay behind, and go on throwing when they are read.
+     */
+    private void rebuildOriginal() {
+        Original lost = original;
+        HostArray whole = lost.array();
+        List<View> left =
+                lost.views().stream()
+                        .filter(view -> whole == null || view.hasSeen(whole))
+                        .filter(view -> hasValues(view.array))
+                        .toList();
+        if (left.stream().allMatch(view -> view == this)) {
+            return;
+        }
+        NDManager own = new Manager(array.getManager().getEngine(), null);
+        NDArray known = own.zeros(lost.shape, array.getDataType());
+        for (View view : left) {
+            try (NDArray before = known) {
+                known = computed(() -> view.selection.restore(before, view.array), true);
+            }
+        }
+        HostArray standIn = HostArray.of(known);
+        standIn.moveTo(own);
+        standIn.placeOn(array.gpu());
+        standIn.sharing.shareLockOf(array.sharing);
+        Original next = lost.succeededBy(standIn);
+        for (View view : left) {
+            view.join(next, standIn.stamp());
+            lost.remove(view);
+        }
+    }
+
+    private void join(Original joined, Object stamp) {
+        synchronized (this) {
+            original = joined;
+            seen = stamp;
+        }
+        joined.add(this);
+    }
+
+    /** Only a try can tell whether a recording that has ended can still give an array's values. */
+    private static boolean hasValues(HostArray array) {
+        Node node = array == null ? null : array.nodeIfOpen();
+        if (node == null || node.isOnHost() || node.isLoose() || node.recording.isOpen()) {
+            return array != null && !array.isReleased();
+        }
+        try {
+            array.payload();
+            return true;
+        } catch (IllegalStateException e) {
+            return false;
+        }
     }
 
     private static HostArray computed(Supplier<NDArray> operations, boolean atOnce) {

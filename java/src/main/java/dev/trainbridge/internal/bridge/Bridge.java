@@ -81,6 +81,13 @@ public final class Bridge {
         return PYTHONS.get(PYTHONS.size() - 1);
     }
 
+    /** Installs an extra with these modules, if that is allowed and the Python is the jar's own. */
+    public static void offerExtra(String extra, String... modules) {
+        if (PythonSettings.ofThisProcess().allowInstalling()) {
+            Startup.addExtra(extra, call("environment", Map.of("modules", List.of(modules))));
+        }
+    }
+
     /** Returns the Python that a handle belongs to. */
     public static Python pythonOf(long handle) {
         return PYTHONS.get((int) (handle >> HANDLE_BITS));

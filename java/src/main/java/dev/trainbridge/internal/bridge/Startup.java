@@ -2,6 +2,7 @@ package dev.trainbridge.internal.bridge;
 
 import dev.trainbridge.engine.EngineException;
 import dev.trainbridge.internal.install.Environment;
+import dev.trainbridge.internal.install.Extras;
 import dev.trainbridge.internal.install.PythonSettings;
 
 import java.nio.file.Path;
@@ -35,6 +36,24 @@ final class Startup {
                             + own.get().getParent().getParent()
                             + ", and run with -Dtrainbridge.install=true to have it made again.",
                     broken.getCause());
+        }
+    }
+
+    /** Takes what a running Python has said of its environment. */
+    static void addExtra(String extra, Reply environment) {
+        if (environment.text("folder") == null) {
+            return;
+        }
+        try {
+            Extras.install(
+                    extra,
+                    (Boolean) environment.value("lacks"),
+                    Path.of(environment.text("folder")),
+                    Path.of(environment.text("python")),
+                    (int) environment.number("minor"));
+        } catch (InterruptedException e) {
+            Thread.currentThread().interrupt();
+            throw Bridge.interrupted(e);
         }
     }
 

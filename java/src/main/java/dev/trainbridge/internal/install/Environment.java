@@ -27,7 +27,8 @@ import java.util.stream.Stream;
  * has outlived a killed JVM can spoil nothing, and a finished environment is read with no lock.
  */
 public final class Environment {
-    private static final String RECEIPT = "trainbridge-installed.txt"; // errors.py looks for it.
+    static final String RECEIPT = "trainbridge-installed.txt"; // errors.py looks for it.
+
     private static final int NEWEST_PYTHON_FOR_MXNET = 12; // NumPy 1 has no later wheels.
     private static final int POLL_MILLISECONDS = 200;
 
@@ -165,12 +166,8 @@ public final class Environment {
         }
         if (folder.isEmpty() || !holdsThisBuild(folder.get())) {
             Files.createDirectories(home);
-            try (FileChannel lock =
-                    FileChannel.open(
-                            home.resolve("lock"),
-                            StandardOpenOption.CREATE,
-                            StandardOpenOption.WRITE)) {
-                await(lock);
+            try (FileChannel lock = openLock(home)) {
+                await(lock, home);
                 folder = Optional.of(finished().isPresent() ? finished().get() : make());
                 putPackageIn(folder.get());
             }
@@ -178,7 +175,12 @@ public final class Environment {
         return folder.map(this::pythonIn);
     }
 
-    private void await(FileChannel lock) throws IOException, InterruptedException {
+    static FileChannel openLock(Path home) throws IOException {
+        Path file = home.resolve("lock");
+        return FileChannel.open(file, StandardOpenOption.CREATE, StandardOpenOption.WRITE);
+    }
+
+    static void await(FileChannel lock, Path home) throws IOException, InterruptedException {
         if (!acquire(lock)) {
             say("Waiting for another program, which is installing into " + home);
             while (!acquire(lock)) {
@@ -309,7 +311,7 @@ public final class Environment {
     }
 
     /** Follows no link. What cannot be deleted now is left for the next install. */
-    private static void delete(Path folder) {
+    static void delete(Path folder) {
         try (Stream<Path> paths = Files.walk(folder)) {
             paths.sorted(Comparator.reverseOrder()).forEach(path -> path.toFile().delete());
         } catch (IOException | UncheckedIOException goneOrInUse) {

@@ -29,7 +29,13 @@ record Packages(Interpreter base, Path folder, Path python, Path scratch) {
             Pattern.compile("No matching distribution|No solution found|ResolutionImpossible");
 
     void install(Path requirements) throws InterruptedException {
-        List<String> words = new ArrayList<>(makeEnvironment());
+        makeEnvironment();
+        add(requirements);
+    }
+
+    /** Installs into the environment that is there. */
+    void add(Path requirements) throws InterruptedException {
+        List<String> words = new ArrayList<>(installer());
         // Wheels alone, so that a missing one is an error at once, and not an hour of compiling.
         words.addAll(List.of("--only-binary", ":all:", "--requirement", requirements.toString()));
         require(run(words), "Mend that, and run again.");
@@ -42,12 +48,9 @@ record Packages(Interpreter base, Path folder, Path python, Path scratch) {
                 "See that no setting of pip or uv sends packages elsewhere, or leaves some out.");
     }
 
-    /** Returns the command that installs into it. */
-    private List<String> makeEnvironment() throws InterruptedException {
-        boolean hasUv = Command.run("uv", "--version").succeeded();
-        List<String> uv = List.of("uv", "pip", "install", "--python", python.toString());
+    private void makeEnvironment() throws InterruptedException {
         Command made = run(List.of(base.path(), "-I", "-m", "venv", folder.toString()));
-        if (!made.succeeded() && hasUv) { // Debian's Python comes without pip.
+        if (!made.succeeded() && hasUv()) { // Debian's Python comes without pip.
             require(
                     run(
                             List.of(
@@ -58,14 +61,21 @@ record Packages(Interpreter base, Path folder, Path python, Path scratch) {
                                     "--without-pip",
                                     folder.toString())),
                     "Install Python's venv module.");
-            return uv;
+        } else {
+            require(made, "Install Python's venv module: on Debian, apt install python3-venv.");
         }
-        require(made, "Install Python's venv module: on Debian, apt install python3-venv.");
-        // uv reads none of pip's settings, and would pass by an index that the user has chosen.
-        if (hasUv && !INDEX_SETTING.matcher(run(pip("config", "list")).output()).find()) {
-            return uv;
+    }
+
+    /** uv reads none of pip's settings, and would pass by an index that the user has chosen. */
+    private List<String> installer() throws InterruptedException {
+        if (hasUv() && !INDEX_SETTING.matcher(run(pip("config", "list")).output()).find()) {
+            return List.of("uv", "pip", "install", "--python", python.toString());
         }
         return pip("install", "--no-user", "--no-input", "--progress-bar", "off");
+    }
+
+    private static boolean hasUv() throws InterruptedException {
+        return Command.run("uv", "--version").succeeded();
     }
 
     private List<String> pip(String... words) {

@@ -4,12 +4,14 @@ import dev.trainbridge.engine.DataException;
 import dev.trainbridge.internal.array.Creation;
 import dev.trainbridge.internal.array.Dispatch;
 import dev.trainbridge.internal.array.HostArray;
+import dev.trainbridge.internal.array.Sharing;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.ndarray.types.DataType;
 import dev.trainbridge.ndarray.types.Shape;
 import java.util.Arrays;
+import java.util.function.Supplier;
 import java.util.function.UnaryOperator;
 import java.util.stream.IntStream;
 import java.util.stream.LongStream;
@@ -38,11 +40,12 @@ public final class Assignment {
     /** Sets the elements that an index picks, broadcasting the value over them. */
     public static void set(NDArray target, Index index, NDArray value) {
         NDArray mask = index.onlyMask(target.getShape());
-        overwrite(
-                target,
-                mask != null && fills(value)
-                        ? filled(target, mask, value)
-                        : replaced(target, index::applyTo, value));
+        Supplier<NDArray> edited =
+                () ->
+                        mask != null && fills(value)
+                                ? filled(target, mask, value)
+                                : replaced(target, index::applyTo, value);
+        Sharing.of(HostArray.of(target)).editPart(() -> overwrite(target, edited.get()));
     }
 
     /** Returns a copy in which values replace the elements that {@code gather} would take. */

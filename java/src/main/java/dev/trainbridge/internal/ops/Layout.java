@@ -39,11 +39,9 @@ public final class Layout implements View.Selection {
     }
 
     /** Makes a result a view of its source, unless the step gives null since it copies. */
-    public static void link(HostArray source, HostArray result, UnaryOperator<Layout> step) {
-        View.link(
-                source,
-                result,
-                own -> step.apply(own == null ? whole(source.getShape()) : (Layout) own));
+    public static void link(View.Source source, HostArray result, UnaryOperator<Layout> step) {
+        Shape shape = source.array().getShape();
+        source.link(result, own -> step.apply(own == null ? whole(shape) : (Layout) own));
     }
 
     private static Layout whole(Shape shape) {
@@ -187,6 +185,11 @@ public final class Layout implements View.Selection {
             part = steps.get(i).putBack.apply(wholes.get(i), part);
         }
         return part;
+    }
+
+    @Override
+    public NDArray restore(NDArray original, NDArray values) {
+        return Assignment.replaced(original, this::select, values);
     }
 
     private List<Layout> steps() {

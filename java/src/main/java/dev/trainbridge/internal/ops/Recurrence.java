@@ -77,9 +77,8 @@ public record Recurrence(
                     lastStates.get(state).add(run.get(steps - 1 + state));
                 }
             }
-            x =
-                    Elementwise.dropout(
-                            NDArrays.concat(outputs, 2), dropRate, training && layer < layers - 1);
+            NDArray joined = outputs.size() == 1 ? outputs.head() : NDArrays.concat(outputs, 2);
+            x = Elementwise.dropout(joined, dropRate, training && layer < layers - 1);
         }
         NDList results = new NDList(batchFirst ? x.swapAxes(0, 1) : x);
         lastStates.stream()

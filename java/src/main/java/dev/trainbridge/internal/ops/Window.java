@@ -15,8 +15,16 @@ public record Window(
         Shape stride,
         Shape padding,
         Shape dilation,
-        boolean ceil,
+        Rounding rounding,
         boolean countPadding) {
+    /** What becomes of a last window that does not fit. */
+    public enum Rounding {
+        DOWN,
+        UP,
+        /** It is kept even if it covers none of the input. Only MXNet can compute that. */
+        UP_PAST_THE_END
+    }
+
     /** Returns a shape with this many axes of one size. */
     public static Shape all(int axes, long size) {
         return new Shape(LongStream.generate(() -> size).limit(axes).toArray());
@@ -67,9 +75,11 @@ public record Window(
                                 + input
                                 + ". Add padding, or shrink the kernel.");
             }
-            long steps = (room + (ceil ? stride.get(axis) - 1 : 0)) / stride.get(axis);
-            boolean lastIsAllPadding = ceil && steps * stride.get(axis) >= size + padding.get(axis);
-            output = output.add(lastIsAllPadding ? steps : steps + 1);
+            long slack = rounding == Rounding.DOWN ? 0 : stride.get(axis) - 1;
+            long steps = (room + slack) / stride.get(axis);
+            boolean isDropped =
+                    rounding == Rounding.UP && steps * stride.get(axis) >= size + padding.get(axis);
+            output = output.add(isDropped ? steps : steps + 1);
         }
         return output;
     }
@@ -158,7 +168,7 @@ public record Window(
                             Math.max(0, covered - padding.get(axis) - input.size(axis + 2)));
         }
         NDArray means =
-                new Window(kernel, stride, all(axes, 0), dilation, false, true)
+                new Window(kernel, stride, all(axes, 0), dilation, Rounding.DOWN, true)
                         .pool(input.pow(p).pad(margins, 0), true);
         return Functions.root(means.mul(kernel.size()), p);
     }
@@ -176,8 +186,9 @@ public record Window(
         }
         NDArray x = Elementwise.asReal(input);
         Shape shape = outputShape(x.getShape(), x.size(1));
-        NDArray beforeRelu = average ? null : Dispatch.sourceOf(x, "relu", 0);
-        if (beforeRelu != null) { // The two commute, and after the pool there are fewer elements.
+        boolean commutes = !average && rounding != Rounding.UP_PAST_THE_END;
+        NDArray beforeRelu = commutes ? Dispatch.sourceOf(x, "relu", 0) : null;
+        if (beforeRelu != null) { // After the pool there are fewer elements.
             return Elementwise.unary("relu", pool(beforeRelu, false));
         }
         return Dispatch.apply(
@@ -205,7 +216,7 @@ public record Window(
                 "dilation",
                 dilation.getShape(),
                 "ceil",
-                ceil,
+                rounding != Rounding.DOWN,
                 "count_padding",
                 countPadding);
     }

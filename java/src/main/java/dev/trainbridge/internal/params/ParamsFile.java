@@ -3,8 +3,12 @@ package dev.trainbridge.internal.params;
 import dev.trainbridge.MalformedModelException;
 import dev.trainbridge.Model;
 import dev.trainbridge.internal.files.AtomicFile;
+import dev.trainbridge.internal.ops.RecurrentOrder;
 import dev.trainbridge.ndarray.types.DataType;
 import dev.trainbridge.ndarray.types.Shape;
+import dev.trainbridge.nn.Parameter;
+import dev.trainbridge.nn.ParameterList;
+import java.io.DataInputStream;
 import java.io.DataOutputStream;
 import java.io.EOFException;
 import java.io.IOException;
@@ -13,22 +17,57 @@ import java.io.StreamCorruptedException;
 import java.io.UTFDataFormatException;
 import java.nio.file.Files;
 import java.nio.file.Path;
+import java.util.List;
 import java.util.Locale;
 import java.util.Map;
 import java.util.TreeMap;
 import java.util.regex.Matcher;
 import java.util.regex.Pattern;
+import java.util.stream.IntStream;
 import java.util.stream.Stream;
 
 /** DJL's {@code NAME-0000.params} files. */
 public final class ParamsFile {
-    private static final int MARK = 0x444a4c40; // "DJL@"
+    private static final int MAGIC = 0x444a4c40; // "DJL@"
     private static final int VERSION = 1;
+    private static final int LONGEST_START = 1 << 17; // Those two, and a name.
 
     private ParamsFile() {}
 
+    /** What comes before the block. The name has our mark, and the type is the weights'. */
+    public record Header(
+            String name,
+            String type,
+            List<String> inputNames,
+            List<Shape> inputs,
+            Map<String, String> properties) {
+        public void writeTo(DataOutputStream out) throws IOException {
+            out.writeInt(MAGIC);
+            out.writeInt(VERSION);
+            out.writeUTF(name);
+            out.writeUTF(type);
+            out.writeInt(inputs.size());
+            for (int i = 0; i < inputs.size(); i++) {
+                out.writeUTF(inputNames.get(i));
+                Encoding.writeShape(out, inputs.get(i));
+            }
+            Map<String, String> sorted = new TreeMap<>(properties);
+            out.writeInt(sorted.size());
+            for (Map.Entry<String, String> property : sorted.entrySet()) {
+                out.writeUTF(property.getKey());
+                out.writeUTF(property.getValue());
+            }
+        }
+    }
+
     public static Path path(Path folder, String name, int epoch) {
         return folder.resolve(String.format(Locale.ROOT, "%s-%04d.params", name, epoch));
+    }
+
+    /** Returns where to save: under the epoch that is given, or else after the folder's highest. */
+    public static Path next(Path folder, String name, String epoch) throws IOException {
+        int number = epoch == null ? lastEpoch(folder, name) + 1 : Integer.parseInt(epoch);
+        return path(folder, name, number);
     }
 
     /** Returns the highest epoch that is stored under a name, or -1. */
@@ -47,21 +86,32 @@ public final class ParamsFile {
     }
 
     public static void write(Path file, String name, Model model) throws IOException {
+        List<Shape> inputs = List.of(model.getBlock().getInputShapes());
+        Header header =
+                new Header(
+                        Provenance.marked(name, RecurrentOrder.PYTORCH),
+                        model.getDataType().name(),
+                        IntStream.range(0, inputs.size()).mapToObj(i -> "data" + i).toList(),
+                        inputs,
+                        model.getProperties());
         AtomicFile.write(
                 file,
                 sink -> {
                     DataOutputStream out = new DataOutputStream(sink);
-                    writeHeader(out, name, model);
+                    header.writeTo(out);
                     model.getBlock().saveParameters(out);
                 });
     }
 
-    /** Loads everything or nothing, and closes the stream. */
-    public static void read(InputStream source, String origin, Model model)
+    /** Loads everything or nothing, and closes the stream. The options may be null. */
+    public static void read(InputStream source, String origin, Model model, Map<String, ?> options)
             throws IOException, MalformedModelException {
+        ParameterList parameters = model.getBlock().getParameters();
+        RecurrentOrder order;
         try (Loading in = new Loading(source)) {
+            String name;
             try {
-                readHeader(in, model);
+                name = readHeader(in, model);
                 model.getBlock().loadParameters(model.getNDManager(), in);
                 Encoding.require(in.read() < 0, "it goes on after the block's last parameter");
             } catch (EOFException e) {
@@ -72,35 +122,34 @@ public final class ParamsFile {
                     | RuntimeException e) {
                 throw refusal(origin, e.getMessage(), e);
             }
+            order = Provenance.orderOf(name, parameters.keys(), options);
             in.commit();
+        } catch (Provenance.AmbiguousException e) {
+            throw new MalformedModelException(origin + " cannot be loaded. " + e.getMessage(), e);
         }
+        Map<String, Parameter> byName = parameters.toMap();
+        order.rearrange(
+                RecurrentOrder.PYTORCH, parameters.keys(), name -> byName.get(name).getArray());
     }
 
-    private static void writeHeader(DataOutputStream out, String name, Model model)
-            throws IOException {
-        out.writeInt(MARK);
-        out.writeInt(VERSION);
-        out.writeUTF(name);
-        out.writeUTF(model.getDataType().name());
-        Shape[] inputs = model.getBlock().getInputShapes();
-        out.writeInt(inputs.length);
-        for (int i = 0; i < inputs.length; i++) {
-            out.writeUTF("data" + i);
-            Encoding.writeShape(out, inputs[i]);
-        }
-        Map<String, String> properties = new TreeMap<>(model.getProperties());
-        out.writeInt(properties.size());
-        for (Map.Entry<String, String> property : properties.entrySet()) {
-            out.writeUTF(property.getKey());
-            out.writeUTF(property.getValue());
-        }
+    /** Returns the name in a header, and leaves the stream, which must support marks, as it was. */
+    public static String peekName(InputStream stream) throws IOException {
+        stream.mark(LONGEST_START);
+        String name = readName(new DataInputStream(stream));
+        stream.reset();
+        return name;
     }
 
-    private static void readHeader(Loading in, Model model) throws IOException {
-        Encoding.require(in.readInt() == MARK, "it is not a parameter file of DJL's");
+    private static String readName(DataInputStream in) throws IOException {
+        Encoding.require(in.readInt() == MAGIC, "it is not a parameter file of DJL's");
         int version = in.readInt();
         Encoding.require(version == VERSION, "it is of version " + version);
-        in.readUTF();
+        return in.readUTF();
+    }
+
+    /** Returns the name. */
+    private static String readHeader(Loading in, Model model) throws IOException {
+        String name = readName(in);
         DataType type = Encoding.readType(in);
         Encoding.require(type.isFloating(), "its weights are " + type);
         Loading.whenSound(in, () -> model.setDataType(type));
@@ -113,6 +162,7 @@ public final class ParamsFile {
             String value = in.readUTF();
             Loading.whenSound(in, () -> model.setProperty(key, value));
         }
+        return name;
     }
 
     private static MalformedModelException refusal(String origin, String fault, Exception cause) {

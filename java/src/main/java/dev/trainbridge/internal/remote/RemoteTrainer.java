@@ -114,6 +114,14 @@ public record RemoteTrainer(long handle) {
                 .arrays();
     }
 
+    /** Has results that the devices have kept stay at a place, under these handles. */
+    public void leave(long run, int[] positions, Place place, long[] staying) {
+        Map<String, Object> header = new HashMap<>(Map.of("handle", handle, "number", run));
+        header.putAll(
+                Map.of("positions", positions, "place", place.toString(), "staying", staying));
+        Bridge.call("leave", header);
+    }
+
     /** Validates no rows of this rank's, and returns the others' totals, or none. */
     public List<Total> validateNothing() {
         return totalsIn(Bridge.call("validate_nothing", Map.of("handle", handle)));

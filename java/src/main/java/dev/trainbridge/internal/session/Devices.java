@@ -7,6 +7,8 @@ import dev.trainbridge.internal.array.Recording;
 import dev.trainbridge.internal.array.Transfer;
 import dev.trainbridge.internal.bridge.Bridge;
 import dev.trainbridge.internal.bridge.Payload;
+import dev.trainbridge.internal.bridge.Python;
+import dev.trainbridge.internal.remote.Place;
 import dev.trainbridge.internal.remote.RemoteTrainer;
 import java.util.ArrayDeque;
 import java.util.ArrayList;
@@ -98,7 +100,7 @@ final class Devices implements Executor {
             try {
                 ran =
                         Transfer.feed(
-                                Bridge.pythonOf(remote.handle()),
+                                python(),
                                 session.placeOfInputs(),
                                 request,
                                 inputs ->
@@ -129,6 +131,22 @@ final class Devices implements Executor {
     @Override
     public List<Payload> fetch(long run, int[] positions) {
         return remote.fetch(run, positions);
+    }
+
+    @Override
+    public Place card() {
+        Place place = session.placeOfInputs();
+        return place != null && place.isGpu() ? place : null;
+    }
+
+    @Override
+    public void leaveOnCard(long run, int[] positions, long[] handles) {
+        remote.leave(run, positions, card(), handles);
+    }
+
+    @Override
+    public Python python() {
+        return Bridge.pythonOf(remote.handle());
     }
 
     @Override

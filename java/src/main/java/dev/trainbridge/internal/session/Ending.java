@@ -2,6 +2,7 @@ package dev.trainbridge.internal.session;
 
 import dev.trainbridge.internal.array.Manager;
 import dev.trainbridge.internal.array.Recording;
+import dev.trainbridge.internal.array.Retirement;
 import dev.trainbridge.internal.bridge.Bridge;
 import dev.trainbridge.internal.remote.RemoteTrainer;
 import java.lang.ref.Cleaner;
@@ -89,7 +90,7 @@ final class Ending {
 
     private void bringHome() {
         Recording.beforeChanging(variable -> variable.keeper() == session);
-        Recording.retireAll(replicas.executor().parked());
+        Retirement.retireAll(replicas.executor().parked());
         session.catchUp();
         replicas.close();
     }

@@ -2,6 +2,7 @@ package dev.trainbridge.internal.session;
 
 import dev.trainbridge.internal.array.Manager;
 import dev.trainbridge.internal.array.Recording;
+import dev.trainbridge.internal.array.Retirement;
 import dev.trainbridge.internal.remote.Place;
 import dev.trainbridge.ndarray.NDList;
 import java.util.Queue;
@@ -27,6 +28,6 @@ public final class Inference implements Manager.Resource {
 
     @Override
     public void close() {
-        Recording.retireAll(parked);
+        Retirement.retireAll(parked);
     }
 }

@@ -1,6 +1,7 @@
 package dev.trainbridge.internal.session;
 
 import dev.trainbridge.internal.array.HostArray;
+import dev.trainbridge.internal.ops.RecurrentOrder;
 import dev.trainbridge.ndarray.types.Shape;
 import java.util.List;
 
@@ -18,4 +19,8 @@ public interface Network {
     long version();
 
     Shape[] inputShapes();
+
+    default RecurrentOrder recurrentOrder() {
+        return RecurrentOrder.PYTORCH;
+    }
 }

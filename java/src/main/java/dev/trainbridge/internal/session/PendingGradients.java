@@ -3,6 +3,7 @@ package dev.trainbridge.internal.session;
 import dev.trainbridge.internal.array.Goal;
 import dev.trainbridge.internal.array.Gradient;
 import dev.trainbridge.internal.array.HostArray;
+import dev.trainbridge.internal.array.Keeper;
 import dev.trainbridge.internal.array.Recording;
 import dev.trainbridge.internal.remote.RemoteTrainer;
 import dev.trainbridge.ndarray.NDArray;
@@ -72,13 +73,13 @@ final class PendingGradients {
     }
 
     /** Prepares for a backward pass. */
-    void expect(Set<HostArray.Keeper> reached, Weights weights) {
+    void expect(Set<Keeper> reached, Weights weights) {
         dropStrays(weights);
         weights.gradients().forEach(Gradient::clearIfUsed);
         if (takenKind != null) {
             sendBack(weights);
         }
-        for (HostArray.Keeper keeper : reached) {
+        for (Keeper keeper : reached) {
             if (keeper != session && keeper instanceof Session other) {
                 partners.put(other, other.updates());
             }

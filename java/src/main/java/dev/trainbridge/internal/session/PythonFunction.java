@@ -1,13 +1,15 @@
 package dev.trainbridge.internal.session;
 
 import dev.trainbridge.engine.DataException;
+import dev.trainbridge.engine.Engine;
 import dev.trainbridge.engine.EngineException;
+import dev.trainbridge.internal.array.BlockCall;
 import dev.trainbridge.internal.array.Dispatch;
 import dev.trainbridge.internal.array.HostArray;
 import dev.trainbridge.internal.array.Manager;
-import dev.trainbridge.internal.array.Recording;
-import dev.trainbridge.internal.bridge.Payload;
+import dev.trainbridge.internal.array.Randomness;
 import dev.trainbridge.internal.remote.RemoteBlock;
+import dev.trainbridge.internal.remote.RemoteBlock.Layout;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
@@ -21,40 +23,43 @@ import java.util.HashSet;
 import java.util.List;
 import java.util.Map;
 import java.util.Objects;
+import java.util.Optional;
 import java.util.Set;
 import java.util.concurrent.ConcurrentHashMap;
+import java.util.stream.IntStream;
+import java.util.stream.Stream;
 
 /**
  * A PyTorch module or a Gluon block, as a function of weights that Java holds. Python has it until
  * the managers that it was given to have closed, and makes it again if it is needed after that, or
  * after a crash. Thread-safe.
  */
-public final class PythonFunction {
+public sealed class PythonFunction permits PretrainedFunction {
     private static final Cleaner CLEANER = Cleaner.create();
     private static final int MOST_LAYOUTS = 1024;
     private static final int MOST_GUESSED_INPUTS = 6;
 
-    private final String factory;
-    private final Map<String, ?> arguments;
+    private final RemoteBlock.Recipe recipe;
     private final List<String> files;
-    private final List<RemoteBlock.Weight> weights;
+    private final RemoteBlock first;
     private final Set<Manager> owners = new HashSet<>();
-    private final Map<List<?>, List<RemoteBlock.Layout>> outputsByInputs =
-            new ConcurrentHashMap<>();
+    private final Map<List<?>, List<Layout>> outputsByInputs = new ConcurrentHashMap<>();
     private RemoteBlock remote; // Null while Python does not have it.
     private Cleaner.Cleanable forgetting;
 
-    /** Calls the factory now, so that the weights have names before they have values. */
-    public PythonFunction(String factory, Map<String, ?> arguments) {
-        this.factory = factory;
-        this.arguments = new HashMap<>(arguments);
-        adopt(RemoteBlock.make(factory, arguments));
-        weights = remote.weights();
+    /** Makes the model now, so that the weights have names before they have values. */
+    public PythonFunction(RemoteBlock.Kind kind, String source, Map<String, ?> arguments) {
+        long seed = Randomness.stream().nextLong(1L << 62);
+        String likely = Engine.getInstance().getEngineName();
+        recipe = new RemoteBlock.Recipe(kind, source, new HashMap<>(arguments), seed, likely);
+        first = RemoteBlock.make(recipe);
+        remote = first;
+        forgetting = CLEANER.register(this, first::forget);
         files = describeFiles();
     }
 
     public List<RemoteBlock.Weight> weights() {
-        return weights;
+        return first.weights();
     }
 
     /** Has Python drop it once this manager has closed, and any others that it was given to. */
@@ -64,129 +69,131 @@ public final class PythonFunction {
         }
     }
 
-    /** Returns the values that the factory gave the weights, which will belong to the manager. */
+    /** Returns the values that the weights were made with, which will belong to the manager. */
     public List<HostArray> firstValues(NDManager manager, Shape[] inputs) {
-        List<Payload> values = remote().firstValues();
-        if (values.isEmpty() && !weights.isEmpty()) {
+        List<Integer> indices = IntStream.range(0, weights().size()).boxed().toList();
+        List<HostArray> values = firstValues(manager, indices);
+        if (values.size() != indices.size()) {
             outputShapes(inputs); // Settles the deferred shapes.
-            values = remote().firstValues();
+            values = firstValues(manager, indices);
         }
-        if (values.size() != weights.size()) {
+        if (values.size() != indices.size()) {
             throw new DataException(
                     "The model of "
-                            + factory
+                            + this
                             + " defers the shape of a weight that its input never reaches. Give"
                             + " that layer its input size.");
         }
-        return values.stream().map(each -> HostArray.adopt(manager, each)).toList();
+        return values;
     }
 
-    /** Shapes come without types, so reals are tried first, and then indices in each place. */
+    /** Does the same for some weights, whose shapes are not deferred. */
+    public List<HostArray> firstValues(NDManager manager, List<Integer> indices) {
+        return remote().firstValues(indices).stream()
+                .map(x -> HostArray.adopt(manager, x))
+                .toList();
+    }
+
+    /**
+     * Shapes come without types and values, so reals are tried first, and then indices in each
+     * place: ones, as DJL does, and then zeros.
+     */
     public Shape[] outputShapes(Shape[] shapes) {
-        DataException first = null;
-        for (int indices = 0;
-                indices < 1 << Math.min(shapes.length, MOST_GUESSED_INPUTS);
-                indices++) {
-            List<RemoteBlock.Layout> inputs = new ArrayList<>();
+        DataException failure = null;
+        int typings = 1 << Math.min(shapes.length, MOST_GUESSED_INPUTS);
+        for (int attempt = 0; attempt < 2 * typings; attempt++) {
+            List<Layout> inputs = new ArrayList<>();
             for (int i = 0; i < shapes.length; i++) {
-                DataType type = (indices >> i & 1) == 0 ? DataType.FLOAT32 : DataType.INT64;
-                inputs.add(new RemoteBlock.Layout("", type, shapes[i]));
+                boolean isIndex = (attempt % typings >> i & 1) == 1;
+                inputs.add(new Layout("", isIndex ? DataType.INT64 : DataType.FLOAT32, shapes[i]));
             }
             try {
-                return remote().outputs(null, inputs, false).stream()
-                        .map(RemoteBlock.Layout::shape)
+                return remote().guess(inputs, attempt < typings ? 1 : 0).stream()
+                        .map(Layout::shape)
                         .toArray(Shape[]::new);
             } catch (DataException e) {
-                first = first == null ? e : first;
+                failure = failure == null ? e : failure;
             }
         }
-        throw first;
+        throw failure;
     }
 
     /** Runs it on these weights. If it moves them, its batch statistics are written back. */
-    public NDList call(NDList inputs, NDList values, boolean training, boolean moves) {
-        RemoteBlock block = remote();
-        List<RemoteBlock.Layout> outputs = outputsFor(block, inputs, training);
-        List<String> names =
-                inputs.stream().map(input -> Objects.toString(input.getName(), "")).toList();
-        Map<String, ?> attributes =
-                Map.of(
-                        "block",
-                        block.handle(),
-                        "layers",
-                        block.layers(),
-                        "names",
-                        names,
-                        "training",
-                        training,
-                        "moves",
-                        moves);
-        Object[] operands = new NDList(inputs).addAll(values).toArray();
-        return Dispatch.recorded(() -> record(inputs.getManager(), attributes, operands, outputs));
+    public NDList call(
+            NDList inputs, List<? extends NDArray> values, boolean training, boolean moves) {
+        return call(inputs, values, Map.of("training", training, "moves", moves));
     }
 
     @Override
     public String toString() {
-        return factory;
+        return recipe.source();
     }
 
-    private List<RemoteBlock.Layout> outputsFor(
-            RemoteBlock block, NDList inputs, boolean training) {
-        List<RemoteBlock.Layout> described =
+    /** Returns the outputs for such inputs, if they are known without a call, and else null. */
+    List<Layout> foresee(List<String> names, List<Layout> inputs) {
+        return null;
+    }
+
+    static List<Integer> indicesOf(List<? extends NDArray> values) {
+        return IntStream.range(0, values.size())
+                .filter(i -> values.get(i) != null)
+                .boxed()
+                .toList();
+    }
+
+    final NDList call(NDList inputs, List<? extends NDArray> values, Map<String, ?> how) {
+        Session.requireData(inputs);
+        RemoteBlock block = remote();
+        NDManager manager = inputs.getManager();
+        requireEngine(manager.getEngine().getEngineName());
+        List<Layout> described =
                 inputs.stream()
-                        .map(
-                                x ->
-                                        new RemoteBlock.Layout(
-                                                x.getName(), x.getDataType(), x.getShape()))
+                        .map(x -> new Layout(x.getName(), x.getDataType(), x.getShape()))
                         .toList();
-        String engine = inputs.getManager().getEngine().getEngineName();
+        List<String> names = described.stream().map(x -> Objects.toString(x.name(), "")).toList();
+        Map<String, Object> attributes = new HashMap<>(how);
+        attributes.putAll(
+                Map.of("block", block.handle(), "layers", block.layers(), "names", names));
+        Object[] operands =
+                Stream.concat(inputs.stream(), values.stream().filter(Objects::nonNull)).toArray();
+        if (operands.length < inputs.size() + values.size()) {
+            attributes.put("given", indicesOf(values));
+        }
+        List<?> key = List.of(described, how);
+        if (!outputsByInputs.containsKey(key) && !how.containsKey("generate")) {
+            Optional.ofNullable(foresee(names, described)).ifPresent(found -> note(key, found));
+        }
+        List<Layout> known = outputsByInputs.get(key);
+        return Dispatch.recorded(
+                () ->
+                        BlockCall.record(
+                                manager, attributes, operands, known, found -> note(key, found)));
+    }
+
+    private void note(List<?> inputs, List<Layout> outputs) {
         if (outputsByInputs.size() > MOST_LAYOUTS) {
             outputsByInputs.clear();
         }
-        return outputsByInputs.computeIfAbsent(
-                List.of(engine, described, training),
-                key -> block.outputs(engine, described, training));
+        outputsByInputs.put(inputs, outputs);
     }
 
-    private static NDList record(
-            NDManager manager,
-            Map<String, ?> attributes,
-            Object[] operands,
-            List<RemoteBlock.Layout> outputs) {
-        Recording recording = Recording.current();
-        NDArray call =
-                recording.record(
-                        manager, "call", new Shape(), DataType.FLOAT32, attributes, operands);
-        NDList results = new NDList();
-        for (RemoteBlock.Layout output : outputs) {
-            Map<String, ?> index = Map.of("index", results.size());
-            NDArray result =
-                    recording.record(manager, "output", output.shape(), output.type(), index, call);
-            result.setName(output.name());
-            results.add(result);
-        }
-        return results;
-    }
-
-    private synchronized RemoteBlock remote() {
+    final synchronized RemoteBlock remote() {
         if (remote == null || !remote.isAlive()) {
             forgetting.clean();
             remote = null;
             requireSame(files.equals(describeFiles()), "a file that it reads has changed");
-            RemoteBlock made = RemoteBlock.make(factory, arguments);
-            if (!made.weights().equals(weights)) {
+            RemoteBlock made = RemoteBlock.make(recipe);
+            boolean hasSameWeights = made.weights().equals(weights());
+            if (!hasSameWeights || made.digest() != first.digest()) {
                 made.forget();
-                requireSame(false, "it now has other weights");
+                requireSame(hasSameWeights, "it now has other weights");
+                requireSame(false, "a tensor that is no weight or saved buffer has other values");
             }
-            outputsByInputs.clear(); // A probe also settles the shapes that the model defers.
-            adopt(made);
+            outputsByInputs.clear(); // A look also tells Python what the model draws.
+            remote = made;
+            forgetting = CLEANER.register(this, made::forget);
         }
         return remote;
-    }
-
-    private void adopt(RemoteBlock made) {
-        remote = made;
-        forgetting = CLEANER.register(this, made::forget);
     }
 
     private synchronized void leave(Manager owner) {
@@ -196,24 +203,33 @@ public final class PythonFunction {
         }
     }
 
+    private void requireEngine(String engine) {
+        if (!engine.equals(first.engine())) {
+            throw new EngineException(
+                    "The model of "
+                            + this
+                            + " is not of the "
+                            + engine
+                            + " engine. Name the other engine in Model.newInstance.");
+        }
+    }
+
     private void requireSame(boolean isSame, String change) {
         if (!isSame) {
             throw new EngineException(
                     "Python no longer has the model of "
-                            + factory
+                            + this
                             + ", and cannot make the same one again: "
                             + change
                             + ". Make a new model, or load it again.");
         }
     }
 
-    /** Returns the size and the time of each file that an argument names. */
+    /** Returns the size and the time of each file that the source or an argument names. */
     private List<String> describeFiles() {
-        List<String> found = new ArrayList<>();
-        for (Object argument : arguments.values()) {
-            File file = new File(String.valueOf(argument));
-            found.add(file.isFile() ? file.length() + " " + file.lastModified() : "");
-        }
-        return found;
+        return Stream.concat(Stream.of(recipe.source()), recipe.arguments().values().stream())
+                .map(argument -> new File(String.valueOf(argument)))
+                .map(file -> file.isFile() ? file.length() + " " + file.lastModified() : "")
+                .toList();
     }
 }

@@ -1,7 +1,7 @@
 package dev.trainbridge.internal.session;
 
 import dev.trainbridge.internal.array.Gradient;
-import dev.trainbridge.internal.array.Recording;
+import dev.trainbridge.internal.array.Retirement;
 import dev.trainbridge.internal.bridge.Payload;
 import dev.trainbridge.internal.remote.RemoteTrainer;
 import java.util.List;
@@ -76,7 +76,7 @@ final class Replicas {
         if (!newer.arrays().equals(weights.arrays())) {
             refresh();
             session.bringGradients();
-            Recording.retireAll(executor.parked());
+            Retirement.retireAll(executor.parked());
             List<Integer> earlier = newer.arrays().stream().map(weights::indexOf).toList();
             newer.takeOverFor(session);
             newer.send(arrays -> remote.reopen(settings.apply(newer), earlier, arrays));

@@ -8,6 +8,7 @@ import dev.trainbridge.internal.array.Executor;
 import dev.trainbridge.internal.array.Fingerprint;
 import dev.trainbridge.internal.array.Goal;
 import dev.trainbridge.internal.array.HostArray;
+import dev.trainbridge.internal.array.Keeper;
 import dev.trainbridge.internal.array.Manager;
 import dev.trainbridge.internal.array.Recording;
 import dev.trainbridge.internal.bridge.Bridge;
@@ -26,7 +27,7 @@ import java.util.function.Supplier;
  * One Python trainer, driven by either face: the passes that are recorded for it, and its step.
  * Calls from several threads take turns, on its lock.
  */
-public final class Session implements HostArray.Keeper, Manager.Resource {
+public final class Session implements Keeper, Manager.Resource {
     private final Network network;
     private final TrainerSettings settings;
     private final Scores scores;
@@ -300,7 +301,7 @@ public final class Session implements HostArray.Keeper, Manager.Resource {
     }
 
     @Override
-    public synchronized void expectGradients(Set<HostArray.Keeper> reached) {
+    public synchronized void expectGradients(Set<Keeper> reached) {
         gradients.expect(reached, replicas.weights());
     }
 

@@ -3,6 +3,7 @@ package dev.trainbridge.internal.session;
 import dev.trainbridge.engine.Engine;
 import dev.trainbridge.internal.array.HostArray;
 import dev.trainbridge.internal.array.Recording;
+import dev.trainbridge.internal.ops.RecurrentOrder;
 import dev.trainbridge.internal.remote.RemoteTrainer;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.types.Shape;
@@ -16,6 +17,8 @@ import java.util.stream.Stream;
 
 /** A session's state on its way to files and back, or to another session. Thread-safe. */
 public final class Storage {
+    private static final String ORDER = "recurrent_order";
+
     private final Session session;
     private final Network network;
     private final Replicas replicas;
@@ -32,6 +35,7 @@ public final class Storage {
             prepareTo("save");
             Map<String, Object> noted = new HashMap<>(position);
             noted.put("inputs", Stream.of(network.inputShapes()).map(Shape::getShape).toList());
+            noted.put(ORDER, network.recurrentOrder().engine());
             replicas.remote().save(destination, noted);
         }
     }
@@ -47,7 +51,18 @@ public final class Storage {
             replicas.noteChange();
             session.endStep();
             session.count(reply.counts());
+            rearrange(orderIn(reply.position()), network.recurrentOrder());
             return reply.position();
+        }
+    }
+
+    /** Runs something that gives the devices other values for the weights. */
+    public void change(Runnable onDevices) {
+        synchronized (session) {
+            Recording.beforeChanging(variable -> variable.keeper() == session);
+            prepareTo("change");
+            replicas.noteChange();
+            onDevices.run();
         }
     }
 
@@ -61,8 +76,14 @@ public final class Storage {
     public void requireNoRollback(Path file) {
         synchronized (session) {
             if (session.steps() > 0) {
-                prepareTo("compare");
-                replicas.remote().requireNoRollback(file);
+                RecurrentOrder stored = orderIn(session.ranks().world().savedPosition(file));
+                rearrange(network.recurrentOrder(), stored);
+                try {
+                    prepareTo("compare");
+                    replicas.remote().requireNoRollback(file);
+                } finally {
+                    rearrange(stored, network.recurrentOrder());
+                }
             }
         }
     }
@@ -99,8 +120,17 @@ public final class Storage {
         }
     }
 
-    private void prepareTo(String purpose) {
+    /** Sees that the devices have the newest weights. The caller holds the session's lock. */
+    public void prepareTo(String purpose) {
         session.requireWeights(purpose);
         replicas.sendEdits();
+    }
+
+    private static RecurrentOrder orderIn(Map<?, ?> position) {
+        return RecurrentOrder.of((String) position.get(ORDER));
+    }
+
+    private void rearrange(RecurrentOrder from, RecurrentOrder to) {
+        RecurrentStacks.rearrange(network, this, from, to);
     }
 }

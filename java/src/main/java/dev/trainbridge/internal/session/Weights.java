@@ -2,6 +2,8 @@ package dev.trainbridge.internal.session;
 
 import dev.trainbridge.internal.array.Gradient;
 import dev.trainbridge.internal.array.HostArray;
+import dev.trainbridge.internal.array.Keeper;
+import dev.trainbridge.internal.array.Variable;
 import dev.trainbridge.internal.bridge.Buffers;
 import dev.trainbridge.internal.bridge.Payload;
 import java.util.ArrayList;
@@ -25,8 +27,10 @@ final class Weights {
     }
 
     /** Ends the charge of any keeper but this one. */
-    void takeOverFor(HostArray.Keeper keeper) {
-        arrays.stream().filter(array -> array.keeper() != keeper).forEach(HostArray::reclaim);
+    void takeOverFor(Keeper keeper) {
+        arrays.stream()
+                .filter(array -> array.keeper() != keeper)
+                .forEach(array -> Variable.of(array).reclaim());
     }
 
     int indexOf(HostArray array) {
@@ -67,13 +71,13 @@ final class Weights {
         return flags;
     }
 
-    void setKeeper(HostArray.Keeper keeper) {
-        arrays.forEach(array -> array.setKeeper(keeper));
+    void setKeeper(Keeper keeper) {
+        arrays.forEach(array -> Variable.of(array).setKeeper(keeper));
     }
 
     void receive(List<Payload> newer) {
         for (int i = 0; i < arrays.size(); i++) {
-            arrays.get(i).receive(newer.get(i));
+            Variable.of(arrays.get(i)).receive(newer.get(i));
             Buffers.release(newer.get(i).buffer());
         }
     }
@@ -102,7 +106,7 @@ final class Weights {
     long edits() {
         long edits = 0;
         for (HostArray array : arrays) {
-            edits += array.edits();
+            edits += Variable.of(array).edits();
         }
         return edits;
     }

@@ -4,7 +4,6 @@ import dev.trainbridge.internal.data.Shareable;
 import dev.trainbridge.internal.ops.Index;
 import dev.trainbridge.internal.search.Dimension;
 import dev.trainbridge.ndarray.index.NDIndex;
-import dev.trainbridge.nn.Parameter;
 import dev.trainbridge.training.DefaultTrainingConfig;
 import dev.trainbridge.training.Trainer;
 import dev.trainbridge.training.dataset.RandomAccessDataset;
@@ -13,7 +12,6 @@ import dev.trainbridge.training.hyperparameter.param.Hyperparameter;
 import dev.trainbridge.training.optimizer.Optimizer;
 import java.util.Map;
 import java.util.function.Function;
-import java.util.function.Predicate;
 
 /** How the library reads what public classes in other packages keep to themselves. */
 public final class Access {
@@ -27,7 +25,6 @@ public final class Access {
     private static volatile Function<Hyperparameter<?>, Dimension> dimensions;
 
     private static volatile Function<DefaultTrainingConfig, Map<String, Object>> options;
-    private static volatile Predicate<Parameter> frozen;
     private static volatile Shareable sharing;
 
     private Access() {}
@@ -94,15 +91,5 @@ public final class Access {
     /** Returns the keyword arguments of the Python trainer, which may be changed. */
     public static Map<String, Object> optionsOf(DefaultTrainingConfig config) {
         return options.apply(config);
-    }
-
-    /** Called as {@link Parameter} loads. */
-    public static void toFrozen(Predicate<Parameter> reader) {
-        frozen = reader;
-    }
-
-    /** Tells a parameter that the user has frozen from one that never takes a gradient. */
-    public static boolean isFrozen(Parameter parameter) {
-        return frozen.test(parameter);
     }
 }

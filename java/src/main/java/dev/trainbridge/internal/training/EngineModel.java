@@ -5,6 +5,7 @@ import dev.trainbridge.MalformedModelException;
 import dev.trainbridge.Model;
 import dev.trainbridge.engine.Engine;
 import dev.trainbridge.internal.array.HostArray;
+import dev.trainbridge.internal.array.Keeper;
 import dev.trainbridge.internal.array.Manager;
 import dev.trainbridge.internal.files.Home;
 import dev.trainbridge.internal.params.ParamsFile;
@@ -112,13 +113,10 @@ public final class EngineModel implements Model {
         }
         String prefix = newModelName == null || newModelName.isEmpty() ? name : newModelName;
         Path folder = Home.expand(modelPath);
-        String given = getProperty("Epoch");
-        int epoch =
-                given == null ? ParamsFile.lastEpoch(folder, prefix) + 1 : Integer.parseInt(given);
+        Path file = ParamsFile.next(folder, prefix, getProperty("Epoch"));
         if (!Files.isDirectory(folder)) {
             Files.createDirectories(folder);
         }
-        Path file = ParamsFile.path(folder, prefix, epoch);
         try {
             whileStill(
                     new BlockNetwork(this).weights().stream().map(Network.Weight::array).toList(),
@@ -148,13 +146,13 @@ public final class EngineModel implements Model {
                             + file
                             + ". Check the folder, and the name that it was saved under.");
         }
-        ParamsFile.read(Files.newInputStream(file), file.toString(), this);
+        ParamsFile.read(Files.newInputStream(file), file.toString(), this, options);
     }
 
     @Override
     public void load(InputStream is) throws IOException, MalformedModelException {
         requireBlock();
-        ParamsFile.read(is, "The stream", this);
+        ParamsFile.read(is, "The stream", this, null);
     }
 
     @Override
@@ -180,7 +178,7 @@ public final class EngineModel implements Model {
     /** Runs something while no trainer of these arrays can step. */
     private static void whileStill(List<HostArray> arrays, Runnable action) {
         Runnable locked = action;
-        for (HostArray.Keeper keeper :
+        for (Keeper keeper :
                 arrays.stream()
                         .map(HostArray::keeper)
                         .filter(Objects::nonNull)

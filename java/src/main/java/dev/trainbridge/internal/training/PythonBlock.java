@@ -2,6 +2,7 @@ package dev.trainbridge.internal.training;
 
 import dev.trainbridge.MalformedModelException;
 import dev.trainbridge.internal.array.HostArray;
+import dev.trainbridge.internal.array.Variable;
 import dev.trainbridge.internal.remote.RemoteBlock;
 import dev.trainbridge.internal.session.PythonFunction;
 import dev.trainbridge.ndarray.NDList;
@@ -25,7 +26,7 @@ public final class PythonBlock extends AbstractBlock {
     private final PythonFunction function;
 
     public PythonBlock(String factory, Map<String, ?> arguments) {
-        function = new PythonFunction(factory, arguments);
+        function = new PythonFunction(RemoteBlock.Kind.FACTORY, factory, arguments);
         for (RemoteBlock.Weight weight : function.weights()) {
             addParameter(
                     Parameter.builder()
@@ -91,6 +92,7 @@ public final class PythonBlock extends AbstractBlock {
     private boolean statisticsAreFrozen() {
         return function.weights().stream()
                 .filter(RemoteBlock.Weight::isStatistic)
-                .allMatch(weight -> Access.isFrozen(parameters.get(weight.name())));
+                .map(weight -> Variable.of(parameters.get(weight.name()).getArray()))
+                .allMatch(Variable::isFrozen);
     }
 }

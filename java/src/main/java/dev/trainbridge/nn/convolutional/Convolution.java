@@ -58,7 +58,7 @@ public abstract class Convolution extends AbstractBlock {
                         stride == null ? ones : stride,
                         padding == null ? Window.all(axes, 0) : padding,
                         dilation == null ? ones : dilation,
-                        false,
+                        Window.Rounding.DOWN,
                         false)
                 .over(axes);
     }

@@ -1,9 +1,10 @@
 package dev.trainbridge.nn.norm;
 
 import dev.trainbridge.MalformedModelException;
+import dev.trainbridge.internal.array.Variable;
 import dev.trainbridge.internal.ops.BatchStatistics;
+import dev.trainbridge.internal.ops.BatchStatistics.Moves;
 import dev.trainbridge.internal.ops.Shapes;
-import dev.trainbridge.internal.training.Access;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.types.Shape;
 import dev.trainbridge.nn.AbstractBlock;
@@ -47,9 +48,10 @@ public class BatchNorm extends AbstractBlock {
             boolean training,
             PairList<String, Object> params) {
         NDList weights = new NDList(parameters.values().stream().map(Parameter::getArray).toList());
-        boolean moves = training && !Access.isFrozen(parameters.get("runningMean"));
+        boolean isFrozen = Variable.of(parameters.get("runningMean").getArray()).isFrozen();
+        Moves moves = isFrozen ? Moves.NEVER : Moves.IN_FORWARD;
         return new NDList(
-                new BatchStatistics(axis, momentum, epsilon)
+                new BatchStatistics(axis, momentum, epsilon, false)
                         .normalize(inputs.singletonOrThrow(), weights, training, moves));
     }
 

@@ -176,7 +176,8 @@ public final class Pool {
             Shape padding,
             boolean ceil,
             boolean countPadding) {
-        return new Window(kernel, stride, padding, Window.all(axes, 1), ceil, countPadding)
+        Window.Rounding rounding = ceil ? Window.Rounding.UP : Window.Rounding.DOWN;
+        return new Window(kernel, stride, padding, Window.all(axes, 1), rounding, countPadding)
                 .over(axes);
     }
 

@@ -7,6 +7,7 @@ import static org.junit.jupiter.api.Assertions.assertFalse;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import dev.trainbridge.MalformedModelException;
+import dev.trainbridge.Model;
 import dev.trainbridge.OnBothEngines;
 import dev.trainbridge.Rig;
 import dev.trainbridge.ndarray.NDArray;
@@ -21,7 +22,9 @@ import dev.trainbridge.nn.SequentialBlock;
 import dev.trainbridge.nn.convolutional.Conv2d;
 import dev.trainbridge.nn.core.Linear;
 import dev.trainbridge.nn.pooling.Pool;
+import dev.trainbridge.nn.recurrent.GRU;
 import dev.trainbridge.training.EasyTrain;
+import dev.trainbridge.training.ParameterStore;
 import dev.trainbridge.training.dataset.ArrayDataset;
 import dev.trainbridge.training.listener.SaveModelTrainingListener;
 import dev.trainbridge.training.listener.TrainingListener;
@@ -44,6 +47,7 @@ import org.junit.jupiter.api.io.TempDir;
 
 class ParamsFileTest {
     private static final Path FROM_DJL = Path.of("tests/jvm/djl-programs");
+    private static final Path STACKED = Path.of("djl/src/test/resources/stacked");
     private static final Loss LOSS = Loss.softmaxCrossEntropyLoss();
 
     @TempDir Path folder;
@@ -91,6 +95,35 @@ class ParamsFileTest {
                     rig.trainer.evaluate(new NDList(x)).head().toFloatArray(),
                     1e-5f);
         }
+    }
+
+    @OnBothEngines
+    void stackedLayersOpenWholeOnceItIsKnownWhoSavedThem(String engine) throws Exception {
+        Path ours = STACKED.resolve("7f3df7f.params");
+        float[] ofMxnet = {0.76663125f, 0.7726832f, 0.77754563f, 0.7823622f};
+        try (Model model = Model.newInstance("stacked", engine)) {
+            model.setBlock(
+                    new SequentialBlock()
+                            .add(GRU.builder().setStateSize(2).setNumLayers(2).build())
+                            .add(Blocks.batchFlattenBlock())
+                            .add(Linear.builder().setUnits(1).build()));
+            assertRefused(MalformedModelException.class, "savedBy", () -> model.load(ours));
+            assertFalse(model.getBlock().isInitialized());
+            model.load(ours, null, Map.of("savedBy", "trainbridge"));
+            assertPredicts(model, 1.1576962f, 1.3384824f, 1.3444765f, 1.3498449f);
+            model.load(STACKED.resolve("mxnet.params"), null, Map.of("savedBy", "MXNet"));
+            assertPredicts(model, ofMxnet);
+            model.save(folder, null);
+            model.load(folder);
+            assertPredicts(model, ofMxnet);
+        }
+    }
+
+    private static void assertPredicts(Model model, float... expected) {
+        NDList rows = new NDList(model.getNDManager().arange(24f).sin().reshape(4, 3, 2));
+        ParameterStore store = new ParameterStore(model.getNDManager(), false);
+        float[] found = model.getBlock().forward(store, rows, false).head().toFloatArray();
+        assertArrayEquals(expected, found, 1e-5f);
     }
 
     @OnBothEngines

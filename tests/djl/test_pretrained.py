@@ -1,0 +1,365 @@
+"""Tiny Hugging Face models, fine-tuned from DJL, against plain PyTorch loops."""
+
+import json
+import os
+import re
+import sys
+
+import numpy as np
+import peft
+import pytest
+import tokenizers
+import torch
+import transformers as hf
+from torch import nn
+from torch.nn import functional
+
+from commands import DJL_OFFLINE, ROOT, run, torchrun, trainbridge, with_replays
+from trainbridge.java_graphs.pretrained import loading, saving
+
+DJL = f"{ROOT}/build/djl/*:{ROOT}/djl/build/djl/extensions/*"
+PROGRAM = ROOT / "tests/djl/pretrained/FineTuning.java"
+WORDS, ROWS, TOKENS, BATCH = 20, 13, 6, 7
+SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+TEXT = SIZES | {"vocab_size": WORDS, "initializer_range": 0.3}
+BERT = TEXT | {"intermediate_size": 16, "hidden_dropout_prob": 0.0}
+BERT |= {"attention_probs_dropout_prob": 0.0}
+ENDS = {"bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 1}
+BART = {"vocab_size": WORDS, "d_model": 16, "dropout": 0.0, "init_std": 0.3}
+for side in ("encoder", "decoder"):
+    BART |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 16}
+SETTINGS = {
+    "bert": BERT,
+    "roberta": BERT,
+    "distilbert": TEXT
+    | {
+        "hidden_dim": 16,
+        "dropout": 0.0,
+        "attention_dropout": 0.0,
+        "seq_classif_dropout": 0.0,
+        "qa_dropout": 0.0,
+    },
+    "gpt2": TEXT | ENDS | {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
+    "llama": TEXT | ENDS | {"intermediate_size": 16},
+    "t5": SIZES
+    | {
+        "vocab_size": WORDS,
+        "d_kv": 8,
+        "d_ff": 16,
+        "num_decoder_layers": 1,
+        "dropout_rate": 0.0,
+        "decoder_start_token_id": 0,
+    },
+    "bart": BART,
+    "vit": SIZES | {"intermediate_size": 16, "image_size": 8, "patch_size": 4},
+    "resnet": {"embedding_size": 8, "hidden_sizes": [8], "depths": [1], "layer_type": "basic"},
+}
+CLASSES = {
+    "text-classification": hf.AutoModelForSequenceClassification,
+    "token-classification": hf.AutoModelForTokenClassification,
+    "question-answering": hf.AutoModelForQuestionAnswering,
+    "text-generation": hf.AutoModelForCausalLM,
+    "text2text-generation": hf.AutoModelForSeq2SeqLM,
+    "image-classification": hf.AutoModelForImageClassification,
+    "feature-extraction": hf.AutoModel,
+}
+CLASSIFIER, WRITER = "text-classification+distilbert+lora", "text-generation+llama+lora"
+NAMES = [
+    CLASSIFIER,
+    "token-classification+roberta",
+    "question-answering+bert",
+    "text-generation+gpt2",
+    WRITER,
+    "text2text-generation+t5",
+    "image-classification+vit",
+    "image-classification+resnet+lora",
+    "feature-extraction+bert",
+]
+MORE_NAMES = [
+    "text-classification+bart",
+    "text-classification+roberta+lora",
+    "token-classification+bert+lora",
+    "question-answering+distilbert+lora",
+    "text-generation+gpt2+lora",
+    "text2text-generation+bart",
+    "text2text-generation+t5+lora",
+    "image-classification+resnet",
+    "image-classification+vit+lora",
+    "feature-extraction+roberta+lora",
+]
+
+
+def tokenizer():
+    words = tokenizers.models.WordLevel({f"w{at}": at for at in range(WORDS)}, unk_token="w0")
+    vocabulary = tokenizers.Tokenizer(words)
+    vocabulary.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return hf.PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="w2", pad_token="w1")
+
+
+def save_source(folder, task, kind, **settings):
+    """Only a model that generates has its head, and ResNet one for other labels."""
+    config = hf.AutoConfig.for_model(kind, **SETTINGS[kind] | settings)
+    has_head = "generation" in task or kind == "resnet"
+    (CLASSES[task] if has_head else hf.AutoModel).from_config(config).save_pretrained(folder)
+    (hf.ViTImageProcessor(size=8) if "image" in task else tokenizer()).save_pretrained(folder)
+
+
+def arrays_for(task, kind):
+    random = np.random.default_rng(0)
+    lengths = random.integers(3, TOKENS + 1, (ROWS, 1))
+    mask = (np.arange(TOKENS) < lengths).astype(np.int64)
+    ids = np.where(mask, random.integers(3, WORDS, mask.shape), 1)
+    np.put_along_axis(ids, lengths - 1, 2, 1)  # BART classifies from this end mark.
+    inputs = {"input_ids": ids, "attention_mask": mask}
+    if kind == "bert":
+        inputs["token_type_ids"] = random.integers(2, size=mask.shape)
+    if task == "image-classification":
+        inputs = {"pixel_values": random.normal(size=(ROWS, 3, 8, 8)).astype(np.float32)}
+    labels = {
+        "token-classification": np.where(mask, ids % 3, -100),
+        "text-generation": np.where(mask, ids, -100),
+        "text2text-generation": np.where(mask, ids, -100)[:, 1:],
+        "feature-extraction": random.normal(size=(ROWS, TOKENS, 16)).astype(np.float32),
+    }.get(task, random.integers(3, size=ROWS))
+    if task == "question-answering":
+        ends = lengths[:, 0] - 1
+        ends[0] = TOKENS + 2  # Its text was cut short.
+        return inputs, {"start_positions": labels, "end_positions": ends}
+    return inputs, {"labels": labels}
+
+
+class Tuning:
+    def __init__(self, folder, names):
+        self.folder = folder
+        (folder / "names").write_text("\n".join(names))
+        torch.manual_seed(0)
+        for name in names:
+            task, kind, *_ = name.split("+")
+            save_source(folder / name / "source", task, kind)
+            for file, arrays in zip(("inputs", "labels"), arrays_for(task, kind), strict=True):
+                np.savez(folder / name / file, **arrays)
+        self.environment = os.environ | DJL_OFFLINE | {"HF_HUB_OFFLINE": "1"}
+        self.environment |= {"TRAINBRIDGE_PYTHON": sys.executable, "GLOO_SOCKET_IFNAME": "lo"}
+        self.environment["DJL_CACHE_DIR"] = str(folder / "cache")
+        jars = trainbridge("classpath", "--djl", env=os.environ | {"CLASSPATH": DJL}).stdout.strip()
+        self.java = ["java", "-XX:+UseSerialGC", "-Dai.djl.default_engine=Trainbridge"]
+        self.java += "-cp", f"{jars}:{DJL}"
+
+    def run(self, *words, launch=run):
+        self.errors = launch(*self.java, PROGRAM, self.folder, *words, env=self.environment).stderr
+        self.report = json.loads((self.folder / "report.json").read_text())
+        return self
+
+    def opened(self, name, stage):
+        task, folder = name.partition("+")[0], self.folder / name / stage
+        options = {"num_labels": 3, "ignore_mismatched_sizes": True} if "classif" in task else {}
+        if not name.endswith("+lora"):
+            return CLASSES[task].from_pretrained(folder)
+        base = CLASSES[task].from_pretrained(folder.with_name("source"), **options)
+        return peft.PeftModel.from_pretrained(base, folder, is_trainable=True)
+
+    def trained(self, name, epochs=1, rows=BATCH):
+        model = self.opened(name, "start").train()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for first in epochs * list(range(0, ROWS, rows)):
+            optimizer.zero_grad()
+            loss_and_output(model, name, slice(first, first + rows))[0].backward()
+            optimizer.step()
+        return model.eval()
+
+    def error_of(self, name, stage, plain):
+        """Return how far a saved model is from a plain loop's, over how far that has moved."""
+        state = peft.get_peft_model_state_dict if name.endswith("+lora") else nn.Module.state_dict
+        found, wanted, start = (
+            torch.cat([x.flatten() for x in state(model).values()])
+            for model in (self.opened(name, stage), plain, self.opened(name, "start"))
+        )
+        return (found - wanted).norm() / (wanted - start).norm()
+
+    def assert_tuned(self, name, devices, epochs=1):
+        plain = self.trained(name, epochs)
+        assert self.error_of(name, f"tuned-{devices}", plain) < 1e-3
+        loss, _ = loss_and_output(plain, name, slice(None))
+        assert self.report[f"{name} loss {devices}"] == pytest.approx(loss.item(), rel=1e-4)
+        saved = self.opened(name, f"tuned-{devices}").eval()
+        assert loss_and_output(saved, name, slice(None))[0].item() == pytest.approx(
+            loss.item(), 1e-4
+        )
+
+
+def loss_and_output(model, name, rows):
+    arrays = arrays_for(*name.split("+")[:2])
+    inputs, labels = ({k: torch.tensor(x[rows]) for k, x in each.items()} for each in arrays)
+    if name.startswith("feature-extraction"):
+        states = model(**inputs).last_hidden_state
+        return functional.mse_loss(states, labels["labels"]) / 2, states
+    output = model(**inputs, **labels)
+    return output[0], output[1]
+
+
+@pytest.fixture(scope="module")
+def tuning(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pretrained")
+    tuning = Tuning(folder, NAMES)
+    save_source(folder / "other", "text-generation", "llama")
+    (folder / "custom").mkdir()
+    classes = {"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.Model"}
+    config = {"model_type": "custom", "auto_map": classes}
+    (folder / "custom/config.json").write_text(json.dumps(config))
+    (folder / "custom/code.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
+    return tuning.run(1, 3, "everyday")
+
+
+@pytest.mark.parametrize("devices", [1, 3])
+@pytest.mark.parametrize("name", NAMES)
+def test_each_task_trains_as_a_plain_loop_does(tuning, name, devices):
+    tuning.assert_tuned(name, devices)
+    assert "Passes run whole" not in tuning.errors
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_saved_folder_opens_in_java_and_has_its_tokenizer_or_processor(tuning, name):
+    model, folder = tuning.opened(name, "tuned-3").eval(), tuning.folder / name / "tuned-3"
+    expected = loss_and_output(model, name, slice(None))[1].flatten().tolist()
+    assert tuning.report[f"{name} outputs"] == pytest.approx(expected, abs=1e-4)
+    if "image" in name:
+        assert hf.AutoImageProcessor.from_pretrained(folder).size["height"] == 8
+        return
+    words = hf.AutoTokenizer.from_pretrained(folder)
+    prompt = words("w3 w4 w5", return_tensors="pt", return_token_type_ids=False)
+    assert prompt["input_ids"].tolist() == [[3, 4, 5]]
+    if "generation" in name:
+        new = model.generate(**prompt, max_new_tokens=5)[0, 1 if "text2text" in name else 3 :]
+        text = words.decode(new, skip_special_tokens=True)
+        assert text
+        assert tuning.report[f"{name} text"] == (text if "text2text" in name else f" {text}")
+
+
+@pytest.mark.parametrize("name", ["token-classification+roberta", "text-generation+gpt2"])
+def test_accuracy_is_of_the_tokens_that_the_loss_scores(tuning, name):
+    chosen = loss_and_output(tuning.trained(name), name, slice(None))[1].argmax(-1).numpy()
+    labels = arrays_for(*name.split("+"))[1]["labels"]
+    if "generation" in name:
+        chosen, labels = chosen[:, :-1], labels[:, 1:]
+    wanted = (chosen == labels)[labels != -100].mean()
+    assert tuning.report[f"{name} accuracy"] == pytest.approx(wanted)
+    assert wanted > 0
+
+
+def test_weights_that_transformers_would_not_save_are_saved(tmp_path):
+    config = hf.MarianConfig(**BART, pad_token_id=1, decoder_start_token_id=1)
+    hf.MarianMTModel(config).save_pretrained(tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+    loaded = loading.load(str(tmp_path), "text2text-generation", {})
+    nn.init.ones_(loaded.model.model.encoder.embed_positions.weight)
+    saving.save(loaded.model, loaded, tmp_path / "tuned")
+    opened = hf.MarianMTModel.from_pretrained(tmp_path / "tuned")
+    torch.testing.assert_close(opened.state_dict(), loaded.model.state_dict())
+
+
+def test_a_batch_of_nothing_but_padding_has_no_gradient(tuning):
+    assert tuning.report["padding"] == [0, 0]
+
+
+def test_batches_accumulate_by_their_tokens_and_a_run_goes_on(tuning):
+    assert tuning.error_of(WRITER, "accumulated", tuning.trained(WRITER, rows=8)) < 1e-3
+    for stage in ("resumed", "continued"):
+        assert tuning.error_of(WRITER, stage, tuning.trained(WRITER, epochs=2)) < 1e-3
+    assert 1e-4 < tuning.error_of(WRITER, "bf16", tuning.trained(WRITER)) < 0.1
+
+
+def test_frozen_weights_stay_in_python_until_they_are_thawed(tuning):
+    for name in (CLASSIFIER, WRITER):
+        trainable, _ = tuning.opened(name, "start").get_nb_trainable_parameters()
+        assert tuning.report[f"{name} elements"] == trainable
+    name = "feature-extraction+bert"
+    source, frozen, thawed = (tuning.opened(name, each) for each in ("source", "frozen", "thawed"))
+    assert tuning.report["frozen elements"] == tuning.report["reloaded elements"] == 0
+    assert tuning.report["thawed elements"] == source.num_parameters()
+    torch.testing.assert_close(frozen.state_dict(), source.state_dict(), rtol=0, atol=0)
+    assert not thawed.get_input_embeddings().weight.equal(source.get_input_embeddings().weight)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        ("task", 'no task "summarization". Choose from text-classification, '),
+        ("code", "trust_remote_code"),
+        ("generate", "loaded for text-classification, and cannot generate"),
+        ("inputs", "taken for input_ids, attention_mask, token_type_ids"),
+        ("folder", "holds a whole model"),
+        ("part", "give the part to a Model of its own"),
+        ("base", "other frozen weights"),
+        ("params", "other frozen weights"),
+        ("both", "both a Hugging Face model and .params files"),
+        ("whole", "other parameters than the model's block"),
+        ("target", "needs its target text too"),
+    ],
+)
+def test_a_mistake_is_named(tuning, mistake, words):
+    assert words in tuning.report[f"refused {mistake}"]
+    assert not (tuning.folder / "ran").exists()
+
+
+@pytest.mark.long
+def test_other_models_train_as_plain_loops_do(tmp_path):
+    tuning = Tuning(tmp_path, MORE_NAMES).run(3)
+    for name in MORE_NAMES:
+        tuning.assert_tuned(name, 3)
+    assert "Passes run whole" not in tuning.errors
+
+
+@pytest.mark.gpu
+@pytest.mark.long
+def test_cards_replay_its_passes_as_graphs(gpus, tmp_path):
+    names = [CLASSIFIER, "text-generation+gpt2", WRITER, "text2text-generation+t5"]
+    tuning = Tuning(tmp_path, names)
+    options = f"-Dtrainbridge.devices={','.join(gpus(2))}", "-Dtrainbridge.graphs=true"
+    tuning.java += *options, "-Depochs=4"
+    tuning.run(1, launch=lambda *words, **options: with_replays(*words, **options)[0])
+    for name in names:
+        tuning.assert_tuned(name, 1, epochs=4)
+    # On each card, two shapes of batch are replayed in each of the last two epochs.
+    assert tuning.errors.count("replayed") == len(names) * 2 * 2 * 2
+
+
+@pytest.mark.long
+def test_the_examples_learn(tmp_path):
+    tuning = Tuning(tmp_path, [WRITER])
+    wide = {"hidden_size": 128, "initializer_range": 0.05}  # To learn at a pretrained one's rate.
+    save_source(tmp_path / CLASSIFIER / "source", "text-classification", "distilbert", **wide)
+
+    def example(file, name, *words):
+        program, source = ROOT / "examples/hugging-face" / file, tmp_path / name / "source"
+        return run(*tuning.java, program, source, *words, env=tuning.environment).stdout
+
+    rows = (f'"w{3 + at % 2} w{5 + at % 7}",{"ab"[at % 2]}' for at in range(1500))
+    (tmp_path / "csv").write_text("\n".join(["text,label", *rows]))
+    printed = example("ClassifyText.java", CLASSIFIER, tmp_path / "csv", tmp_path / "classifier")
+    assert float(printed.split()[-1]) > 0.9
+    assert hf.AutoConfig.from_pretrained(tmp_path / "classifier").id2label == {0: "a", 1: "b"}
+    (tmp_path / "text").write_text("w3 w4 w5 w6 " * 3000)
+    printed = example("WriteLike.java", WRITER, tmp_path / "text", tmp_path / "adapter", "w3")
+    before, after = map(float, re.findall(r"perplexity (\d+\.\d)", printed))
+    assert after < before / 2
+
+
+@pytest.mark.long
+def test_two_ranks_share_out_the_rows(tmp_path):
+    names = [CLASSIFIER, WRITER, "text2text-generation+t5"]
+    tuning = Tuning(tmp_path, names)
+    tuning.run(1, launch=lambda *words, **options: torchrun("--no-python", *words, **options))
+    for name in names:
+        tuning.assert_tuned(name, 1)
+    assert "Passes run whole" not in tuning.errors
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_lora_on_over_two_gibibytes_needs_a_heap_of_half_of_one(tmp_path):
+    tuning = Tuning(tmp_path, [WRITER])
+    sizes = {"hidden_size": 2048, "intermediate_size": 92_000, "initializer_range": 0.01}
+    save_source(tmp_path / WRITER / "source", "text-generation", "llama", **sizes)
+    assert (tmp_path / WRITER / "source/model.safetensors").stat().st_size > 2 << 30
+    tuning.java.insert(1, "-Xmx512m")
+    tuning.run(1).assert_tuned(WRITER, 1)
