@@ -31,7 +31,7 @@ def write_inputs(name: str, folder: Path, options: argparse.Namespace) -> int:
     """Return the steps that suit a round of such batches."""
     workload = WORKLOADS[name]
     write_data(workload, options.rows or options.batch_factor * workload.rows, folder)
-    if name in BESIDE_PEERS:  # Java and MXNet read the weights from a file.
+    if name in (*BESIDE_PEERS, "distilbert"):  # Java and MXNet read the weights from a file.
         subprocess.run([sys.executable, HERE / "on_torch.py", "weights", name, folder], check=True)
     return max(1, workload.steps // options.batch_factor)
 
@@ -66,7 +66,7 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> dict[str, M
 
 def default_workloads(devices: list[str]) -> list[str]:
     if devices[0].startswith("cpu"):
-        return [*BESIDE_DDP, "resnet18", "tensors", "launch", *DJL_PROGRAMS]
+        return [*BESIDE_DDP, "resnet18", "tensors", "launch", "distilbert", *DJL_PROGRAMS]
     return [*SMALL_ON_GPU, *LARGE_ON_GPU, *(BESIDE_PEERS if len(devices) > 1 else ())]
 
 
@@ -91,7 +91,7 @@ def main() -> None:
     names = options.workloads or default_workloads(options.devices.split(","))
     with_java = not options.only or any("java" in who or "djl" in who for who in options.only)
     with tempfile.TemporaryDirectory() as scratch:
-        if with_java and set(names) & {*BESIDE_PEERS, *DJL_PROGRAMS}:
+        if with_java and set(names) & {*BESIDE_PEERS, "distilbert", *DJL_PROGRAMS}:
             compile_java(Path(scratch))
         measured = {name: measure(name, Path(scratch, name), options) for name in names}
     results = {name: column for name, column in measured.items() if column}

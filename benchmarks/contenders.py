@@ -118,6 +118,14 @@ def line_up(
         "ours-mxnet": Contender(python("on_mxnet.py", "ours", every, share)),
         "gluon": Contender(python("on_mxnet.py", "peer", every, share), width),
     }
+    if workload == "distilbert":
+        options = ["-cp", f"{jar_path()}:{classes}/trainbridge-djl.jar:{DJL}/*:{classes}/djl"]
+        options += "-Dai.djl.default_engine=Trainbridge", f"-Dtrainbridge.devices={every}"
+        pretrained = Contender(
+            ["java", *options, "PretrainedStep", str(folder), str(WORKLOADS[workload].rate)],
+            _offline_djl(classes) | {"TRAINBRIDGE_PYTHON": sys.executable},
+        )
+        return {"ours": contenders["ours"], "djl-on-ours-pytorch": pretrained}
     if workload == "strided":
         return {who: contenders[who] for who in ("ours-ranks", "ddp", "ours")}
     if workload == "resnet18":
@@ -158,9 +166,9 @@ def compile_java(classes: Path) -> None:
         file.parent.mkdir()
         file.write_text(source.replace("dev.trainbridge.", package))
         subprocess.run(["javac", "-cp", jars, file], check=True)
-    ordinary = HERE / "OrdinaryDjl.java"
-    subprocess.run(["javac", "-cp", DJL / "*", "-d", classes / "djl", ordinary], check=True)
-    shutil.copy(djl_jar_path(), classes)
+    options = ["-cp", f"{DJL}/*:{shutil.copy(djl_jar_path(), classes)}", "-d", f"{classes}/djl"]
+    programs = HERE / "OrdinaryDjl.java", HERE / "PretrainedStep.java"
+    subprocess.run(["javac", *options, *map(str, programs)], check=True)
 
 
 def _offline_djl(cache: Path) -> dict[str, str]:

@@ -57,6 +57,20 @@ class Residual(nn.Module):
         return torch.relu_(self.branch(x) + self.shortcut(x))
 
 
+class DistilBert(nn.Module):
+    def __init__(self) -> None:
+        from transformers import AutoConfig, AutoModelForSequenceClassification
+
+        super().__init__()
+        off = dict.fromkeys(("dropout", "attention_dropout", "seq_classif_dropout"), 0.0)
+        config = AutoConfig.for_model("distilbert", num_labels=3, **off)
+        self.model = AutoModelForSequenceClassification.from_config(config)  # type: ignore[no-untyped-call]
+
+    def forward(self, ids: Tensor) -> Tensor:
+        logits: Tensor = self.model(ids).logits
+        return logits
+
+
 def network(name: str) -> nn.Module:
     torch.manual_seed(0)
     return _NETWORKS[name.removeprefix("gpu-")]()
@@ -132,4 +146,5 @@ _NETWORKS: dict[str, Callable[[], nn.Module]] = {
     "lstm": Recurrent,
     "resnet50": _resnet50,
     "bert": Bert,
+    "distilbert": DistilBert,
 }

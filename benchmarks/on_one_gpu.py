@@ -146,8 +146,7 @@ def main(who: str, name: str, folder: str, place: str, threads: str) -> None:
     count = REPLICAS if who.startswith(f"ours-{REPLICAS}") else 1
     places = [f"cpu:{index}" if on_cpu else place for index in range(count)]
     options: dict[str, Any] = {"precision": "bf16" if workload.bf16 else "fp32"}
-    if who != "ours-fit":
-        options["graphs"] = True
+    options["graphs"] = who != "ours-fit"
     wait = torch.get_device_module(device).synchronize
     adam = tb.Adam(workload.rate)
     with tb.Trainer(model, "cross_entropy", adam, places, threads=int(threads), **options) as ours:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn import functional
 
-from networks import network
+from networks import DistilBert, network
 from sync_batch_norm import synchronise_batch_norm
 from workloads import WORKLOADS, Workload, ours, play, read_batches
 
@@ -72,7 +72,9 @@ def by_hand(model: nn.Module, workload: Workload, folder: Path, devices: str, th
 
 def main(role: str, name: str, folder: str, devices: str = "", threads: str = "1") -> None:
     model = network(name)
-    if role == "weights":
+    if role == "weights" and isinstance(model, DistilBert):
+        model.model.save_pretrained(folder)
+    elif role == "weights":
         nn.utils.parameters_to_vector(model.parameters()).numpy(force=True).tofile(
             f"{folder}/weights"
         )

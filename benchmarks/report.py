@@ -24,6 +24,7 @@ RATIOS = [
     ("djl-pytorch", "djl-on-ours-pytorch"),
     ("djl-mxnet", "djl-on-ours-mxnet"),
     ("djl-on-ours-pytorch", "ours-java"),
+    ("djl-on-ours-pytorch", "ours"),
     ("gluon", "ours-mxnet"),
     ("two-replicas", "one-replica"),
     ("ours-fit", "tuned-loop"),

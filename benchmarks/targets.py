@@ -46,6 +46,7 @@ TARGETS = [
     Target("Two ranks", "ours-ranks", "ddp", ("mlp",), 1.1),
     Target("From Java", "ours-java", "ours", ("mlp",), 1.15),
     *_each("From Java", "ours-java", "ours", ("wide", "cnn", "transformer"), 1.05),
+    Target("A pretrained model from Java", "djl-on-ours-pytorch", "ours", ("distilbert",), 1.05),
     Target("DJL's training", *_ON_PYTORCH, (*DJL_TRAINING,), 1.2, at_least=True),
     *_each("DJL's training", *_ON_PYTORCH, (*DJL_TRAINING,), 1.0, least=True),
     Target("DJL's predictors", *_ON_PYTORCH, (*DJL_PREDICTION,), 0.7, at_least=True),

@@ -38,6 +38,7 @@ WORKLOADS = {
     "transformer": Workload(32, (32,), 10, 2e-5, steps=3, vocabulary=1000),
     "tensors": Workload(32, (64,), 64, 1e-4, steps=15),
     "launch": Workload(2, (4, 16), 4, 1e-4, steps=10, adam=False),
+    "distilbert": Workload(8, (64,), 3, 2e-5, steps=1, vocabulary=30522),
     "gpu-mlp": Workload(64, (784,), 10, 1e-5, steps=200),
     "gpu-cnn": Workload(128, (1, 28, 28), 10, 1e-5, steps=200),
     "gpu-transformer": Workload(32, (32,), 10, 1e-5, steps=80, vocabulary=1000),
