@@ -89,6 +89,8 @@ class TorchRehearsal:
     def include(self, part: object) -> None:
         if not any(part is known for known in self._parts):
             self._parts.append(part)
+            if isinstance(part, nn.Module):  # Java holds its weights in 32 bits in any case.
+                self.is_rough |= any(x.dtype in _NARROW for x in part.parameters())
             self._state.restore()
             self._state = ModelState(
                 self._replica.module, self._parts, self._replica.setup.callables
