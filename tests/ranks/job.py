@@ -362,6 +362,7 @@ CASES |= {
     for promise in (
         sharded.unequal_rows_give_the_one_device_update_of_sharded_weights,
         sharded.sharded_weights_keep_the_check_and_lower_precision,
+        sharded.autocast_keeps_no_copy_of_sharded_weights_for_backward,
         sharded.what_sharded_weights_cannot_give_is_refused_on_every_rank,
         a_sharded_run_resumes_exactly_and_its_checkpoint_opens_on_one_device,
     )

@@ -1,10 +1,15 @@
 """What ranks promise for a model whose weights are sharded. They run as cases of ``job``."""
 
+from contextlib import ExitStack
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 from torch import distributed, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 
 import trainbridge as tb
 from oracle import batch
@@ -163,6 +168,55 @@ def sharded_weights_keep_the_check_and_lower_precision(kit, rank):
         alone.fit([(X, Y.clamp(min=0))], listeners=[Halving()], progress=False)
         assert_close(ours.state_dict(), alone.state_dict(), 5e-4)
         assert seen == {torch.bfloat16}
+
+
+class Wide(nn.Linear):
+    """Its layers are of three kinds: as usual, as GPT-2's are, and checkpointed."""
+
+    def __init__(self, kind):
+        super().__init__(64, 64)
+        self.kind = kind
+
+    def forward(self, x):
+        if self.kind == 1:
+            return torch.addmm(self.bias, x, self.weight).tanh()
+        usual = partial(nn.Linear.forward, self)
+        y = (
+            checkpoint(usual, x, use_reentrant=False)
+            if self.kind
+            else usual(x[:, None]).relu_()[:, 0]
+        )
+        return y.tanh()
+
+
+def autocast_keeps_no_copy_of_sharded_weights_for_backward(kit, rank):
+    def trained(x, y, **options):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 64), *(Wide(i % 3) for i in range(6)))
+        model[4].requires_grad_(False)
+        saved, most, hooks = [], [], ExitStack()
+
+        def begin(*_):
+            hooks.enter_context(saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x))
+
+        def end(*_):
+            hooks.close()
+            most.append(sum(x.untyped_storage().nbytes() for x in saved))
+
+        made = model, "cross_entropy", tb.SGD(0.1), kit.devices(1)
+        with tb.Trainer(*made, precision="bf16", split="always", **options) as trainer:
+            model.register_forward_pre_hook(begin)
+            model.register_forward_hook(end)
+            before = trainer.state_dict()
+            train(trainer, x, y)
+            after = trainer.state_dict()
+        return np.concatenate([np.ravel(after[n] - before[n]) for n in after]), most[-1]
+
+    y, one_cast = Y.clamp(min=0), 64 * 64 * 2
+    ours, kept = trained(X[rank::2], y[rank::2], shard_weights=True)
+    wanted, kept_alone = trained(X, y, distributed=False)
+    assert np.linalg.norm(ours - wanted) < 2e-2 * np.linalg.norm(wanted)
+    assert kept < 2 * one_cast < 4 * one_cast < kept_alone
 
 
 class Clamping(nn.Linear):

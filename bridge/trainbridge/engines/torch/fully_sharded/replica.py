@@ -13,6 +13,7 @@ from trainbridge.engines.common.read_back import measured_now, read_back, settle
 from trainbridge.engines.contract.program import Pass, Peers
 from trainbridge.engines.contract.scores import Score
 from trainbridge.engines.contract.step import Decision, Measurement, Rule, Update
+from trainbridge.engines.torch.fully_sharded.autocast import without_saved_casts
 from trainbridge.engines.torch.fully_sharded.optimizer import OptimizerOfShards
 from trainbridge.engines.torch.fully_sharded.shards import local
 from trainbridge.engines.torch.fully_sharded.wrapping import sharded_layers
@@ -22,6 +23,7 @@ from trainbridge.engines.torch.pass_context import ReplicaContext, TorchPassCont
 from trainbridge.errors import TrainBridgeError
 from trainbridge.ranks.world import known_to_all
 from trainbridge.values.batch import Batch
+from trainbridge.values.scopes import NOTHING
 from trainbridge.values.totals import Totals
 from trainbridge.values.trees import Tree
 
@@ -144,8 +146,9 @@ class ReplicaOfShards:
         self._end_step()
 
     def _run(self, context: _Context) -> dict[str, Score]:
+        casts = NOTHING if self.context.setup.precision == "fp32" else without_saved_casts()
         try:
-            with self._slot.during_pass(), context.scope(), naming_stray_weights():
+            with self._slot.during_pass(), context.scope(), casts, naming_stray_weights():
                 return context.plan.program.run(context)
         except Exception as error:
             if context.is_in_collectives and self._world.size > 1:
