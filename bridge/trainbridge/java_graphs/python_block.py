@@ -31,6 +31,7 @@ class Call(NamedTuple):
     run: str = "only"  # Or "first" or "again", which have a ticket, or "look".
     given: list[int] | None = None  # The weights that Java has, unless it has all.
     generate: dict[str, Any] | None = None
+    sharded: bool = False  # A trainer has shards of the block on its device.
 
     @classmethod
     def of(cls, attributes: Mapping[str, Any]) -> "Call":

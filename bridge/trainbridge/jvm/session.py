@@ -16,12 +16,14 @@ from trainbridge.errors import TrainBridgeError, WorkerError
 from trainbridge.java_graphs import program
 from trainbridge.java_graphs.python_block import PythonBlock
 from trainbridge.java_graphs.runs import GraphRunner
+from trainbridge.java_graphs.sharded import Sharding
 from trainbridge.jvm.listeners import JavaListeners
 from trainbridge.ranks.world import World
 from trainbridge.step.core import Core
 from trainbridge.step.options import Options
 from trainbridge.step.records import StepRequest
 from trainbridge.storage import checkpoints
+from trainbridge.storage.file import Contents
 from trainbridge.storage.folder import RunFolder
 from trainbridge.values.settings import non_negative
 from trainbridge.values.totals import Stepped, Totals
@@ -49,7 +51,9 @@ class Session:
         self.last_step: Stepped | None = None
         # What trains need not be what the first evaluator reports, so each has a name.
         self._scores = ["loss", *map(str, range(settings["scores"]))]
-        self._model = engine.functional_model(program.forward, weights, statistics)
+        sharding = settings["sharding"] and Sharding(blocks, **settings["sharding"])
+        make = partial(sharding.model, engine) if sharding else engine.functional_model
+        self._model = make(program.forward, weights, statistics)
         options = Options(
             self._model,
             optimizers.named(settings["optimizer"], **settings["settings"]),
@@ -59,7 +63,7 @@ class Session:
             **{key: value for key, value in settings["options"].items() if key != "rank_timeout"},
         )
         self._optimizer_kind = optimizers.kind_of(options.optimizer)
-        core = self.core = Core(engine, options, world)
+        core = self.core = (sharding.core if sharding else Core)(engine, options, world)
         setting = program.Setting(
             engine.operations,
             blocks,
@@ -70,7 +74,11 @@ class Session:
             results_are_on_host=options.precision == "fp32"
             and not (engine.keeps_threads or core.group.traits.is_async),
         )
-        self.runs = GraphRunner(core, setting, settings["ranks_share_batches"])
+        self.runs: GraphRunner = (
+            sharding.runner(core, setting)
+            if sharding
+            else GraphRunner(core, setting, settings["ranks_share_batches"])
+        )
 
     def take_over(
         self, other: "Session", theirs: Mapping[int, Moments], earlier: Sequence[int]
@@ -178,15 +186,17 @@ class Session:
                 batches, save, best=best, as_best=heard.with_average if heard else nullcontext
             )
 
+    def read(self, path: Path) -> Contents:
+        return checkpoints.read_for(self.core, path, self._specs())
+
     def restore_from(self, path: Path, weights_only: bool) -> dict[str, Any]:
-        contents = checkpoints.read(path, self.core.world)
+        contents = self.read(path)
         position = (contents.record or {}).get("position") or {}
         checkpoints.load(self.core, contents, weights_only, self._specs())
         return {"position": position, **self._counts()}
 
     def require_no_rollback(self, path: Path) -> None:
-        contents = checkpoints.read(path, self.core.world)
-        checkpoints.require_no_rollback(self.core, contents, self._specs())
+        checkpoints.require_no_rollback(self.core, self.read(path), self._specs())
 
     def finish(self, with_weights: bool) -> list[Array]:
         """Close, and return the last weights if Java lacks them."""
@@ -219,5 +229,6 @@ class Session:
 
     def _specs(self) -> dict[str, WeightSpec]:
         """Java's names and shapes are stored, since they are the same on both engines."""
-        specs = (WeightSpec(key, shape) for key, shape in self._shapes.items())
+        stored = self.core.group.store.specs()
+        specs = (WeightSpec(key, shape, stored[key].own) for key, shape in self._shapes.items())
         return dict(zip(self._names, specs, strict=True))

@@ -46,8 +46,10 @@ class _Audits:
 
 
 class LockstepCore(Core):
-    def __init__(self, engine: Engine, options: Options, world: World, training: Program) -> None:
-        """``training`` is what a rank with no rows runs in its step."""
+    def __init__(
+        self, engine: Engine, options: Options, world: World, training: Program | None = None
+    ) -> None:
+        """``training`` is what a rank with no rows runs in its step, if there can be one."""
         if len(options.devices) > 1 or options.graphs or options.compile:
             raise TrainBridgeError(
                 "Sharded weights take one device for each rank, and neither graphs nor compile. "
@@ -65,7 +67,7 @@ class LockstepCore(Core):
     def launch_step(self, request: StepRequest) -> LaunchedStep | None:
         try:
             with self.world.announcing(), self.using(training=True):
-                while self._train(None, self._training):
+                while self._training and self._train(None, self._training):
                     pass
         except BaseException:
             self.drop_pending_step()

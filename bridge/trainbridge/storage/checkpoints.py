@@ -137,14 +137,20 @@ def read(path: Path, world: World) -> file.Contents:
         return file.decode(data, notes, str(path))
 
 
-def read_for(core: Core, path: Path) -> file.Contents:
+def read_for(core: Core, path: Path, specs: Specs | None = None) -> file.Contents:
     """Of sharded weights and their optimizer's state, a rank gets only its own part."""
     world = core.world
     if not core.setup.shards_weights or world.size == 1:
         return read(path, world)
-    with world.announcing(), _showing_the_way_back(path):
-        contents = None if world.rank else file.mapped(path, file.notes_of(path))
-    return scattered(path, contents, world, core.group.store.specs())
+    with world.announcing():
+        contents = None if world.rank else _mapped(path)
+    return scattered(path, contents, world, specs or core.group.store.specs())
+
+
+def read_position(path: Path, world: World) -> dict[str, Any]:
+    """No array goes to the other ranks."""
+    position = world.from_first("a load", lambda: (_mapped(path).record or {}).get("position"))
+    return position or {}
 
 
 def read_state_dict(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -170,6 +176,11 @@ def position_in(contents: file.Contents) -> dict[str, Any]:
             "Load it yourself, and name a new folder."
         )
     return position
+
+
+def _mapped(path: Path) -> file.Contents:
+    with _showing_the_way_back(path):
+        return file.mapped(path, file.notes_of(path))
 
 
 @contextmanager

@@ -172,6 +172,9 @@ public final class FineTuning {
             refused("generate", () -> Trainbridge.generate(model, "w3", Map.of()));
             NDArray ids = model.getNDManager().ones(new Shape(1, 2));
             refused("inputs", () -> predictor.predict(new NDList(ids, ids, ids, ids)));
+            System.setProperty("trainbridge.shardWeights", "true");
+            refused("alone", () -> model.newTrainer(config(CLASSIFIER, 1)));
+            System.clearProperty("trainbridge.shardWeights");
             refused(
                     "folder",
                     () -> saved(() -> Trainbridge.savePretrained(model, Path.of(source))));

@@ -13,6 +13,7 @@ from trainbridge.engines.contract.native import (
     Forward,
     FunctionalModel,
     NativeFunction,
+    ShardedModel,
 )
 from trainbridge.engines.contract.operations import Operations, Tensor
 from trainbridge.engines.contract.scores import Scorer
@@ -61,6 +62,16 @@ class Engine(Protocol):
 
         The flags mark the weights that are batch statistics, which ``forward`` itself updates.
         """
+
+    def sharded_model(
+        self,
+        forward: Forward,
+        weights: Sequence[Array],
+        statistics: Sequence[bool],
+        block: Any,
+        places: Sequence[int],
+    ) -> ShardedModel:
+        """Make one to be sharded. Its weights are those at these places in a native function."""
 
     def native_function(self, model: Any) -> NativeFunction: ...
 

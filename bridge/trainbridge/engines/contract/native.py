@@ -18,6 +18,12 @@ class FunctionalModel(Protocol):
     def set_trainable(self, flags: Sequence[bool]) -> None: ...
 
 
+class ShardedModel(FunctionalModel, Protocol):
+    @property
+    def function(self) -> Any:
+        """Once a group has the model, this calls the block on its shards."""
+
+
 def weight_name(index: int, is_statistic: bool) -> str:
     # The ending by which both engines' groups know a model with batch statistics.
     return f"p{index}_running_mean" if is_statistic else f"p{index}"

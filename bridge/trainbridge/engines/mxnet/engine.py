@@ -35,6 +35,7 @@ __all__ = [
     "operations",
     "read_loss",
     "seeded",
+    "sharded_model",
     "tracer",
     "visible_gpus",
 ]
@@ -63,6 +64,10 @@ def group(setup: Setup) -> MxnetGroup:
     if setup.shards_weights:
         raise TrainBridgeError("shard_weights uses PyTorch's fully_shard. Use a PyTorch model.")
     return MxnetGroup(setup)
+
+
+def sharded_model(*_: object, **__: object) -> NoReturn:
+    raise TrainBridgeError("trainbridge.shardWeights needs PyTorch. Remove trainbridge.engine.")
 
 
 def load_script(file: str) -> NoReturn:

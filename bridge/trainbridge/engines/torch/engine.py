@@ -2,11 +2,13 @@
 
 import sys
 import zlib
+from typing import Any
 
 import torch
 
 from trainbridge.devices.gpus import Build, count_if_started, visible_to
 from trainbridge.devices.names import VisibleGpus
+from trainbridge.engines.contract.native import ShardedModel
 from trainbridge.engines.contract.step import Group, Setup
 from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.device.bare import BareDevice as bare_device  # noqa: N813
@@ -35,6 +37,7 @@ __all__ = [
     "operations",
     "read_loss",
     "seeded",
+    "sharded_model",
     "tracer",
     "visible_gpus",
 ]
@@ -70,6 +73,12 @@ def group(setup: Setup) -> Group:
     from trainbridge.engines.torch.fully_sharded.group import GroupOfShards
 
     return GroupOfShards(setup)
+
+
+def sharded_model(*arguments: Any, **named: Any) -> ShardedModel:
+    from trainbridge.engines.torch.fully_sharded.functional import ShardedFunctionalModel
+
+    return ShardedFunctionalModel(*arguments, **named)
 
 
 def load_script(file: str) -> torch.nn.Module:

@@ -1,5 +1,6 @@
 """A Hugging Face model, called for its task. Its frozen weights stay here."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
@@ -23,12 +24,13 @@ _TARGETS = ("decoder_input_ids", "labels")
 
 class PretrainedBlock(PythonBlock):
     _loaded: loading.Loaded
-    # The outputs, less the axes that they share with the input, once a call has shown them.
-    _tails: list[Output] | None = None
+    _uses_shards = False
 
     def __init__(self, source: str, arguments: Mapping[str, Any], seed: int, engine: str) -> None:
         super().__init__(source, arguments, seed, engine)
         self._reruns.has_drawn = True  # Its outputs are foreseen, so no look need ever show that.
+        # The outputs, less the axes that they share with the input, once a look has shown them.
+        self._tails: list[Output] = []
 
     @property
     def task(self) -> str:
@@ -45,10 +47,16 @@ class PretrainedBlock(PythonBlock):
 
         return [mark(*weight) for weight in self.function.weights()]
 
+    def on_shards(self, function: Any) -> "PretrainedBlock":
+        """Return the block as a trainer calls it. This one keeps the whole model, on the host."""
+        block = copy.copy(self)
+        block.function, block._uses_shards = function, True
+        return block
+
     def foresee(self, names: Sequence[str], shapes: Sequence[list[int]]) -> list[Output] | None:
         """Return the outputs for inputs of these shapes, if they are known without a call."""
         shared = self._shared_axes(names, shapes)
-        if self._tails is None or shared is None:
+        if not self._tails or shared is None:
             return None
         return [tail._replace(shape=shared + tail.shape) for tail in self._tails]
 
@@ -80,10 +88,17 @@ class PretrainedBlock(PythonBlock):
         )
 
     def __call__(self, call: Call, rows: Rows, *operands: Tensor) -> Returned:
+        if call.sharded and not (self._uses_shards or operands[0].is_cpu):
+            raise TrainBridgeError(
+                f"A trainer has sharded {self.source}, and this call would put all of it on one "
+                "GPU. Close the trainer first, or use the CPU: give newPredictor Device.cpu(), and "
+                "for generate make the Model on that device."
+            )
         returned = super().__call__(call, rows, *operands)
-        if call.generate is not None:
+        # Ranks look together, so what one has predicted alone must not spare it a look.
+        if call.generate is not None or call.run != "look":
             return returned
-        if self._tails is None:
+        if not self._tails:
             self._learn_tails(call.names, operands[: len(call.names)], returned.outputs())
         # It reads its mask, but only to choose a kernel.
         return returned._replace(repeats=True)
@@ -165,7 +180,7 @@ class PretrainedBlock(PythonBlock):
     ) -> None:
         shared = self._shared_axes(names, [list(x.shape) for x in inputs])
         if shared is not None and all(x.shape[: len(shared)] == shared for x in outputs):
-            self._tails = [x._replace(shape=x.shape[len(shared) :]) for x in outputs]
+            self._tails[:] = [x._replace(shape=x.shape[len(shared) :]) for x in outputs]
 
     def _shared_axes(self, names: Sequence[str], shapes: Sequence[list[int]]) -> list[int] | None:
         named = dict(zip(self._named(names), shapes, strict=True))

@@ -7,7 +7,7 @@ from typing import Any
 
 from trainbridge.jvm.listeners import JavaListeners
 from trainbridge.jvm.services.registry import Service
-from trainbridge.storage import checkpoints, snapshot
+from trainbridge.storage import snapshot
 
 
 class Listening(Service):
@@ -34,7 +34,7 @@ class Listening(Service):
         self._tell(handle, listeners, action)
 
     def restore_listeners(self, handle: int, listeners: int, path: str, resumes: bool) -> None:
-        contents = checkpoints.read(Path(path), self._held.sessions[handle].core.world)
+        contents = self._held.sessions[handle].read(Path(path))
         self._tell(
             handle,
             listeners,

@@ -30,8 +30,7 @@ class Runs(Service):
         return {"value": self._held.worlds[handle].exchange("a pass", value)[0]}
 
     def saved_position(self, handle: int, path: str) -> Reply:
-        record = checkpoints.read(Path(path), self._held.worlds[handle]).record or {}
-        return {"position": record.get("position") or {}}
+        return {"position": checkpoints.read_position(Path(path), self._held.worlds[handle])}
 
     def open_folder(self, handle: int, new_handle: int, path: str) -> Reply:
         with self._opening:  # So that one which Java has given up is free again first.

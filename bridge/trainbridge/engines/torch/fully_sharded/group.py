@@ -20,6 +20,7 @@ from trainbridge.engines.torch.device.rng import GroupRng
 from trainbridge.engines.torch.device.slot import DeviceSlot
 from trainbridge.engines.torch.device.streams import after_caller, streams_for
 from trainbridge.engines.torch.fully_sharded import wrapping
+from trainbridge.engines.torch.fully_sharded.functional import ShardedFunctionalModel
 from trainbridge.engines.torch.fully_sharded.optimizer import OptimizerOfShards
 from trainbridge.engines.torch.fully_sharded.rehearsal import RehearsalOnShards, refusing_writes
 from trainbridge.engines.torch.fully_sharded.replica import ReplicaOfShards, naming_stray_weights
@@ -43,6 +44,7 @@ class GroupOfShards:
     def __init__(self, setup: Setup) -> None:
         self._setup, self._world = setup, setup.world
         self._model: nn.Module = setup.model
+        self._root = self._model  # What fully_shard has wrapped last.
         self._streams = streams_for(setup.devices[0], setup.world.size > 1)
         self._rng, self._tripwires = GroupRng(setup, [self._streams.device]), Tripwires()
         slot = setup.run_on(0, partial(DeviceSlot, setup, 0, [self._streams], self._rng.each[0]))
@@ -50,7 +52,7 @@ class GroupOfShards:
             self._optimizer: OptimizerOfShards = setup.run_on(0, self._move_in)
         self._weights = list(self._optimizer.weights.values())
         self._modules = list(self._model.modules())
-        self._normalising = list(filter(normalises_batches, self._modules))
+        self._normalising = list(filter(normalises_batches, self._root.modules()))
         self._context = ReplicaContext(setup, slot, [slot], Habits(), self._model, self._weights)
         self._replica = ReplicaOfShards(self._context, self._optimizer)
         self.replicas = [self._replica]
@@ -158,9 +160,11 @@ class GroupOfShards:
 
     def _move_in(self) -> OptimizerOfShards:
         setup, device = self._setup, self._streams.device
-        if not wrapping.sharded_layers(self._model):
+        if isinstance(self._model, ShardedFunctionalModel):
+            self._root = self._model.shard(device, self._world)
+        elif not wrapping.sharded_layers(self._model):
             wrapping.shard(self._model, device, self._world, setup.optimizer)
-        wrapping.require_supported(self._model, device, self._world)
+        wrapping.require_supported(self._root, device, self._world)
         for buffer in self._model.buffers():
             wrapping.take_from_rank_0(buffer, self._world)
         given = make_optimizer(setup.optimizer, self._model, setup.loss)

@@ -35,6 +35,8 @@ class StoreOfShards(TorchStore):
         raise NotImplementedError("an average of sharded weights is refused")
 
     def load(self, restore: Restore) -> None:
+        if restore.weights:  # Another rank may still be reading this one's shards.
+            self._world.exchange("a change of the weights")
         super().load(restore)
         if restore.weights:  # Nobody may read a shard before its rank has loaded it.
             self._world.exchange("the end of a load")

@@ -1,7 +1,7 @@
 """Handing a model to ``fully_shard``, and checking one that the user has."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 from trainbridge.engines.torch.optim.several import members_of
@@ -18,10 +18,7 @@ from trainbridge.ranks.world import World
 
 
 def shard(model: nn.Module, device: torch.device, world: World, optimizer: Any) -> None:
-    """Each layer goes to the device and is cut there, so the whole model is never on it.
-
-    An optimizer that the user has made gets the shards in place of the weights.
-    """
+    """An optimizer that the user has made gets the shards in place of the weights."""
     given = optimizer if isinstance(optimizer, (list, tuple)) else members_of(optimizer)
     optimizers = [each for each in given if isinstance(each, torch.optim.Optimizer)]
     if any(each.state for each in optimizers):
@@ -30,20 +27,30 @@ def shard(model: nn.Module, device: torch.device, world: World, optimizer: Any) 
             "load any state from a checkpoint."
         )
     names = {id(x): name for name, x in model.named_parameters()}
-    places = [
-        (g, [names.get(id(x)) for x in g["params"]]) for o in optimizers for g in o.param_groups
-    ]
-    _require_one_model(model, world)
+    require_one_model(model, world)
     for weight in model.parameters():
         take_from_rank_0(weight, world)
+    groups = [group for each in optimizers for group in each.param_groups]
+    for group in groups:  # A weight that it held on to would stay whole on the device.
+        group["params"] = [names.get(id(x), x) for x in group["params"]]
+    shard_layers(model, device, world, lambda _: MixedPrecisionPolicy())
+    shards = dict(model.named_parameters())
+    for group in groups:
+        group["params"] = [shards[x] if isinstance(x, str) else x for x in group["params"]]
+
+
+def shard_layers(
+    model: nn.Module,
+    device: torch.device,
+    world: World,
+    policy_for: Callable[[nn.Module], MixedPrecisionPolicy],
+) -> None:
+    """Each layer goes to the device and is cut there, so the whole model is never on it."""
     backend = "nccl" if device.type == "cuda" and distributed.is_nccl_available() else "gloo"
     timeout = timedelta(seconds=world.timeout)
     mesh = DeviceMesh.from_group(distributed.new_group(None, timeout, backend), device.type)
     for layer in [*_repeated_layers(model), model]:
-        fully_shard(layer, mesh=mesh)
-    shards = dict(model.named_parameters())
-    for group, own in places:
-        group["params"] = [shards[n] if n else x for n, x in zip(own, group["params"], strict=True)]
+        fully_shard(layer, mesh=mesh, mp_policy=policy_for(layer))
 
 
 def require_supported(model: nn.Module, device: torch.device, world: World) -> None:
@@ -83,7 +90,7 @@ def take_from_rank_0(x: Tensor, world: World) -> None:
         x.detach().copy_(host)
 
 
-def _require_one_model(model: nn.Module, world: World) -> None:
+def require_one_model(model: nn.Module, world: World) -> None:
     if any(nn.parameter.is_lazy(x) or x.is_meta or not x.ndim for x in model.parameters()):
         raise TrainBridgeError(
             "shard_weights needs weights that have values and at least one axis. Run a lazy model "

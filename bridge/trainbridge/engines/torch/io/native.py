@@ -24,7 +24,8 @@ from trainbridge.values.outputs import map_tensors
 from trainbridge.values.trees import Tree, call_with, leaves
 
 _HOST = torch.device("cpu")
-_NARROW = (torch.float16, torch.bfloat16)
+NARROW = (torch.float16, torch.bfloat16)
+Slot = tuple[Any, str, int]  # A layer's table, a name in it, and the index of that weight.
 
 
 class NativeFunction:
@@ -35,7 +36,7 @@ class NativeFunction:
         buffers = {name: x for name, x in model.named_buffers() if id(x) in saved}
         self._names, self._own = [*parameters, *buffers], [*parameters.values(), *buffers.values()]
         self._parameters = len(parameters)
-        self._is_narrow = any(x.dtype in _NARROW for x in self._own)
+        self._is_narrow = any(x.dtype in NARROW for x in self._own)
         has_reals = any(x.is_floating_point() for x in self._own)
         self._types = InputTypes(model)
         self._keeps_types = isinstance(model, torch.jit.ScriptModule) and not has_reals
@@ -69,6 +70,16 @@ class NativeFunction:
 
     def model_beside(self, x: Tensor) -> object:
         return self._copy("for_calls", x.device).module
+
+    def copy_for_sharding(self, device: torch.device) -> tuple[nn.Module, list[Slot]]:
+        """Return new layers with the host's weights, and free what calls have left on cards."""
+        with self._placing:
+            self._per_thread, self._placed = threading.local(), {}
+        copy = _Copy(self._model, self._own, device)
+        for table, name, index in copy.slots:
+            if index >= self._parameters:
+                table[name] = self._own[index].to(device, copy=True)
+        return copy.module, copy.slots
 
     def __call__(
         self, weights: Sequence[Tensor | None], inputs: Tree, training: bool, run: Run | None = None
@@ -106,7 +117,7 @@ class NativeFunction:
     def _weight(self, index: int, given: Tensor | None, device: torch.device) -> Tensor:
         own = self._own[index]
         if given is not None:
-            return given.to(own.dtype) if own.dtype in _NARROW else given
+            return given.to(own.dtype) if own.dtype in NARROW else given
         if index >= self._parameters:  # The call may write it.
             return own.to(device, copy=True)
         with self._placing:
@@ -141,7 +152,7 @@ class _Copy:
         self.modules = list(self.module.modules())
         self.convolves = layout.can_change_layout(self.module)
         self.multiplies = device == _HOST and onednn.would_gain(self.modules)
-        self.slots = [
+        self.slots: list[Slot] = [
             (table, name, positions[id(tensor)])
             for ours, theirs in zip(self.modules, model.modules(), strict=True)
             for table, source in (

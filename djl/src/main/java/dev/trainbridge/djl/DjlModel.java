@@ -182,11 +182,13 @@ final class DjlModel extends BaseModel {
             training = new Training(this, setup);
         }
         inUse.add(training);
+        training.isInUse = true;
         return training;
     }
 
     synchronized void release(Training training) {
         if (inUse.remove(training)) {
+            training.isInUse = false;
             boolean rests = training.holdsMoments() && training.session.isOpen();
             Training ending = rests ? resting : training;
             resting = rests ? training : resting;

@@ -22,6 +22,8 @@ import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Set;
+import java.util.function.BooleanSupplier;
+import java.util.stream.Stream;
 
 /**
  * Whatever block one of DJL's models has. Those announce no changes, so it notices them in the
@@ -30,6 +32,7 @@ import java.util.Set;
 final class DjlNetwork implements Network {
     private final Model model;
     private final Runnable beforeLosingArrays;
+    private final BooleanSupplier shardsAreInUse;
     private final ParameterStore store;
     private Map<Parameter, Entry> entries = new LinkedHashMap<>();
     private Block walked;
@@ -46,8 +49,13 @@ final class DjlNetwork implements Network {
         }
     }
 
-    /** The action is run when parameters have other arrays, before those are taken on. */
-    DjlNetwork(Model model, Runnable beforeLosingArrays) {
+    /**
+     * The action is run when parameters have other arrays, before those are taken on.
+     *
+     * @param shardsAreInUse null unless the weights are to be sharded
+     */
+    DjlNetwork(Model model, Runnable beforeLosingArrays, BooleanSupplier shardsAreInUse) {
+        this.shardsAreInUse = shardsAreInUse;
         this.model = model;
         this.beforeLosingArrays = beforeLosingArrays;
         store =
@@ -129,11 +137,18 @@ final class DjlNetwork implements Network {
 
     @Override
     public List<Weight> weights() {
-        Set<HostArray> seen = new HashSet<>(); // Two parameters may be tied by one array.
-        return entries.values().stream()
-                .filter(entry -> seen.add(entry.array))
+        return distinct()
                 .map(entry -> new Weight(entry.name, entry.array, isStatistic(entry.parameter)))
                 .toList();
+    }
+
+    @Override
+    public Map<String, ?> sharding() {
+        if (shardsAreInUse == null) {
+            return null;
+        }
+        List<Parameter> given = distinct().map(Entry::parameter).toList();
+        return Sharding.blockOf(model.getBlock(), given).sharding(given, shardsAreInUse);
     }
 
     @Override
@@ -150,6 +165,12 @@ final class DjlNetwork implements Network {
     @Override
     public RecurrentOrder recurrentOrder() {
         return orderOf(model);
+    }
+
+    /** Two parameters may be tied by one array. */
+    private Stream<Entry> distinct() {
+        Set<HostArray> seen = new HashSet<>();
+        return entries.values().stream().filter(entry -> seen.add(entry.array));
     }
 
     private boolean areAllCurrent() {

@@ -22,9 +22,11 @@ import java.io.IOException;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.ArrayList;
+import java.util.HashMap;
 import java.util.Iterator;
 import java.util.List;
 import java.util.Map;
+import java.util.function.BooleanSupplier;
 import java.util.stream.IntStream;
 import java.util.stream.Stream;
 
@@ -133,6 +135,14 @@ final class PretrainedModel extends PythonModel {
 
     String task() {
         return function.task();
+    }
+
+    /** Says where these of its parameters lie, for a trainer that shards it. */
+    Map<String, ?> sharding(List<Parameter> given, BooleanSupplier isInUse) {
+        Map<String, Integer> places = new HashMap<>();
+        weights.forEach(weight -> places.put(weight.name(), places.size()));
+        return function.sharding(
+                given.stream().map(parameter -> places.get(parameter.getName())).toList(), isInUse);
     }
 
     /** Freezes what the block that it replaces had frozen, or throws if that had other weights. */

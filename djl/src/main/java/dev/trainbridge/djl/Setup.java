@@ -16,15 +16,18 @@ import java.util.stream.Stream;
  * DJL's has no word for.
  *
  * @param options keyword arguments of the Python trainer
+ * @param shards whether the ranks share out the weights
  */
-record Setup(Optimizer optimizer, List<Device> devices, Map<String, ?> options) {
+record Setup(Optimizer optimizer, List<Device> devices, Map<String, ?> options, boolean shards) {
     static Setup of(TrainingConfig config) {
+        boolean shards = isOn(Sharding.PROPERTY, false);
         Settings.check(
-                !isOn("trainbridge.shardWeights", false),
-                "Java's trainers cannot shard weights, so each device must hold the whole model."
-                        + " Remove trainbridge.shardWeights. To fit a large pretrained model, give"
-                        + " it the options \"lora\" and \"dtype\", or train it from Python with"
-                        + " shard_weights=True.");
+                !(shards
+                        && config instanceof TrainbridgeConfig extended
+                        && extended.extras.containsKey(PythonListeners.AVERAGE)),
+                "An average of the weights would hold the whole model on one device. With "
+                        + Sharding.PROPERTY
+                        + ", leave optWeightAverage out.");
         Map<String, Object> options = new HashMap<>();
         if (System.getProperty("trainbridge.graphs") != null) {
             options.put("graphs", isOn("trainbridge.graphs", true));
@@ -41,7 +44,7 @@ record Setup(Optimizer optimizer, List<Device> devices, Map<String, ?> options) 
                 named == null
                         ? devicesOf(config.getDevices())
                         : Stream.of(named.split(",")).map(Device::fromName).toList();
-        return new Setup(config.getOptimizer(), devices, options);
+        return new Setup(config.getOptimizer(), devices, options, shards);
     }
 
     /** DJL has only one CPU device, so each mention of it stands for another of ours. */

@@ -39,6 +39,7 @@ final class Training implements AutoCloseable {
     final DjlNetwork network;
     final Session session;
     final AtomicReference<LastFit> lastFit = new AtomicReference<>();
+    volatile boolean isInUse; // Else it only keeps moments for the next trainer.
     private final Model model;
 
     private final Schedule schedule; // Null for an optimizer of the user's own.
@@ -48,7 +49,10 @@ final class Training implements AutoCloseable {
         this.model = model;
         this.setup = setup;
         schedule = Schedule.of(setup.optimizer());
-        network = new DjlNetwork(model, this::shelveMoments);
+        if (setup.shards()) {
+            Sharding.requireSupported(model.getBlock(), setup, schedule != null);
+        }
+        network = new DjlNetwork(model, this::shelveMoments, setup.shards() ? this::isLive : null);
         Manager owner = ((DjlManager) model.getNDManager()).ours();
         String engine = owner.getEngine().getEngineName();
         TrainerSettings settings =
@@ -61,6 +65,9 @@ final class Training implements AutoCloseable {
                         true);
         session = Faults.asDjls(() -> new Session(network, settings, Scores.none(), owner));
         session.beforeHandOver(this::shelveMoments);
+        if (setup.shards()) {
+            Sharding.requireRanks(session);
+        }
     }
 
     /** Does something with the session, on the block's present weights. */
@@ -170,6 +177,10 @@ final class Training implements AutoCloseable {
     @Override
     public void close() {
         Faults.run(session::close);
+    }
+
+    private boolean isLive() {
+        return isInUse && session.isOpen();
     }
 
     private Terms terms(List<HostArray> arrays) {

@@ -211,11 +211,11 @@ class PythonModelsTest {
     }
 
     @Test
-    void shardedWeightsAreRefusedAndNotPassedOver() {
+    void onlyAPretrainedModelsWeightsAreSharded() {
         python("Scaled", Map.of());
         System.setProperty("trainbridge.shardWeights", "true");
         try {
-            assertRefused("cannot shard weights", () -> trainer(1));
+            assertRefused("shards one block from Trainbridge.fromPretrained", () -> trainer(1));
         } finally {
             System.clearProperty("trainbridge.shardWeights");
         }

@@ -19,7 +19,7 @@ import java.util.Set;
  */
 public record Fingerprint(long layers, long numbers) {
     private static final Set<String> OF_THE_PASS =
-            Set.of("shape", "block", "names", "outputs", "moves", "training", "unbiased_over");
+            Set.of("shape block sharded names outputs moves training unbiased_over".split(" "));
 
     /** Reads the pass that this thread is recording, from its outputs. */
     public static Fingerprint of(List<NDArray> outputs) {

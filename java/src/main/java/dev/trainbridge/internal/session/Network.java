@@ -4,6 +4,7 @@ import dev.trainbridge.internal.array.HostArray;
 import dev.trainbridge.internal.ops.RecurrentOrder;
 import dev.trainbridge.ndarray.types.Shape;
 import java.util.List;
+import java.util.Map;
 
 /** A block of either face, as far as a session needs it. */
 public interface Network {
@@ -19,6 +20,11 @@ public interface Network {
     long version();
 
     Shape[] inputShapes();
+
+    /** Returns where its weights lie in the Python block that is sharded, or null if none is. */
+    default Map<String, ?> sharding() {
+        return null;
+    }
 
     default RecurrentOrder recurrentOrder() {
         return RecurrentOrder.PYTORCH;

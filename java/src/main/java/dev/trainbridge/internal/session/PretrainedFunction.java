@@ -15,10 +15,12 @@ import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Objects;
+import java.util.function.BooleanSupplier;
 
 /** A Hugging Face model. Where it is given null for a weight, it takes the one in Python. */
 public final class PretrainedFunction extends PythonFunction {
     private final String task;
+    private volatile BooleanSupplier isSharded = () -> false;
 
     /** Without a task, it is the one that the model was saved for. */
     public PretrainedFunction(String source, String task, Map<String, ?> options) {
@@ -28,6 +30,17 @@ public final class PretrainedFunction extends PythonFunction {
 
     public String task() {
         return task;
+    }
+
+    /**
+     * Returns a {@link Network#sharding}. While its trainer is in use, no GPU takes the whole
+     * model.
+     *
+     * @param places the index here of each of the network's weights
+     */
+    public Map<String, ?> sharding(List<Integer> places, BooleanSupplier isInUse) {
+        isSharded = isInUse;
+        return Map.of("block", remote().handle(), "places", places);
     }
 
     /** Writes a folder, unless this is a rank other than the first. */
@@ -66,6 +79,11 @@ public final class PretrainedFunction extends PythonFunction {
     @Override
     List<Layout> foresee(List<String> names, List<Layout> inputs) {
         return pretrained().foresee(names, inputs);
+    }
+
+    @Override
+    boolean isSharded() {
+        return isSharded.getAsBoolean();
     }
 
     private RemotePretrained pretrained() {

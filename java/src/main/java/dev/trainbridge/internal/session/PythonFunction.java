@@ -134,6 +134,11 @@ public sealed class PythonFunction permits PretrainedFunction {
         return null;
     }
 
+    /** Tells whether a trainer that is in use has shards of it. */
+    boolean isSharded() {
+        return false;
+    }
+
     static List<Integer> indicesOf(List<? extends NDArray> values) {
         return IntStream.range(0, values.size())
                 .filter(i -> values.get(i) != null)
@@ -154,6 +159,9 @@ public sealed class PythonFunction permits PretrainedFunction {
         Map<String, Object> attributes = new HashMap<>(how);
         attributes.putAll(
                 Map.of("block", block.handle(), "layers", block.layers(), "names", names));
+        if (isSharded()) {
+            attributes.put("sharded", true);
+        }
         Object[] operands =
                 Stream.concat(inputs.stream(), values.stream().filter(Objects::nonNull)).toArray();
         if (operands.length < inputs.size() + values.size()) {

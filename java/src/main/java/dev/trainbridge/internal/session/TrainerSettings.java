@@ -56,6 +56,7 @@ public record TrainerSettings(
         plain.putAll(Map.of("optimizer", optimizer, "settings", optimizerSettings));
         plain.putAll(Map.of("names", weights.names(), "statistics", weights.statistics()));
         plain.putAll(Map.of("ranks_share_batches", ranksShareBatches, "scores", scores));
+        plain.put("sharding", weights.sharding());
         plain.put("seed", Randomness.stream().nextInt(Integer.MAX_VALUE));
         return plain;
     }

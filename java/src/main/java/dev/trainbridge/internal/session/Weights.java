@@ -18,10 +18,12 @@ final class Weights {
     private final List<Network.Weight> all;
     private final List<HostArray> arrays;
     private final Map<HostArray, Integer> indices = new IdentityHashMap<>();
+    private final Map<String, ?> sharding;
     private long editsSent;
 
     Weights(Network network) {
         all = network.weights();
+        sharding = network.sharding();
         arrays = all.stream().map(Network.Weight::array).toList();
         IntStream.range(0, arrays.size()).forEach(i -> indices.put(arrays.get(i), i));
     }
@@ -88,6 +90,10 @@ final class Weights {
 
     List<Boolean> statistics() {
         return all.stream().map(Network.Weight::isStatistic).toList();
+    }
+
+    Map<String, ?> sharding() {
+        return sharding;
     }
 
     /** Sends the host's values. */
