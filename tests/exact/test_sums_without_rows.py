@@ -1,9 +1,12 @@
 """On a batch that cannot be cut, a sum stays a sum and a mean a mean, or the loss is refused."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
-from torch.nn.functional import cross_entropy
+from torch import nn
+from torch.nn.functional import cross_entropy, mse_loss
 
 import trainbridge as tb
 from exact.test_whole_batches import Network, graph
@@ -85,6 +88,139 @@ def test_a_coefficient_stays_one_on_a_batch_whose_size_is_its_reciprocal():
     wanted = sum(summed(model(*x), y) for x, y in GRAPHS) / size
     with tb.Trainer(model, lambda p, y: summed(p, y) * (1 / size), None, "cpu:0") as trainer:
         assert trainer.evaluate(GRAPHS)["loss"] == pytest.approx(wanted.item(), 1e-5)
+
+
+def test_a_constant_coefficient_is_one_though_every_batch_has_its_reciprocal_as_size():
+    model, data = Network(), [((g.nodes, g.edges), g.y) for g in (graph(0, 100), graph(1, 100))]
+    wanted = 0.01 * sum(summed(model(*x), y) for x, y in data)
+    with tb.Trainer(model, lambda p, y: 0.01 * summed(p, y), None, "cpu:0") as trainer:
+        assert trainer.evaluate(data)["loss"] == pytest.approx(wanted.item(), 1e-5)
+
+
+class OwnLoss(nn.Module):
+    def __init__(self, loss):
+        super().__init__()
+        self.body, self.heads = nn.Linear(3, 3), nn.ModuleList(nn.Linear(3, 3) for _ in range(4))
+        self.loss = loss
+
+    def forward(self, batch):
+        return self.loss(self, batch.items)
+
+    def error(self, x):
+        return (self.body(x) - x).square()
+
+    def penalty(self):
+        return 0.1 * sum(w.square().mean() for _ in range(9) for w in self.parameters())
+
+
+def items(*counts):
+    """Each has four rows. There are no labels."""
+    return [(SimpleNamespace(items=list(torch.randn(n, 4, 3))), None) for n in counts]
+
+
+def in_place(model, xs):
+    loss = torch.zeros(())
+    for x in xs:
+        loss += mse_loss(model.body(x), x)
+    return loss
+
+
+def by_masks(model, xs):
+    errors, owner = model.error(torch.cat(xs)).mean(1), torch.arange(4 * len(xs)) // 4
+    return sum((errors * (owner == i)).sum() / (owner == i).sum() for i in range(len(xs)))
+
+
+LOOPS = {
+    "means": lambda m, xs: sum(m.error(x).mean() for x in xs),
+    "in place": in_place,
+    "own counts": lambda m, xs: sum(m.error(x).sum() / len(x) for x in xs),
+    "one forward": lambda m, xs: sum(each.mean() for each in m.error(torch.stack(xs))),
+    "stacked": lambda m, xs: torch.stack([m.error(x).mean() for x in xs]).sum(),
+    "roots": lambda m, xs: sum(m.error(x).mean().sqrt() for x in xs),
+    "two for each": lambda m, xs: sum(m.error(x).mean() + m.body(x).abs().mean() for x in xs),
+    "a penalty": lambda m, xs: sum(m.error(x).mean() for x in xs) + m.penalty(),
+    "over a constant": lambda m, xs: sum(m.error(x).mean() for x in xs) / 10,
+}
+
+
+@pytest.mark.parametrize(
+    ("loss", "counts"),
+    [(loss, (4, 4)) for loss in LOOPS.values()] + [(LOOPS["means"], (1, 2)), (by_masks, (2, 3))],
+    ids=[*LOOPS, "one item at first", "masks"],
+)
+def test_a_loop_that_adds_up_its_items_means_is_refused(loss, counts):
+    with (
+        tb.Trainer(OwnLoss(loss), None, None, "cpu:0") as trainer,
+        pytest.raises(tb.TrainBridgeError, match=r"\(sum, count\) for a mean, or \(sum, None\)"),
+    ):
+        trainer.evaluate(items(*counts))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda m, xs: sum(m.error(x).mean() for x in xs) / len(xs),
+        lambda m, xs: sum(m.error(x).mean() / len(xs) for x in xs),
+        lambda m, xs: sum(m.error(x).sum() / len(x) for x in xs) / len(xs),
+        lambda m, xs: torch.stack([m.error(x).mean() for x in xs]).mean() + m.penalty(),
+        lambda m, xs: sum(m.error(x).sum() for x in xs) / (torch.cat(xs) > 0).sum(),
+        lambda m, xs: sum((m.error(x).sum() for x in xs), torch.tensor(0.0)),
+    ],
+)
+def test_a_loop_that_is_a_mean_or_a_sum_accumulates_as_one_large_batch(loss):
+    model, data = OwnLoss(loss), items(1, 4, 70)
+    whole = loss(model, [x for batch, _ in data for x in batch.items])
+    wanted = model.body.weight.detach() - torch.autograd.grad(whole, model.body.weight)[0]
+    with tb.Trainer(model, None, tb.SGD(1.0), "cpu:0,cpu:1") as trainer:
+        trainer.fit(data, accumulate=3, progress=False)
+    torch.testing.assert_close(model.body.weight.detach(), wanted, rtol=1e-4, atol=1e-4)
+
+
+def physics(model, xs):
+    inner = xs[0].clone().requires_grad_()
+    with torch.enable_grad():
+        (slope,) = torch.autograd.grad(model.body(inner).tanh().sum(), inner, create_graph=True)
+    return slope.square().mean() + sum(model.error(edge).mean() for edge in xs[1:])
+
+
+def rollout(model, xs):
+    state, loss = xs[0], 0
+    for x in xs[1:]:
+        state = model.body(state)
+        loss = loss + mse_loss(state, x)
+    return loss
+
+
+SEVERAL_TERMS = {
+    "physics": physics,
+    "written out": lambda m, xs: m.error(xs[0]).mean() + m.error(xs[1]).mean(),
+    "heads": lambda m, xs: sum(mse_loss(h(xs[0]), y) for h, y in zip(m.heads, xs, strict=False)),
+    "columns": lambda m, xs: sum(mse_loss(m.body(xs[0])[:, k], xs[k][:, 0]) for k in range(3)),
+    "masked columns": lambda m, xs: sum(
+        m.error(xs[0])[xs[k][:, 0] < 9, k].mean() for k in range(3)
+    ),
+    "a rollout": rollout,
+}
+
+
+@pytest.mark.parametrize("loss", SEVERAL_TERMS.values(), ids=SEVERAL_TERMS)
+def test_several_means_that_are_not_of_items_are_averaged_over_batches(loss):
+    model, data = OwnLoss(loss), items(4, 4, 3 if loss is not rollout else 4)
+    wanted = np.mean([model(batch).item() for batch, _ in data])
+    with tb.Trainer(model, None, None, "cpu:0") as trainer:
+        assert trainer.evaluate(data)["loss"] == pytest.approx(wanted, 1e-5)
+
+
+@pytest.mark.long
+def test_a_compiled_model_has_its_heads_borne_and_its_loop_refused():
+    def evaluated(loss):
+        model = torch.compile(OwnLoss(loss), backend="eager")
+        with tb.Trainer(model, None, None, "cpu:0") as trainer:
+            return trainer.evaluate(items(4, 4))["loss"]
+
+    assert evaluated(SEVERAL_TERMS["heads"]) > 0
+    with pytest.raises(tb.TrainBridgeError, match="one value for each item"):
+        evaluated(LOOPS["means"])
 
 
 def test_on_mxnet_one_number_is_a_sum_if_rows_show_it_and_else_must_say():

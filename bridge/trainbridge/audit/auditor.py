@@ -62,7 +62,9 @@ class Auditor:
 
         def survey(rehearsal: Rehearsal) -> Findings:
             if not is_divisible:
-                return describe(rehearsal, Sample(self.batch, [self.batch.rows]))
+                findings = describe(rehearsal, Sample(self.batch, [self.batch.rows]))
+                first = self.earlier.coefficients
+                return findings if first is None else replace(findings, coefficients=first)
             try:
                 findings = describe(rehearsal, few_rows(self.batch, 1))
                 if "never" not in findings.joins.values():

@@ -17,7 +17,7 @@ class Schedule:
     is_refused: bool = False  # For good: a split that was wrong once may look right on other rows.
     is_divisible: bool = True  # Arrays that once shared no rows do so again only by chance.
     passes: int = 0
-    constants: set[Hashable] = field(default_factory=set)  # See ``Pass``.
+    constants: dict[Hashable, int] = field(default_factory=dict)  # See ``Pass``.
     _surprises: int = 0
     _is_due: bool = True
     _edits: Hashable = None

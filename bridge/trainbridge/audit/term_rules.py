@@ -27,8 +27,11 @@ class Scalar(NamedTuple):
 
     @classmethod
     def of(cls, ops: Operations, x: Tensor, terms: Sequence[Term]) -> "Scalar":
+        # Terms that share a factor still do.
+        values = {id(f.value): number(ops, f.value) for term in terms for f in term.factors}
+
         def read(term: Term) -> Term:
-            factors = tuple(f._replace(value=number(ops, f.value)) for f in term.factors)
+            factors = tuple(f._replace(value=values[id(f.value)]) for f in term.factors)
             return term._replace(core=number(ops, term.core), factors=factors)
 
         return cls(number(ops, x), tuple(map(read, terms)))

@@ -58,6 +58,12 @@ class Objective:
         return ProgramTraits(graph_key=self, needs_peers=meets or bool(self._gathered(findings)))
 
     def run(self, context: PassContext) -> dict[str, Score]:
+        if not (self.has_own_loss and context.plan.batch.is_rowless):
+            return self._scores(context)
+        with context.ops.following_lineage():
+            return self._scores(context)
+
+    def _scores(self, context: PassContext) -> dict[str, Score]:
         plan, peers, scores = context.plan, context.peers, dict[str, Score]()
         gathered = self._gathered(plan.findings) if plan.is_split and peers else {}
         output = context.forward(with_terms=self.audited.needs_terms(plan.findings))

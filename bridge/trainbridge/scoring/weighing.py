@@ -22,7 +22,7 @@ from trainbridge.engines.contract.scores import Score
 from trainbridge.engines.contract.terms import ByTerms, Term, TermRule, form_of
 from trainbridge.errors import UnsplittableError
 from trainbridge.scoring.named_losses import Loss
-from trainbridge.scoring.rowless import rules_for
+from trainbridge.scoring.rowless import Earlier, ruled_without_rows
 
 Ruled = Sequence[tuple[Term, TermRule]]
 
@@ -141,9 +141,12 @@ def _as_audited(context: PassContext, join: ByTerms | None, value: Tensor) -> Ru
 
 def _guessed(context: PassContext, value: Tensor) -> Ruled:
     terms, plan, batch = context.terms_of(value), context.plan, context.plan.batch
-    # Where there are rows, the next audit will tell.
-    rules = map(guess, terms) if batch.has_rows or batch.why_whole else rules_for(terms, plan)
-    return list(zip(terms, rules, strict=True))
+    if batch.is_rowless:
+        constants = {} if plan.constants is None else plan.constants
+        return ruled_without_rows(
+            terms, batch, Earlier(plan.findings.coefficients or (), constants)
+        )
+    return [(term, guess(term)) for term in terms]  # The next audit will tell.
 
 
 def _added(addends: Sequence[Any]) -> Any:

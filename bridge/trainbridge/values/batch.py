@@ -59,6 +59,10 @@ class Batch:
     has_rows: bool = True  # If not, ``rows`` is that of the labels, or 1.
     why_whole: str | None = None  # If it has rows, and is to be treated as though it had none.
 
+    @property
+    def is_rowless(self) -> bool:
+        return not (self.has_rows or self.why_whole)
+
     def take(self, rows: slice | Array) -> "Batch":
         count = len(range(self.rows)[rows]) if isinstance(rows, slice) else len(rows)
         cut = itemgetter(rows)

@@ -90,8 +90,9 @@ class Pass:
     is_idle: bool = False  # The batch is another rank's, and is run only for its collectives.
     # For pieces, in place of the peers' ``all_sum``.
     all_sum: Callable[[str, Sequence[float]], Sequence[float]] | None = None
-    # Numbers in the loss that earlier passes have shown to be no counts, where there are no rows.
-    constants: set[Hashable] | None = None
+    # Where there are no rows: the lengths of the loss's loops at first, and numbers in it that
+    # earlier passes have shown to be no counts.
+    constants: dict[Hashable, int] | None = None
     # The replicas set these two.
     has_begun_backward: bool = False
     has_new_terms: bool = False

@@ -21,6 +21,16 @@ class Factor(NamedTuple):
     is_unclamped: bool = False  # This time it is the very count that went into a clamp.
 
 
+class Lineage(NamedTuple):
+    """What went into a value. Each of these sets has a bit for each member, within one pass."""
+
+    weights: int = 0
+    uses: int = 0  # The operations that took a weight.
+    columns: int = 0  # Selections among a prediction's.
+    pieces: int = 0  # Arrays of data, and selections from them.
+    site: int | None = None  # For a scalar, the place in the user's code that made it.
+
+
 class Term(NamedTuple):
     """Its value is the core, with the factors that are not inside it."""
 
@@ -29,7 +39,7 @@ class Term(NamedTuple):
     size: int = 0  # How many elements that took.
     factors: tuple[Factor, ...] = ()
     length: int = 0  # Of the first axis of what it took.
-    is_folded: bool = False  # It stands for more alike terms than are kept apart.
+    lineage: Lineage | None = None  # Of the core, where it is followed.
 
 
 def form_of(terms: Sequence[Term]) -> tuple[Hashable, ...]:

@@ -5,6 +5,7 @@ Callers hold the ``enqueueing`` lock, except for the operations that wait for re
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -36,6 +37,7 @@ convolution, pool, copy, differentiating = (
     mx.autograd.record,
 )
 batch_norm, layer_norm, lstm, gru = layers.batch_norm, layers.layer_norm, layers.lstm, layers.gru
+following_lineage = nullcontext
 
 _STORED_AS = {
     "bool": "uint8",

@@ -37,7 +37,7 @@ forward_hooks = attrgetter("_forward_pre_hooks", "_forward_hooks")
 compiled = attrgetter("_c")  # Of a TorchScript one.
 
 # Of a tensor.
-version = attrgetter("_version")
+version, base_of = attrgetter("_version"), attrgetter("_base")
 gradient_hooks = attrgetter("_backward_hooks")
 accumulation_hooks = attrgetter("_post_accumulate_grad_hooks")
 is_view = Tensor._is_view

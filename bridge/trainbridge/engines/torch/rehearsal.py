@@ -21,7 +21,7 @@ from trainbridge.engines.contract.program import Pass
 from trainbridge.engines.contract.scores import SeenLoss
 from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.copies.model_state import ModelState
-from trainbridge.engines.torch.modes import backends, batch_norm, intercept, randomness
+from trainbridge.engines.torch.modes import backends, batch_norm, intercept, lineage, randomness
 from trainbridge.engines.torch.modes.term_tape import TermTape
 from trainbridge.engines.torch.ops.operations import to_numpy
 from trainbridge.engines.torch.pass_context import (
@@ -124,6 +124,7 @@ class TorchRehearsal:
                 context.as_plain_layers(),
                 batch_norm.normalising(partial(self._batch_norm, context, is_whole, calls)),
                 intercept.Intercept(handlers | {functional.batch_norm: batch_norm.batch_norm}),
+                lineage.following_lineage() if sample.is_rowless else NOTHING,
                 stillness,
             ):
                 yield context

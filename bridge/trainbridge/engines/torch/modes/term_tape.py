@@ -16,8 +16,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from trainbridge.engines.contract.scores import SeenLoss
-from trainbridge.engines.contract.terms import PRODUCT, Factor, Term, form_of
+from trainbridge.engines.contract.terms import PRODUCT, Factor, Term
 from trainbridge.engines.torch import compat
+from trainbridge.engines.torch.modes import lineage
 
 _MOST_TERMS = 64  # More come from a loop over the rows.
 _MOST_STACKED = 4096
@@ -68,7 +69,10 @@ class TermTape(TorchFunctionMode):
         self._run = torch.compiler.disable(TermTape._record) if is_compiled else TermTape._record
 
     def terms_of(self, x: Any) -> Sequence[Term]:
-        return (self._noted(x) if isinstance(x, Tensor) else None) or [Term(x)]
+        terms = (self._noted(x) if isinstance(x, Tensor) else None) or [Term(x)]
+        if not lineage.is_followed():
+            return terms
+        return [term._replace(lineage=lineage.lineage_of(term.core)) for term in terms]
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -121,9 +125,9 @@ class TermTape(TorchFunctionMode):
         if x.ndim == 0 and kind == "clamp" and self._is_plain_sum(x):
             self._clamped[id(result)] = result, x
         if x.ndim == 0:
-            if kind in ("add", "sub", "rsub") and note and len(note) > _MOST_TERMS:
-                forms = form_of([term for term in note if not term.is_folded])
-                note = [Term(_copy(result), is_folded=len(set(forms)) == 1)]
+            is_long = kind in ("add", "sub", "rsub") and note and len(note) > _MOST_TERMS
+            if is_long and not lineage.is_followed():
+                note = [Term(_copy(result))]
             return self._with_note(result, note if result.ndim == 0 else None)
         if isinstance(earlier, _Stacked):
             return self._with_note(result, _of_stack(func, kind, x, earlier, result))

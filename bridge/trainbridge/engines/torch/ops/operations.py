@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainbridge.engines.torch import compat
+from trainbridge.engines.torch.modes import lineage
 from trainbridge.engines.torch.modes.randomness import replica_generator
 from trainbridge.engines.torch.ops import layers, onednn
 from trainbridge.engines.torch.ops.fused import add_in_place, attention, relu_in_place
@@ -32,6 +33,7 @@ copy, differentiating, backward = torch.clone, torch.enable_grad, torch.autograd
 batch_norm, layer_norm, lstm, gru = layers.batch_norm, layers.layer_norm, layers.lstm, layers.gru
 _NARROW = (torch.bfloat16, torch.float16)
 softplus, linear = functional.softplus, onednn.linear_in_graphs
+following_lineage = lineage.following_lineage
 
 
 # Nearly every call into PyTorch hands the GIL to another device's thread, and then has to wait for

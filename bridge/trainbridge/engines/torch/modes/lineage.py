@@ -1,0 +1,159 @@
+"""Following what each tensor is made of: which weights, and which pieces of the data."""
+
+import itertools
+import sys
+import threading
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from trainbridge.engines.contract.terms import Lineage
+from trainbridge.engines.torch import compat
+
+_SELECTING = (
+    "__getitem__ select narrow unbind split split_with_sizes tensor_split chunk index_select "
+    "masked_select"
+)
+_FILLING = "zeros ones full empty"
+_SELECTIONS = frozenset(_SELECTING.split())
+_CONSTANTS = frozenset(
+    ["eye", "arange", "linspace"]
+    + [form.format(name) for name in _FILLING.split() for form in ("{}", "new_{}", "{}_like")]
+)
+_FROM_PYTHON = "tensor", "as_tensor", "new_tensor"
+_COPIES = "clone", "float", "to"
+
+
+class _ThreadState(threading.local):
+    tracer: "_Tracer | None" = None
+
+
+_this_thread = _ThreadState()
+
+
+@contextmanager
+def following_lineage() -> Iterator[None]:
+    before, _this_thread.tracer = _this_thread.tracer, (tracer := _Tracer())
+    try:
+        with tracer:
+            yield
+    finally:
+        _this_thread.tracer = before
+
+
+def is_followed() -> bool:
+    return _this_thread.tracer is not None
+
+
+def lineage_of(x: Any) -> Lineage | None:
+    tracer = _this_thread.tracer
+    return tracer.of(x) if tracer and tracer.saw_all and isinstance(x, Tensor) else None
+
+
+class _Tracer(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.saw_all = True
+        self._known: dict[int, tuple[weakref.ref[Tensor], Lineage]] = {}
+        self._bits: dict[Hashable, int] = {}
+
+    def of(self, x: Tensor) -> Lineage:
+        """What was made out of sight is data, unless it is a weight."""
+        reference, lineage = self._known.get(id(x), (None, Lineage()))
+        if not (reference and reference() is x):
+            bit = self._bit(object())
+            lineage = Lineage(weights=bit) if isinstance(x, nn.Parameter) else Lineage(pieces=bit)
+            self._known[id(x)] = weakref.ref(x), lineage
+        return lineage
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if torch.compiler.is_compiling():
+            self.saw_all = False
+            return result
+        name = getattr(func, "__name__", "")
+        if made := _tensors([args[0] if name == "__setitem__" else result]):
+            with compat.without_function_modes():
+                self._record(name, args, _tensors([*args, *(kwargs or {}).values()]), made)
+        return result
+
+    def _record(
+        self, name: str, args: Sequence[Any], given: Sequence[Tensor], made: Sequence[Tensor]
+    ) -> None:
+        is_number = name in _FROM_PYTHON and args and isinstance(args[-1], (int, float))
+        common = Lineage() if name in _CONSTANTS or is_number else self._joined(given)
+        for x in made:
+            if isinstance(x, nn.Parameter):
+                continue
+            lineage = self._selected(common, args, x) if name in _SELECTIONS and args else common
+            if x.ndim == 0 and x.is_floating_point():
+                copied = self.of(given[0]).site if name in _COPIES else None
+                lineage = lineage._replace(site=copied or _call_site())
+            self._known[id(x)] = weakref.ref(x), lineage
+            is_written = given and x is given[0] and name.endswith("_")
+            if is_written and (base := compat.base_of(x)) is not None:
+                self._known[id(base)] = weakref.ref(base), self._joined([base, x])
+
+    def _joined(self, given: Sequence[Tensor]) -> Lineage:
+        """Values from no tensor, such as random ones, are data."""
+        weights, uses, columns, pieces = 0, 0, 0, 0 if given else self._bit(object())
+        for x in given:
+            own = self.of(x)
+            weights, columns = weights | own.weights, columns | own.columns
+            uses |= self._bit(object()) if isinstance(x, nn.Parameter) else own.uses
+            pieces |= own.pieces
+        return Lineage(weights, uses, columns, pieces)
+
+    def _selected(self, whole: Lineage, args: Sequence[Any], part: Tensor) -> Lineage:
+        """Some of a prediction's columns are a head. Any other part of the data is a piece."""
+        x, index = args[0], args[1] if len(args) > 1 else None
+        if not whole.pieces or x.layout is not torch.strided or x.is_nested:
+            return whole
+        if part.numel() == x.numel():
+            return whole
+        is_view = compat.base_of(part) is not None
+        place = part.storage_offset() - x.storage_offset() if is_view else object()
+        keeps_rows = part.shape[:1] == x.shape[:1] and part.stride()[:1] == x.stride()[:1]
+        if keeps_rows and whole.weights:
+            return whole._replace(columns=whole.columns | self._bit(place))
+        if isinstance(index, tuple) and isinstance(index[0], Tensor) and type(index[-1]) is int:
+            whole = whole._replace(columns=whole.columns | self._bit(index[-1]))
+        return whole._replace(pieces=whole.pieces | self._bit((whole.pieces, place)))
+
+    def _bit(self, key: Hashable) -> int:
+        return 1 << self._bits.setdefault(key, len(self._bits))
+
+
+def _tensors(values: Sequence[Any]) -> list[Tensor]:
+    each = (value if isinstance(value, (list, tuple)) else (value,) for value in values)
+    return [x for x in itertools.chain.from_iterable(each) if isinstance(x, Tensor)]
+
+
+def _call_site() -> int:
+    """Name the calls that lead from the trainer's scoring to here."""
+    calls = []
+    frame: FrameType | None = sys._getframe()
+    while frame and not (module := frame.f_globals.get("__name__") or "").startswith(
+        "trainbridge.scoring"
+    ):
+        if not module.startswith("trainbridge."):
+            calls.append(_position(frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return hash(tuple(calls))
+
+
+@lru_cache(4096)
+def _position(code: CodeType, offset: int) -> Hashable:
+    """From Python 3.11, a call moves to another instruction once it has run often."""
+    if not hasattr(code, "co_positions"):
+        return code, offset
+    return code, next(itertools.islice(code.co_positions(), offset // 2, None))
