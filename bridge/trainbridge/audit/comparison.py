@@ -154,7 +154,8 @@ class Comparison:
                 after = rehearsal.trace() if loss else trace
                 writes = after.wrote_shared or after.written.keys() != trace.written.keys()
                 place = Place(rows, self.sample.rows)
-                scalar = probe and probe.scalar(context, tensors | of_loss, parts, place)
+                with rehearsal.unwatched():
+                    scalar = probe and probe.scalar(context, tensors | of_loss, parts, place)
                 gradients = None if scalar is None else rehearsal.gradient_sketch(scalar)
                 return Run(parts, trace, writes, gradients)
         finally:
@@ -178,7 +179,8 @@ class Comparison:
                 return Scalar.of(ops, x, context.terms_of(x))
             return Sketch.of(ops.to_numpy(x))
 
-        return {path: read(x) for path, x in tensors.items()}
+        with self.rehearsal.unwatched():
+            return {path: read(x) for path, x in tensors.items()}
 
     def _join(self, path: Path) -> tuple[Join, bool]:
         whole, parts = self.whole.parts.get(path), [run.parts.get(path) for run in self._parts]

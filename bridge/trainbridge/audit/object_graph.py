@@ -7,7 +7,7 @@ import random
 import sys
 import sysconfig
 import threading
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
@@ -24,6 +24,8 @@ ATOMS = (bool, int, float, complex, str, bytes, type(None), Enum)
 _COLLECTIONS = (list, set, deque)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _NOT_STATE = (logging.Logger, threading.Thread, *ATOMS)
+# Most of what a layer holds has just one of these types, and needs no other question.
+_PLAIN_ATOMS, _PLAIN_TABLES = frozenset(ATOMS), frozenset((dict, OrderedDict, set))
 _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     str(Path(__file__).parents[1]),
@@ -91,11 +93,17 @@ def is_the_users_code(code: CodeType) -> bool:
     return not code.co_filename.startswith((*_LIBRARIES, "<frozen"))
 
 
-def is_led_back_to(model: ObjectGraph) -> bool:
-    """Tell whether a model's code names the model itself, which a copy's code would use too."""
-    own = set(map(id, (*model.holders, *model.tensors)))
+def is_led_back_to(model: ObjectGraph, around: ObjectGraph) -> bool:
+    """Tell whether a model's code names the model itself, which a copy's code would use too.
+
+    What is ``around`` it has the loss's variables too, and mostly spares a second walk.
+    """
+    return _holds_part_of(model, around) and _holds_part_of(model, outside(model, ()))
+
+
+def _holds_part_of(model: ObjectGraph, around: ObjectGraph) -> bool:
+    own, found = set(map(id, (*model.holders, *model.tensors))), around.holders
     # A copy gets closures of its own.
-    found = outside(model, ()).holders
     shared = (h for h in found if not (isinstance(h, Variable) and isinstance(h.place, CellType)))
     places = (contents(holder) for holder in shared)
     return any(id(x) in own for at in places for x in (at.values() if isinstance(at, dict) else at))
@@ -135,7 +143,13 @@ def _follow(
 def _walk(found: ObjectGraph, pending: list[Any], enters: Callable[[Any], bool]) -> ObjectGraph:
     while pending:
         value = pending.pop()
-        if isinstance(value, _NOT_STATE) or id(value) in found.seen:
+        if type(value) in _PLAIN_ATOMS or id(value) in found.seen:
+            continue
+        if type(value) in _PLAIN_TABLES and not value:
+            found.seen[id(value)] = value
+            found.holders.append(value)
+            continue
+        if isinstance(value, _NOT_STATE):
             continue
         found.seen[id(value)] = value
         if isinstance(value, (type, ModuleType)):
@@ -178,7 +192,7 @@ def _walk(found: ObjectGraph, pending: list[Any], enters: Callable[[Any], bool])
 def _set_hooks_aside(module: Any, found: ObjectGraph) -> None:
     """A hook that is an object, such as a recorder, is the user's and not the model's."""
     for name, table in vars(module).items():
-        if name.endswith("_hooks") and isinstance(table, dict):
+        if isinstance(table, dict) and table and name.endswith("_hooks"):
             for hook in table.values():
                 if callable(hook) and not is_layer(hook):
                     found.seen[id(hook)] = hook
@@ -223,9 +237,10 @@ def _names_in(code: CodeType) -> set[str]:
 
 
 def _methods_in(holders: Iterable[Any]) -> list[FunctionType]:
-    classes = {base for holder in holders if callable(holder) for base in type(holder).__mro__}
+    classes = {base for kind in set(map(type, filter(callable, holders))) for base in kind.__mro__}
     members = (m.fget if isinstance(m, property) else m for c in classes for m in vars(c).values())
-    return [m for m in members if isinstance(m, FunctionType) and m.__name__ != "__init__"]
+    functions = (m for m in members if type(m) is FunctionType and m.__name__ != "__init__")
+    return [f for f in functions if is_the_users_code(f.__code__) or hasattr(f, "__wrapped__")]
 
 
 def _is_a_setting(value: Any) -> bool:

@@ -99,6 +99,9 @@ class Rehearsal(Protocol):
         ``meddle`` is called wherever another replica's thread could come between.
         """
 
+    def unwatched(self) -> AbstractContextManager[object]:
+        """Inside ``running``: for the audit's own operations, which write and draw nothing."""
+
     def gradient_sketch(self, scalar: Tensor) -> dict[str, Array]:
         """Return a few fixed projections of each weight's gradient."""
 

@@ -5,7 +5,7 @@ off, and a block that draws anything else is not split.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import deepcopy
 from typing import Any
 
@@ -24,6 +24,7 @@ from trainbridge.engines.mxnet.interfaces import blocks_of
 from trainbridge.engines.mxnet.operations import is_tensor
 from trainbridge.engines.mxnet.pass_context import MxnetPassContext, ReplicaContext
 from trainbridge.values.batch import Batch
+from trainbridge.values.scopes import NOTHING
 from trainbridge.values.trees import Array
 
 _CACHES = vars(mx.gluon.HybridBlock()).keys()  # What Gluon itself keeps on a block.
@@ -91,6 +92,9 @@ class MxnetRehearsal:
         recording = autograd.record if self._records else autograd.pause
         with self._python.guarding(), recording(self._trains):
             yield self._context
+
+    def unwatched(self) -> AbstractContextManager[object]:
+        return NOTHING
 
     def gradient_sketch(self, scalar: Any) -> dict[str, Array]:
         gradients = self._context.gradients_of(Score(scalar, None)) if is_tensor(scalar) else {}

@@ -68,7 +68,7 @@ class TorchRehearsal:
         setup = replica.setup
         self._parts: list[Any] = []
         self._state = ModelState(replica.module, self._parts, setup.callables)
-        self._habits.leaks |= is_led_back_to(self._state.python.own)
+        self._habits.leaks |= is_led_back_to(self._state.python.own, self._state.python.around)
         reached = outside(ObjectGraph(), setup.callables).tensors
         self._habits.loss_has_weights |= any(x.requires_grad for x in reached)
         has_narrow_weights = any(x.dtype in _NARROW for x in replica.parameters)
@@ -77,6 +77,12 @@ class TorchRehearsal:
         self._drew_on_host, self._coin = False, 0.5
         self._sizes: dict[str, float] = {}  # Of the whole sample, at each call of a BatchNorm.
         self._sums: dict[str, Written] = {}
+        handlers: dict[Any, Any] = dict.fromkeys(intercept.DROPOUTS, self._dropout)
+        handlers |= dict.fromkeys(_WAYS_OUT, self._expose)
+        handlers |= dict.fromkeys(intercept.RECURRENT, self._recur)
+        self._intercept = intercept.Intercept(
+            handlers | {functional.batch_norm: batch_norm.batch_norm}
+        )
 
     @property
     def drew(self) -> bool:
@@ -113,9 +119,6 @@ class TorchRehearsal:
         takes_gradients = any(getattr(x, "requires_grad", False) for x in arrays_of(shard.inputs))
         records = self._with_gradients or self._habits.differentiates or takes_gradients
         offloads = self._habits.runs_out_of_memory and replica.has_cards
-        handlers: dict[Any, Any] = dict.fromkeys(intercept.DROPOUTS, self._dropout)
-        handlers |= dict.fromkeys(_WAYS_OUT, self._expose)
-        handlers |= dict.fromkeys(intercept.RECURRENT, self._recur)
         try:
             with (
                 torch.set_grad_enabled(records),
@@ -123,8 +126,8 @@ class TorchRehearsal:
                 self._state.python.guarding(),
                 context.as_plain_layers(),
                 batch_norm.normalising(partial(self._batch_norm, context, is_whole, calls)),
-                intercept.Intercept(handlers | {functional.batch_norm: batch_norm.batch_norm}),
                 lineage.following_lineage() if sample.is_rowless else NOTHING,
+                self._intercept,
                 stillness,
             ):
                 yield context
@@ -135,25 +138,38 @@ class TorchRehearsal:
             stillness.meddle = None
             self._habits.draws |= stillness.used_default_generator
 
+    @contextmanager
+    def unwatched(self) -> Iterator[None]:
+        """Under the modes, a small operation takes ten times as long."""
+        with ExitStack() as stack:
+            for mode in (self._state.stillness, self._intercept):
+                mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+                stack.callback(mode.__enter__)
+            yield
+
     def gradient_sketch(self, scalar: Any) -> dict[str, Array]:
         """Each gradient is freed as soon as it is there."""
         sketches: dict[str, Tensor] = {}
 
         def take(name: str, parameter: Tensor) -> None:
-            gradient, parameter.grad = parameter.grad, None
-            assert gradient is not None
             with compat.without_dispatch_modes(), compat.without_function_modes():
+                gradient, parameter.grad = parameter.grad, None
+                assert gradient is not None
                 sketches[name] = sketch_of(gradient) + sketches.get(name, 0)
 
         if not (isinstance(scalar, Tensor) and scalar.requires_grad):
             return {}
         with ExitStack() as stack:
-            for name, x in self._replica.module.named_parameters():
-                if x.requires_grad:
-                    stack.callback(x.register_post_accumulate_grad_hook(partial(take, name)).remove)
-            self._state.set_gradients_aside()
-            compat.backward((scalar,), (torch.ones_like(scalar),))
-        return {name: to_numpy(sketch) for name, sketch in sketches.items()}
+            with self.unwatched():
+                for name, x in self._replica.module.named_parameters():
+                    if x.requires_grad:
+                        hook = x.register_post_accumulate_grad_hook(partial(take, name))
+                        stack.callback(hook.remove)
+                self._state.set_gradients_aside()
+                seed = torch.ones_like(scalar)
+            compat.backward((scalar,), (seed,))
+        with self.unwatched():
+            return {name: to_numpy(sketch) for name, sketch in sketches.items()}
 
     def trace(self) -> Trace:
         with compat.without_dispatch_modes(), compat.without_function_modes():
