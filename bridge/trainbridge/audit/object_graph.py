@@ -59,6 +59,9 @@ class Variable:
             (type if isinstance(self.place, type) else object).__setattr__(self.place, name, value)
 
 
+_OWN_CONTENTS = (dict, Variable, *_COLLECTIONS)
+
+
 @dataclass
 class ObjectGraph:
     holders: list[Any] = field(default_factory=list)  # Collections, objects and variables.
@@ -115,7 +118,7 @@ def is_layer(value: object) -> bool:
 
 
 def contents(holder: Any) -> Any:
-    return holder if isinstance(holder, (dict, Variable, *_COLLECTIONS)) else vars(holder)
+    return holder if isinstance(holder, _OWN_CONTENTS) else vars(holder)
 
 
 def contents_of_cell(cell: CellType) -> Any:

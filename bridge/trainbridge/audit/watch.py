@@ -29,7 +29,10 @@ def refill(holder: Any, items: Any) -> None:
 
 
 def snapshot(holder: Any) -> Any:
-    place = contents(holder)
+    return _copy_of(contents(holder))
+
+
+def _copy_of(place: Any) -> Any:
     return dict(place) if isinstance(place, dict) else list(place)
 
 
@@ -124,8 +127,8 @@ class Watch:
         self.accept()
 
     def accept(self) -> None:
-        self._saved = [snapshot(holder) for holder in self._holders]
         places = [contents(holder) for holder in self._holders]
+        self._saved = [_copy_of(place) for place in places]
         self._empty = [p for p, saved in zip(places, self._saved, strict=True) if not saved]
         filled = [p for p, saved in zip(places, self._saved, strict=True) if saved]
         keyed = [h for h, p in zip(self._holders, places, strict=True) if h is p and h]

@@ -13,6 +13,7 @@ from trainbridge.step.workers import AbandonedError
 
 Value = TypeVar("Value")
 Result = TypeVar("Result")
+_COMBINE = object()  # Tells the first replica that all have arrived.
 
 
 class _Left(NamedTuple):
@@ -25,10 +26,11 @@ class LocalCollective:
     def __init__(self, size: int, world: World) -> None:
         self.size = size
         self.world = world
-        self.to_first: SimpleQueue[Any] = SimpleQueue()
-        self.answers: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(size)]
         self.launches = _Launches(size)
         self.seconds_in_batch_norm = 0.0  # The first replica's.
+        self._lock = threading.Lock()
+        self._arrived: dict[int, tuple[str, Any]] = {}
+        self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(size)]
 
     def run(self, index: int, task: Callable[["LocalPeer"], Result]) -> Result:
         """Run a replica's task. However it ends, those who would wait for it hear of that."""
@@ -38,9 +40,38 @@ class LocalCollective:
             failed = False
             return result
         finally:
-            for queue in [self.to_first] if index else self.answers[1:]:
-                queue.put(_Left(failed))
+            self._arrived.pop(index, None)
+            self._tell_others(index, [_Left(failed)] * self.size)
             self.launches.pause()
+
+    def gather(self, index: int, topic: str, value: Any, combine: Any, on_any_thread: bool) -> Any:
+        """The last to arrive combines if it may, so that only the others have to be woken."""
+        if self.size == 1:
+            return combine([value])[0]
+        self.launches.pause()
+        with self._lock:
+            self._arrived[index] = topic, value
+            is_last = len(self._arrived) == self.size
+        if is_last and index and not on_any_thread:
+            self._inboxes[0].put(_COMBINE)
+            is_last = False
+        if not is_last and (heard := _heard(self._inboxes[index], topic)) is not _COMBINE:
+            return heard[0]
+        topics, values = zip(*(self._arrived[i] for i in range(self.size)), strict=True)
+        if others := [each for each in topics if each != topics[0]]:
+            raise _out_of_step(topics[0], others[0])
+        answers = combine(list(values))
+        self._arrived = {}
+        self.launches.resume_all()
+        self._tell_others(index, [(answer,) for answer in answers])
+        return answers[index]
+
+    def _tell_others(self, index: int, messages: Sequence[object]) -> None:
+        """Under the lock, so that nobody hears of a replica's end before its own answer."""
+        with self._lock:
+            for other, (inbox, message) in enumerate(zip(self._inboxes, messages, strict=True)):
+                if other != index:
+                    inbox.put(message)
 
 
 class LocalPeer:
@@ -52,39 +83,20 @@ class LocalPeer:
         self.world = collective.world
 
     def gather(
-        self, topic: str, value: Value, combine: Callable[[list[Value]], Sequence[Result]]
+        self,
+        topic: str,
+        value: Value,
+        combine: Callable[[list[Value]], Sequence[Result]],
+        on_any_thread: bool = False,
     ) -> Result:
-        if self._index or "BatchNorm" not in topic:
-            return self._gather(topic, value, combine)
         began = perf_counter()
-        answer = self._gather(topic, value, combine)
-        self._collective.seconds_in_batch_norm += perf_counter() - began
+        answer: Result = self._collective.gather(self._index, topic, value, combine, on_any_thread)
+        if not self._index and "BatchNorm" in topic:
+            self._collective.seconds_in_batch_norm += perf_counter() - began
         return answer
 
     def bucket_ready(self, bucket: int, start_reduction: Callable[[int], None]) -> None:
         self._collective.launches.wait_at(bucket, start_reduction)
-
-    def _gather(
-        self, topic: str, value: Value, combine: Callable[[list[Value]], Sequence[Result]]
-    ) -> Result:
-        collective = self._collective
-        if collective.size == 1:
-            return combine([value])[0]
-        collective.launches.pause()
-        if self._index:
-            collective.to_first.put((self._index, topic, value))
-            answer: Result = _heard(collective.answers[self._index], topic)[0]
-            return answer
-        values = {0: value}
-        while len(values) < collective.size:
-            index, their_topic, values[index] = _heard(collective.to_first, topic)
-            if their_topic != topic:
-                raise _out_of_step(topic, their_topic)
-        answers = combine([values[index] for index in range(collective.size)])
-        collective.launches.resume_all()
-        for queue, theirs in zip(collective.answers[1:], answers[1:], strict=True):
-            queue.put((theirs,))
-        return answers[0]
 
 
 class _Launches:

@@ -27,10 +27,14 @@ class YieldingPeers:
         self.world = peers.world
 
     def gather(
-        self, topic: str, value: Value, combine: Callable[[list[Value]], Sequence[Result]]
+        self,
+        topic: str,
+        value: Value,
+        combine: Callable[[list[Value]], Sequence[Result]],
+        on_any_thread: bool = False,
     ) -> Result:
         with self._unlocked():
-            return self._peers.gather(topic, value, combine)
+            return self._peers.gather(topic, value, combine, on_any_thread)
 
     def bucket_ready(self, bucket: int, start_reduction: Callable[[int], None]) -> None:
         with self._unlocked():

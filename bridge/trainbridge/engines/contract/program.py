@@ -25,9 +25,13 @@ class Peers(Protocol):
     def world(self) -> World: ...
 
     def gather(
-        self, topic: str, value: Value, combine: Callable[[list[Value]], Sequence[Result]]
+        self,
+        topic: str,
+        value: Value,
+        combine: Callable[[list[Value]], Sequence[Result]],
+        on_any_thread: bool = False,
     ) -> Result:
-        """Hand in a value. ``combine`` runs once, on the first's thread, and answers each."""
+        """Hand in a value. ``combine`` answers each, and runs once: by default on the first."""
 
     def bucket_ready(self, bucket: int, start_reduction: Callable[[int], None]) -> None:
         """Say that a bucket is filled. Once all have, it is reduced while none launches work."""

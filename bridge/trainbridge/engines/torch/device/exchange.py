@@ -27,7 +27,7 @@ def combined(peers: Peers, topic: str, doubles: Tensor, reduce: Reduce = add_up)
         if not peers.world.has_nccl and all(stream is None for _, stream in parts):
             return [_on_host(peers.world, topic, [x for x, _ in parts], reduce)] * len(parts)
         with together([stream for _, stream in parts]):
-            own = reduce(torch.stack([x.to(doubles.device) for x, _ in parts]))
+            own = reduce(torch.stack([x.to(parts[0][0].device) for x, _ in parts]))
             whole = own if peers.world.size == 1 else _of_ranks(peers.world, topic, own, reduce)
             answers = [whole.to(x.device) for x, _ in parts]
         for answer, (_, stream) in zip(answers, parts, strict=True):
@@ -36,7 +36,8 @@ def combined(peers: Peers, topic: str, doubles: Tensor, reduce: Reduce = add_up)
         return answers
 
     stream = torch.cuda.current_stream(doubles.device) if doubles.is_cuda else None
-    return peers.gather(topic, (doubles, stream), combine)
+    is_local = stream is None and peers.world.size == 1
+    return peers.gather(topic, (doubles, stream), combine, on_any_thread=is_local)
 
 
 def _on_host(world: World, topic: str, parts: list[Tensor], reduce: Reduce) -> Tensor:

@@ -18,6 +18,7 @@ from trainbridge.engines.common.statistics import pool_moments
 from trainbridge.values.trees import Array
 
 _MOST_IN_ONE_SUM = 4096
+_FEWEST_PIXELS = 8  # With fewer the stock backward is far faster if the channels are last.
 _IN_NUMPY = {torch.float32: np.float32, torch.float64: np.float64}
 _OF_WEIGHTS = [False, True, True]  # Which gradients the stock backward is to make.
 
@@ -57,6 +58,8 @@ def output(x: Tensor, weight: Any, bias: Any, mean: Tensor, scale: Tensor) -> Te
 def gradient_sums(
     gradient: Tensor, x: Tensor, weight: Any, mean: Tensor, scale: Tensor
 ) -> tuple[Tensor, ...]:
+    if x.ndim == 4 and 1 < x.shape[2] * x.shape[3] < _FEWEST_PIXELS:
+        gradient, x = (each.contiguous(memory_format=torch.channels_last) for each in (gradient, x))
     columns = _in_columns(x, x)
     if columns is not x:
         mean = torch.from_numpy(np.tile(mean.numpy(), x.shape[3]))
