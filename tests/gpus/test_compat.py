@@ -39,7 +39,7 @@ def test_every_attribute_that_it_reads_exists():
     optimizer = torch.optim.SGD(module.parameters())
     owners = {
         "own_modules own_parameters own_buffers unsaved_buffers forward_hooks": module,
-        "version gradient_hooks accumulation_hooks": module.weight,
+        "version base_of gradient_hooks accumulation_hooks": module.weight,
         "step_hooks": optimizer,
         "compiled": torch.jit.script(nn.Linear(2, 2)) if hasattr(torch.jit, "script") else None,
     }

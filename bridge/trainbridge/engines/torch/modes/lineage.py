@@ -1,13 +1,13 @@
 """Following what each tensor is made of: which weights, and which pieces of the data."""
 
+import inspect
 import itertools
-import sys
 import threading
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ _SELECTING = (
     "__getitem__ select narrow unbind split split_with_sizes tensor_split chunk index_select "
     "masked_select"
 )
-_FILLING = "zeros ones full empty"
+_FILLING = "zeros ones full"
 _SELECTIONS = frozenset(_SELECTING.split())
 _CONSTANTS = frozenset(
     ["eye", "arange", "linspace"]
@@ -141,7 +141,7 @@ def _tensors(values: Sequence[Any]) -> list[Tensor]:
 def _call_site() -> int:
     """Name the calls that lead from the trainer's scoring to here."""
     calls = []
-    frame: FrameType | None = sys._getframe()
+    frame = inspect.currentframe()
     while frame and not (module := frame.f_globals.get("__name__") or "").startswith(
         "trainbridge.scoring"
     ):
