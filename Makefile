@@ -55,8 +55,9 @@ test-java: lint-java $(JAR) .venv/installed
 	$(BIN)/python -m build --quiet --no-isolation --outdir build/release
 	$(BIN)/python java/check_release.py build/release
 
+# Three at a time, since many of them wait for a child, a signal or a timeout.
 test-python: $(JAR) .venv/installed build/djl build/numpy-2
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not long" $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 3 --dist loadfile -m "not long" $(ARGS)
 
 # The GPU tests on four simulated cards, where a race fails its test.
 test-cards: $(JAR) .venv/installed
@@ -65,6 +66,7 @@ test-cards: $(JAR) .venv/installed
 
 test-long: $(JAR) .venv/installed build/djl build/djl-pytorch
 	$(BIN)/pytest -m long $(ARGS)
+	$(BIN)/pytest --simulated-cards -m "gpu and long" $(ARGS)
 
 test-free-threaded: .tools/free-threaded/installed
 	PYTHONPATH=bridge .tools/free-threaded/bin/python -m pytest $(CORE_SUITE) $(ARGS)

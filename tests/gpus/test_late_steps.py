@@ -97,7 +97,9 @@ def test_clipped_and_skipped_steps_equal_those_by_hand(gpus, optimizer, count, g
     assert ended == (None, 5, 5, 1)
 
 
-@pytest.mark.parametrize("optimizer", ["our Adam", "PyTorch's SGD"])
+@pytest.mark.parametrize(
+    "optimizer", ["our Adam", pytest.param("PyTorch's SGD", marks=pytest.mark.long)]
+)
 @pytest.mark.parametrize(("before", "after"), [(0, 2), (3, 2), (3, 0)])
 def test_a_bad_step_moves_nothing_and_raises_as_by_hand(gpus, optimizer, before, after):
     batches = [*good(before), NAN, *good(after)]
@@ -121,7 +123,10 @@ def test_a_step_of_zero_gradients_is_refused_as_by_hand(gpus):
     assert_close(*ends)
 
 
-@pytest.mark.parametrize(("accumulate", "graphs"), [(1, False), (1, True), (2, False)])
+@pytest.mark.parametrize(
+    ("accumulate", "graphs"),
+    [pytest.param(1, False, marks=pytest.mark.long), (1, True), (2, False)],
+)
 def test_the_loss_scale_shrinks_and_grows_as_by_hand(gpus, monkeypatch, accumulate, graphs):
     monkeypatch.setattr(gradient_check, "_STEPS_TO_GROW", 2)
     monkeypatch.setattr(gradient_check.LossScale.__init__, "__defaults__", (2.0**19, 0))

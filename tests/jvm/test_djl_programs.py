@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from commands import DJL_OFFLINE, ENGINES, ROOT, run, trainbridge
+from commands import DJL_OFFLINE, ENGINES, MXNET_WHEN_LONG, ROOT, run, trainbridge
 
 PROGRAMS = {
     "Optimizers": ["default-adam", "adam-large-epsilon", "sgd-momentum-schedule", "sgd-decay-clip"],
@@ -26,7 +26,7 @@ def results(text):
 EXPECTED = dict(results((ROOT / "tests/jvm/djl-programs/expected.txt").read_text()))
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", MXNET_WHEN_LONG)
 @pytest.mark.parametrize(
     "program",
     [pytest.param(x, marks=[pytest.mark.long] if "Wide" in x else ()) for x in PROGRAMS],
@@ -39,7 +39,7 @@ def test_a_ported_program_prints_what_djl_prints(classes, program, engine):
     )
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", MXNET_WHEN_LONG)
 def test_java_state_that_changes_between_steps_is_heeded(classes, engine):
     done = trainbridge("java", f"-Dtrainbridge.engine={engine}", "-cp", classes, "LiveState")
     assert done.stdout.count(": right") == 6
