@@ -76,11 +76,9 @@ class Results:
 
     def _together(self, parts: Sequence[Tensor], layout: Layout) -> Array:
         arrays = list(map(self._ops.to_numpy, _distinct(parts, layout)))
-        if len(arrays) > 1:
-            arrays = [
-                np.concatenate(arrays, layout) if isinstance(layout, int) else np.sum(arrays, 0)
-            ]
-        return arrays[0]
+        if isinstance(layout, int) and len(arrays) > 1:
+            return np.concatenate(arrays, layout)
+        return reduce(np.add, arrays)
 
 
 def _distinct(parts: Sequence[Tensor], layout: Layout) -> Sequence[Tensor]:

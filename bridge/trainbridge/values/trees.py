@@ -12,8 +12,11 @@ Array = NDArray[Any]
 
 def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Apply ``function`` to the matching leaves of trees that have one structure."""
-    if type(tree) is np.ndarray:  # By far the commonest, and asking about Mapping is slow.
+    # By far the commonest two, and asking about Mapping is slow.
+    if type(tree) is np.ndarray:
         return function(tree, *others)
+    if type(tree) is tuple and not others:
+        return tuple([map_leaves(function, item) for item in tree])
     if isinstance(tree, Mapping):
         return {key: map_leaves(function, tree[key], *(o[key] for o in others)) for key in tree}
     if isinstance(tree, (tuple, list)):
