@@ -98,6 +98,19 @@ def test_weights_that_transformers_would_not_save_are_saved(tmp_path):
     torch.testing.assert_close(opened.state_dict(), loaded.model.state_dict())
 
 
+def test_an_earlier_saves_tokenizer_does_not_mix_with_the_new(tmp_path):
+    source, folder, earlier = tmp_path / "source", tmp_path / "tuned", tokenizer()
+    save_source(source, "text-generation", "gpt2")
+    earlier.chat_template = "{{ messages }}"
+    earlier.save_pretrained(folder)
+    (folder / "added_tokens.json").write_text('{"old": 20}')
+    (folder / "special_tokens_map.json").write_text('{"eos_token": "w5"}')
+    loaded = loading.load(str(source), "text-generation", {})
+    saving.save(loaded.model, loaded, folder)
+    opened = hf.AutoTokenizer.from_pretrained(folder)
+    assert (opened.chat_template, opened.eos_token, len(opened)) == (None, "w2", len(tokenizer()))
+
+
 def test_a_batch_of_nothing_but_padding_has_no_gradient(tuning):
     assert tuning.report["padding"] == [0, 0]
 

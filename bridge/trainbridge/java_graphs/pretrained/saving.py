@@ -10,6 +10,7 @@ from trainbridge.errors import CheckpointError
 from trainbridge.java_graphs.pretrained.loading import ADAPTER_CONFIG, BASE_CONFIG, Loaded
 
 _WHOLE_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
+_TOKENIZER_EXTRAS = ("added_tokens.json", "special_tokens_map.json", "chat_template.jinja")
 
 
 def save(model: Any, loaded: Loaded, folder: Path) -> None:
@@ -25,7 +26,7 @@ def save(model: Any, loaded: Loaded, folder: Path) -> None:
         # Files are replaced, and never written over, since a loaded model has its own mapped.
         with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
             _write(model, loaded, Path(scratch))
-            _move(Path(scratch), folder, () if is_adapter else _WHOLE_WEIGHTS)
+            _move(Path(scratch), folder)
     except OSError as error:
         raise CheckpointError(f"{folder} cannot be written: {error}. Name another.") from error
     if isinstance(loaded.tokenizer, Exception):
@@ -69,8 +70,12 @@ def _add_statistics(model: Any, file: Path) -> None:
         save_file(load(file.read_bytes()) | moved, file, {"format": "pt"})
 
 
-def _move(draft: Path, folder: Path, replaced: tuple[str, ...]) -> None:
-    """An earlier save's weights may lie in other files, which would be opened in place of these."""
+def _move(draft: Path, folder: Path) -> None:
+    """An earlier save may have left other files, which would be opened along with these."""
+    replaced = [
+        *(_WHOLE_WEIGHTS if (draft / "config.json").exists() else ()),
+        *(_TOKENIZER_EXTRAS if (draft / "tokenizer_config.json").exists() else ()),
+    ]
     outdated = {file for pattern in replaced for file in folder.glob(pattern)}
     for file in [file for file in draft.rglob("*") if file.is_file()]:
         target = folder / file.relative_to(draft)
