@@ -177,8 +177,9 @@ class Trainer:
     def train_batch(self, x: object, y: object) -> None:
         """Run forward and backward on every device, and add the gradients to the pending step.
 
-        Several calls before one ``step`` act as one large batch. If a device fails, the whole
-        pending step is dropped and the trainer stays usable.
+        Several calls before one ``step`` act as one large batch, if the loss is one mean or a sum.
+        Any other loss is averaged over them by rows. If a device fails, the whole pending step is
+        dropped and the trainer stays usable.
         """
         with self._core.turn():
             with self._core.failing_together():
@@ -220,7 +221,7 @@ class Trainer:
             accumulate: The batches in one step. An epoch's last step may have fewer.
             monitor: The result that chooses ``best.safetensors`` and moves ``ReduceLROnPlateau``.
                 By default it is the validation loss, else the training loss.
-            maximize: Whether more of that is better. Losses and well-known metrics need not say.
+            maximize: Whether more of that is better. The loss and well-known metrics need not say.
             checkpoint_dir: Save there with each result, every ``checkpoint_every`` steps, and on
                 Ctrl-C or SIGTERM. Called again with that folder, ``fit`` goes on where it was.
             trained_only: Leave the weights that were frozen all along out of the checkpoints.

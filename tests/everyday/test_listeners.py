@@ -111,6 +111,20 @@ def test_an_average_has_the_weights_of_a_layer_that_is_wrapped_for_checkpointing
     assert_close(averaged(wrapped), averaged(network()))
 
 
+def test_a_load_begins_the_average_again_and_is_not_undone_after_applied(tmp_path):
+    average, start = tb.WeightAverage(0.9), tmp_path / "start.safetensors"
+    with tb.Trainer(network(), "cross_entropy", tb.SGD(0.1), "cpu:0") as trainer:
+        trainer.save(start)
+        first = trainer.fit(DATA, DATA, listeners=[average], progress=False)
+        with average.applied():
+            trainer.load(start, weights_only=True)  # The count of steps stays as it is.
+        assert_identical(reals(trainer.state_dict()), reals(network().state_dict()))
+        second = trainer.fit(DATA, DATA, listeners=[average], progress=False)
+    assert second[0] == pytest.approx(first[0], 1e-6)
+    with pytest.raises(tb.TrainBridgeError, match="before closing it"), average.applied():
+        pass
+
+
 class Remarking(tb.Listener):
     def on_epoch(self, progress):
         if progress.epoch > 1:

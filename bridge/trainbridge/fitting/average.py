@@ -29,7 +29,7 @@ class WeightAverage(Listener):
         self._decay = non_negative("decay", decay, below=1)
         self._averages: dict[str, Tensor] = {}
         self._core: Core | None = None
-        self._steps = 0
+        self._version = 0, 0  # Of the weights that it last saw.
         self._own: dict[str, Array] | None = None  # The model's weights, while it has ours.
 
     def state_dict(self) -> dict[str, Any]:
@@ -47,34 +47,40 @@ class WeightAverage(Listener):
                 "A WeightAverage would hold the whole model on one device. With sharded weights, "
                 "leave it out, and average checkpoints afterwards."
             )
-        if core is not self._core or core.counters.steps != self._steps:  # It is of other weights.
+        version = core.counters.weights_version
+        if core is not self._core or version != self._version:  # It is of other weights.
             self._averages = {}
-        self._core, self._steps = core, core.counters.steps
+        self._core, self._version = core, version
 
     def on_training_batch(self, progress: Progress) -> None:
-        core = progress._core
-        if core.counters.steps != self._steps:
+        core, (steps, _) = progress._core, self._version
+        if core.counters.steps != steps:
             with core.turn():
                 core.on_model(partial(core.group.store.blend, self._averages, 1 - self._decay))
-            self._steps = core.counters.steps
+            self._version = core.counters.weights_version
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Give the model the average for a block, to evaluate, predict, save or export it.
 
-        If the trainer makes a step or is closed inside the block, the model keeps what it then has.
+        If the trainer steps, loads or is closed inside the block, the model keeps what it then has.
         """
         if (core := self._core) is None:
             raise TrainBridgeError("There is no average yet. Pass this listener to fit first.")
         if self._own is not None:
             yield
             return
-        steps = core.counters.steps
+        if not core.is_open:
+            raise TrainBridgeError(
+                "The average's trainer is closed. Call applied() before closing it, or read the "
+                "average from the run's best.safetensors."
+            )
+        version = core.counters.weights_version
         try:
             self._exchange()
             yield
         finally:
-            if self._own is not None and core.is_open and core.counters.steps == steps:
+            if self._own is not None and core.is_open and core.counters.weights_version == version:
                 self._exchange()
             self._own = None
 

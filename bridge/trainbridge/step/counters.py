@@ -15,12 +15,17 @@ from trainbridge.values.totals import Total
 
 class Counters:
     def __init__(self, setup: Setup) -> None:
-        self.steps = self.skipped_steps = 0
+        self.steps = self.skipped_steps = self.loads = 0
         self.passes_a_step = 1
         self.common_divisor = 1.0  # An earlier step's weight, which all the ranks know.
         self.timings = Timings([0.0] * len(setup.devices))
         self.host_bound = HostBoundDetector(setup)
         self.batch_norm = BatchNormCost(len(setup.devices))
+
+    @property
+    def weights_version(self) -> tuple[int, int]:
+        """It changes with each update and each load, which may leave ``steps`` as it was."""
+        return self.steps, self.loads
 
     def take_timings(self) -> Timings:
         taken, self.timings = self.timings, Timings([0.0] * len(self.timings.compute))

@@ -69,6 +69,7 @@ def load(
     core.drop_pending_step()
     # The other ranks must not repeat rank 0's dropout masks.
     doubts = core.on_model(partial(restorer.apply, with_streams=core.world.rank == 0))
+    core.counters.loads += 1
     if contents.record and not weights_only:
         restore_counts(core, contents.record)
     for doubt in doubts:
