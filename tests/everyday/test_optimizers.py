@@ -83,6 +83,28 @@ def test_functions_make_several_and_a_group_that_one_gains_is_trained():
         assert not torch.equal(flat(model[2]), flat(network()[2]))
 
 
+def test_stored_state_finds_its_weights_by_name_and_another_grouping_is_refused(tmp_path):
+    def trained(groups, file):
+        model = network()
+        model[0].bias.requires_grad_(False)  # So it has no state.
+        made = [{"params": list(map(model.get_parameter, names))} for names in groups]
+        made[0]["weight_decay"] = 0.5
+        with tb.Trainer(model, "cross_entropy", torch.optim.AdamW(made, 0.1), cpus(1)) as trainer:
+            if not file.exists():
+                trainer.fit(DATA, progress=False)
+                trainer.save(file)
+            else:
+                trainer.load(file)
+            trainer.fit(DATA, progress=False)
+        return flat(model)
+
+    matrices, biases, file = ["0.weight", "2.weight"], ["0.bias", "2.bias"], tmp_path / "saved"
+    unbroken = trained([matrices, biases], file)
+    with pytest.raises(tb.CheckpointError, match=r"Group 0 .* 0\.bias, 0\.weight"):
+        trained([biases, matrices], file)  # The biases would get the decay.
+    assert torch.equal(trained([matrices[::-1], biases[::-1]], file), unbroken)
+
+
 class Sharpness(torch.optim.SGD):
     """It has the usual form of SAM."""
 

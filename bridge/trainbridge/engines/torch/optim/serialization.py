@@ -73,17 +73,19 @@ def load(
     """None is changed unless all fit."""
     pairs = list(zip(optimizers, settings, strict=True))
     to_add = [_added_groups(optimizer, names, own) for optimizer, own in pairs]
-    for (optimizer, own), added in zip(pairs, to_add, strict=True):
+    renumbered = [_in_own_order(optimizer, names, own) for optimizer, own in pairs]
+    for (optimizer, own), added, groups in zip(pairs, to_add, renumbered, strict=True):
         for parameters in added:
             optimizer.add_param_group({"params": parameters})
-        weights = [x for group in optimizer.param_groups for x in group["params"]]
+        both = zip(groups, optimizer.param_groups, strict=True)
+        weights = {i: x for a, b in both for i, x in zip(a["params"], b["params"], strict=True)}
         entries = {}
         for index, described in own["state"].items():
             weight = weights[int(index)]
             tensors = (place(weight, x) for x in arrays.get(names.get(weight, ""), []))
             placed = dict(zip(described["tensors"], tensors, strict=True))
             entries[int(index)] = described["plain"] | placed
-        optimizer.load_state_dict({"state": entries, "param_groups": own["groups"]})
+        optimizer.load_state_dict({"state": entries, "param_groups": groups})
 
 
 def _added_groups(
@@ -103,6 +105,29 @@ def _added_groups(
             "the same way, or load the weights only."
         )
     return added
+
+
+def _in_own_order(
+    optimizer: torch.optim.Optimizer, names: Mapping[Tensor, str], settings: Any
+) -> list[dict[str, Any]]:
+    """Return the stored groups with their numbers in this optimizer's order of the parameters.
+
+    PyTorch goes by position, which gives a reordered group the rate and the decay of another.
+    """
+    groups, owners = list(settings["groups"]), settings.get("owners", ())
+    if not owners or not set(owners) <= set(names.values()):  # Format 1, or other names.
+        return groups
+    for place, (stored, own) in enumerate(zip(groups, optimizer.param_groups, strict=False)):
+        numbers = {owners[number]: number for number in stored["params"]}
+        here = [names.get(x, "") for x in own["params"]]
+        if unlike := sorted(numbers.keys() ^ set(here)):
+            raise CheckpointError(
+                f"Group {place} of {kind_of(optimizer)} has other parameters in the checkpoint "
+                f"than here: only one of them has {', '.join(unlike[:4])}. Build it the same way, "
+                "or load the weights only."
+            )
+        groups[place] = stored | {"params": [numbers[name] for name in here]}
+    return groups
 
 
 def _owners(optimizer: torch.optim.Optimizer, names: Mapping[Tensor, str]) -> list[str]:
