@@ -171,7 +171,7 @@ def sharded_weights_keep_the_check_and_lower_precision(kit, rank):
 
 
 class Wide(nn.Linear):
-    """Its layers are of three kinds: as usual, as GPT-2's are, and checkpointed."""
+    """Its layers are of four kinds: as usual, as GPT-2's are, checkpointed, and under vmap."""
 
     def __init__(self, kind):
         super().__init__(64, 64)
@@ -181,6 +181,8 @@ class Wide(nn.Linear):
         if self.kind == 1:
             return torch.addmm(self.bias, x, self.weight).tanh()
         usual = partial(nn.Linear.forward, self)
+        if self.kind == 3:
+            return torch.vmap(usual)(x[:, None])[:, 0].tanh()
         y = (
             checkpoint(usual, x, use_reentrant=False)
             if self.kind
@@ -192,7 +194,7 @@ class Wide(nn.Linear):
 def autocast_keeps_no_copy_of_sharded_weights_for_backward(kit, rank):
     def trained(x, y, **options):
         torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(8, 64), *(Wide(i % 3) for i in range(6)))
+        model = nn.Sequential(nn.Linear(8, 64), *map(Wide, (0, 1, 2, 0, 1, 2, 3)))
         model[4].requires_grad_(False)
         saved, most, hooks = [], [], ExitStack()
 
@@ -216,7 +218,7 @@ def autocast_keeps_no_copy_of_sharded_weights_for_backward(kit, rank):
     ours, kept = trained(X[rank::2], y[rank::2], shard_weights=True)
     wanted, kept_alone = trained(X, y, distributed=False)
     assert np.linalg.norm(ours - wanted) < 2e-2 * np.linalg.norm(wanted)
-    assert kept < 2 * one_cast < 4 * one_cast < kept_alone
+    assert kept < 3 * one_cast < 5 * one_cast < kept_alone  # Under vmap, one stays.
 
 
 class Clamping(nn.Linear):
@@ -225,11 +227,19 @@ class Clamping(nn.Linear):
         return super().forward(x)
 
 
+class Dropping(nn.Sequential):
+    def forward(self, x):
+        for layer in self:
+            x = x if torch.rand([]) < 0.1 else layer(x)
+        return x
+
+
 def what_sharded_weights_cannot_give_is_refused_on_every_rank(kit, rank):
     for words, last in (
         ("mixes rows", lambda: nn.Softmax(0)),
         ("BatchNorm", lambda: nn.BatchNorm1d(4)),
         ("writes the sharded weight last.weight", lambda: Clamping(4, 4)),
+        ("Set any layerdrop to 0", lambda: Dropping(Block(4, 4), Block(4, 4))),
     ):
         made = Network(last=last), nn.CrossEntropyLoss(), None, kit.devices(1)
         with (

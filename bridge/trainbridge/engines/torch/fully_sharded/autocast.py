@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.modes.intercept import Intercept
 
 
@@ -53,7 +54,7 @@ def _is_cast(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     is_plain = type(x) is Tensor and x.layout is torch.strided and not x.is_nested and x.ndim > 1
     is_a_layer = weight.ndim == 2 and (bias is None or bias.ndim == 1)
     is_narrowed = x.dtype in (torch.float32, torch.bfloat16, torch.float16)
-    is_on = torch.is_autocast_enabled(x.device.type)
+    is_on = torch.is_autocast_enabled(x.device.type) and not compat.is_under_torch_func()
     return is_gathered and is_plain and is_a_layer and is_narrowed and is_on
 
 

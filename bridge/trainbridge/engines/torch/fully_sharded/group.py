@@ -21,6 +21,7 @@ from trainbridge.engines.torch.device.slot import DeviceSlot
 from trainbridge.engines.torch.device.streams import after_caller, streams_for
 from trainbridge.engines.torch.fully_sharded import wrapping
 from trainbridge.engines.torch.fully_sharded.functional import ShardedFunctionalModel
+from trainbridge.engines.torch.fully_sharded.layer_order import requiring_one_order
 from trainbridge.engines.torch.fully_sharded.optimizer import OptimizerOfShards
 from trainbridge.engines.torch.fully_sharded.rehearsal import RehearsalOnShards, refusing_writes
 from trainbridge.engines.torch.fully_sharded.replica import ReplicaOfShards, naming_stray_weights
@@ -36,7 +37,7 @@ from trainbridge.engines.torch.pass_context import ReplicaContext
 from trainbridge.engines.torch.rehearsal import rehearsing
 from trainbridge.errors import GRADIENTS_ARE_NOT_THERE, TrainBridgeError
 from trainbridge.values.batch import Batch
-from trainbridge.values.scopes import all_of
+from trainbridge.values.scopes import NOTHING, all_of
 from trainbridge.values.trees import Array
 
 
@@ -91,6 +92,7 @@ class GroupOfShards:
             with (
                 naming_stray_weights(),
                 refusing_writes(self._model),
+                requiring_one_order(self._model) if self._world.size > 1 else NOTHING,
                 rehearsing(self._context, manner, RehearsalOnShards) as made,
             ):
                 yield made
