@@ -4,6 +4,7 @@ import json
 import os
 from functools import partial
 
+import onnxruntime
 import pytest
 import torch
 import transformers as hf
@@ -91,7 +92,6 @@ def test_a_rank_holds_its_share_and_gathers_one_layer(job, file, name, rank):
 
 def test_one_rank_alone_saves_predicts_and_generates_during_training(job):
     job.assert_used_after_one_epoch()
-    assert list(job.folder.glob("params-*.params"))
 
 
 def test_a_checkpoint_and_a_run_go_on_with_their_momentum(job):
@@ -105,6 +105,7 @@ def test_a_checkpoint_and_a_run_go_on_with_their_momentum(job):
         ("average", "leave optWeightAverage out"),
         ("optimizer", "use one of DJL's"),
         ("devices", "has several devices. Start a rank for each"),
+        ("graphs", "Remove trainbridge.graphs"),
         ("layers", "must have all of the network's parameters"),
         ("penalty", "use the optimizer's weight decay"),
         ("gradient", "Clip them with optClipGradNorm"),
@@ -154,6 +155,17 @@ def test_other_models_and_settings_train_as_they_do_without_shards(tmp_path):
     for work, tolerance in tolerances.items():
         tuning.assert_alike(work, tolerance)
     assert "FSDP_Root" not in tuning.errors
+
+
+@pytest.mark.long
+def test_one_rank_alone_exports_during_training_and_mxnet_is_refused(tmp_path):
+    tuning = Sharded(tmp_path, [WHOLE]).run("export", "mxnet", launch=JOB)
+    assert "needs PyTorch" in tuning.report["refused mxnet"]
+    (tmp_path / WHOLE / "start").symlink_to("source")
+    wanted = loss_and_output(tuning.clipped(1)[0], WHOLE, slice(None))[1]
+    inputs = arrays_for(*WHOLE.split("+"))[0]
+    (served,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, inputs)
+    assert served == pytest.approx(wanted.detach().numpy(), abs=1e-3)
 
 
 @pytest.mark.gpu

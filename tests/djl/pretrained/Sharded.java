@@ -56,6 +56,8 @@ public final class Sharded {
                 case "adapt" -> adapt();
                 case "refuse" -> refuse();
                 case "normalise" -> normalise();
+                case "mxnet" -> askForMxnet();
+                case "export" -> export();
                 case "cards" -> keepOffCards();
                 default -> compare(work);
             }
@@ -74,18 +76,23 @@ public final class Sharded {
                 Trainbridge.savePretrained(model, root.resolve(WHOLE + "/start"));
                 if (IS_FIRST) {
                     predict(model, WHOLE);
+                    System.out.println(model.getBlock()); // It asks for the outputs' shapes.
                 }
                 fit(trainer, 1, "run");
                 if (IS_FIRST) {
                     REPORT.put("outputs", predict(model, WHOLE));
                     REPORT.put("text", Trainbridge.generate(model, "w3 w4 w5", fewTokens()));
-                    Trainbridge.save(trainer, root.resolve("checkpoint"));
                 }
                 Trainbridge.savePretrained(model, root.resolve(WHOLE + "/once"));
+                model.save(root, "params");
+                trainer.evaluate(arrays(model, WHOLE, "inputs")); // It waits for rank 0's file.
+                model.load(root, "params"); // Its new arrays must get their momentum back.
+                if (IS_FIRST) {
+                    Trainbridge.save(trainer, root.resolve("checkpoint"));
+                }
                 fit(trainer, 2, "run");
                 REPORT.put("loss", trainer.getTrainingResult().getValidateLoss());
                 REPORT.put("accuracy", trainer.getTrainingResult().getTrainEvaluation("Accuracy"));
-                model.save(root, "params");
             }
             Trainbridge.savePretrained(model, root.resolve(WHOLE + "/twice"));
         }
@@ -160,6 +167,9 @@ public final class Sharded {
             refused("optimizer", () -> model.newTrainer(config(WHOLE, new Still())));
             Device[] two = {Device.cpu(), Device.cpu()};
             refused("devices", () -> model.newTrainer(clipping().optDevices(two)));
+            System.setProperty("trainbridge.graphs", "true");
+            refused("graphs", () -> model.newTrainer(clipping()));
+            System.clearProperty("trainbridge.graphs");
             SequentialBlock network = new SequentialBlock().add(model.getBlock());
             model.setBlock(network.add(Linear.builder().setUnits(2).build()));
             refused("layers", () -> model.newTrainer(clipping()));
@@ -194,6 +204,28 @@ public final class Sharded {
         try (Model model = pretrained(name, Map.of("ignore_mismatched_sizes", true));
                 Trainer trainer = model.newTrainer(config(name, sgd(0)))) {
             refused("statistics", () -> trainer.initialize(new Shape(1, 3, 8, 8)));
+        }
+    }
+
+    private static void askForMxnet() {
+        System.setProperty("trainbridge.engine", "MXNet");
+        try (Model model = pretrained(WHOLE, Map.of());
+                Trainer trainer = model.newTrainer(clipping())) {
+            refused("mxnet", () -> trainer.initialize(new Shape(1, 6)));
+        }
+        System.clearProperty("trainbridge.engine");
+    }
+
+    /** Rank 0 alone does so, while the other goes on to the next epoch. */
+    private static void export() throws Exception {
+        try (Model model = pretrained(WHOLE, Map.of());
+                Trainer trainer = model.newTrainer(clipping())) {
+            Trainbridge.fit(trainer, 1, data(model, WHOLE, 5), null);
+            if (IS_FIRST) {
+                NDList example = arrays(model, WHOLE, "inputs");
+                Trainbridge.export(trainer, root.resolve("model.onnx"), example);
+            }
+            Trainbridge.fit(trainer, 1, data(model, WHOLE, 5), null);
         }
     }
 

@@ -17,6 +17,7 @@ from trainbridge.java_graphs.block_outputs import Output, Returned
 from trainbridge.java_graphs.pretrained import loading, saving
 from trainbridge.java_graphs.python_block import Call, PythonBlock
 from trainbridge.java_graphs.reruns import Rows, sample_of
+from trainbridge.values.launch import launch
 from trainbridge.values.trees import Array, Tree
 
 _TARGETS = ("decoder_input_ids", "labels")
@@ -95,10 +96,10 @@ class PretrainedBlock(PythonBlock):
                 "for generate make the Model on that device."
             )
         returned = super().__call__(call, rows, *operands)
-        # Ranks look together, so what one has predicted alone must not spare it a look.
-        if call.generate is not None or call.run != "look":
+        if call.run != "look":
             return returned
-        if not self._tails:
+        # Ranks look at a training pass together. What one does alone must not spare it that look.
+        if not self._tails and (call.training or launch() is None):
             self._learn_tails(call.names, operands[: len(call.names)], returned.outputs())
         # It reads its mask, but only to choose a kernel.
         return returned._replace(repeats=True)

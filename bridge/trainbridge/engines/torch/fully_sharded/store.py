@@ -35,10 +35,11 @@ class StoreOfShards(TorchStore):
         raise NotImplementedError("an average of sharded weights is refused")
 
     def load(self, restore: Restore) -> None:
-        if restore.weights:  # Another rank may still be reading this one's shards.
-            self._world.exchange("a change of the weights")
+        changes_shards = restore.weights or restore.optimizer is not None
+        if changes_shards:  # Another rank may still be reading this one's.
+            self._world.exchange("a change of the weights or their moments")
         super().load(restore)
-        if restore.weights:  # Nobody may read a shard before its rank has loaded it.
+        if changes_shards:  # Nobody may read a shard before its rank has loaded it.
             self._world.exchange("the end of a load")
 
     def _assign(self, weights: Mapping[str, Array]) -> None:

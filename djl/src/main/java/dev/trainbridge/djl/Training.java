@@ -4,6 +4,7 @@ import ai.djl.Model;
 import ai.djl.ndarray.NDArray;
 import ai.djl.ndarray.NDList;
 import ai.djl.ndarray.NDManager;
+import ai.djl.nn.Block;
 import ai.djl.nn.Parameter;
 import ai.djl.training.ParameterStore;
 import ai.djl.training.optimizer.Optimizer;
@@ -11,6 +12,7 @@ import dev.trainbridge.djl.array.DjlManager;
 import dev.trainbridge.djl.array.Update;
 import dev.trainbridge.internal.array.HostArray;
 import dev.trainbridge.internal.array.Manager;
+import dev.trainbridge.internal.array.Recording;
 import dev.trainbridge.internal.fit.LastFit;
 import dev.trainbridge.internal.remote.RemoteTrainer.Moments;
 import dev.trainbridge.internal.remote.RemoteTrainer.Terms;
@@ -74,6 +76,9 @@ final class Training implements AutoCloseable {
     void run(Runnable call) {
         synchronized (session) {
             network.follow();
+            if (setup.shards()) { // A rank that saves alone needs the others' shards of them.
+                Faults.run(this::fetchMoments);
+            }
             Faults.run(call);
         }
     }
@@ -100,7 +105,13 @@ final class Training implements AutoCloseable {
             UnaryOperator<dev.trainbridge.ndarray.NDList> forward =
                     inputs -> {
                         NDList given = Across.djls(inputs, scratch, scratch.getDevice());
-                        return Across.ours(model.getBlock().forward(network.store(), given, false));
+                        // Else its outputs would be computed, and with shards by all the ranks.
+                        Recording recording = Recording.current();
+                        recording.markRows(inputs);
+                        Block block = model.getBlock();
+                        return Across.ours(
+                                recording.unseen(
+                                        () -> block.forward(network.store(), given, false)));
                     };
             run(() -> session.storage().export(file, Across.ours(example), forward));
         }
