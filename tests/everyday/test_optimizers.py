@@ -8,6 +8,7 @@ from torch.optim.lr_scheduler import ExponentialLR, ReduceLROnPlateau, StepLR
 
 import trainbridge as tb
 from oracle import batch, cpus, flat
+from reference import assert_identical, rows, train
 from storage.test_same_run import KillAt, KilledError
 
 DATA = [batch(7, seed) for seed in range(3)]
@@ -145,3 +146,17 @@ def test_one_of_timms_schedulers_that_counts_epochs_is_refused():
     optimizer = torch.optim.SGD((model := network()).parameters())
     with pytest.raises(tb.TrainBridgeError, match=r"CosineLRScheduler counts.*t_in_epochs=False"):
         tb.Trainer(model, "l2", optimizer, cpus(1), scheduler=CosineLRScheduler(optimizer, 9))
+
+
+def test_a_scheduler_that_the_loop_steps_too_is_refused_before_it_gives_a_wrong_rate():
+    model = nn.Linear(4, 3)
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    scheduler.step()  # To begin further on is no mistake.
+    with tb.Trainer(model, "cross_entropy", optimizer, "cpu:0", scheduler=scheduler) as trainer:
+        assert [train(trainer, *rows(4)).rate for _ in range(2)] == [0.5, 0.25]
+        weights = trainer.state_dict()
+        scheduler.step()
+        with pytest.raises(tb.TrainBridgeError, match="has stepped the scheduler"):
+            train(trainer, *rows(4))
+        assert_identical(trainer.state_dict(), weights)

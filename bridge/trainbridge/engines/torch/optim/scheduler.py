@@ -25,6 +25,7 @@ class TorchSchedulers:
             for place, each in enumerate(given)
         ]
         self._updates = 0
+        self._left_at: list[tuple[LRScheduler, int]] = []  # By the last update.
         names = (f"{_library_of(each)}'s {type(each).__name__}" for each in self._each)
         self.kind = " and ".join(names)
         modes = {each.mode for each in self._each if isinstance(each, ReduceLROnPlateau)}
@@ -39,6 +40,16 @@ class TorchSchedulers:
                 each.step_update(self._updates)
             elif not isinstance(each, ReduceLROnPlateau):
                 each.step()
+                self._left_at.append((each, getattr(each, "last_epoch", 0)))
+
+    def require_no_step_by_hand(self) -> None:
+        left_at, self._left_at = self._left_at, []
+        if any(getattr(each, "last_epoch", 0) == at + 1 for each, at in left_at):
+            raise TrainBridgeError(
+                "This step was dropped, because your code has stepped the scheduler, which the "
+                "trainer steps too. Remove your scheduler.step(), or keep it and do not pass the "
+                "scheduler to the trainer."
+            )
 
     def after_result(self, value: float) -> None:
         for each in self._each:
@@ -56,7 +67,7 @@ class TorchSchedulers:
         return state | ({_UPDATES: self._updates} if counts else {})
 
     def load(self, state: dict[str, Any]) -> None:
-        state = dict(state)
+        state, self._left_at = dict(state), []
         self._updates = state.pop(_UPDATES, 0)
         for place, each in enumerate(self._each):
             own = (key for key in state if key.startswith(self._prefix(place)))
