@@ -1,6 +1,7 @@
 """BatchNorm takes the statistics of the whole batch."""
 
 import random
+from contextlib import suppress
 
 import pytest
 import torch
@@ -75,6 +76,21 @@ def test_so_it_is_if_a_shard_gives_it_no_rows():
 
 def test_so_is_its_second_derivative():
     assert_exact(lambda: (Around(penalised), nn.CrossEntropyLoss()), devices=3)
+
+
+@pytest.mark.parametrize("row", [0, 4, 8])
+def test_shards_that_reach_other_layers_run_whole_though_the_model_catches_errors(row):
+    class Forgiving(Around):
+        def forward(self, x):
+            h = self.first(x)
+            for norm in [self.other, self.norm] if x.max() > 20 else [self.norm]:
+                with suppress(Exception):
+                    h = norm(h)
+            return self.last(h.tanh())
+
+    batches = [batch(9, seed) for seed in range(3)]  # The third is not audited.
+    batches[2][0][row, 0] = 21
+    assert_exact(lambda: (Forgiving(None), nn.CrossEntropyLoss()), batches, devices=3)
 
 
 def test_layers_that_run_by_chance_keep_the_pass_whole():

@@ -30,6 +30,7 @@ class LocalCollective:
         self.seconds_in_batch_norm = 0.0  # The first replica's.
         self._lock = threading.Lock()
         self._arrived: dict[int, tuple[str, Any]] = {}
+        self._errors: dict[int, BaseException] = {}  # Of gathers. The model may catch them.
         self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(size)]
 
     def run(self, index: int, task: Callable[["LocalPeer"], Result]) -> Result:
@@ -37,18 +38,33 @@ class LocalCollective:
         failed = True
         try:
             result = task(LocalPeer(self, index))
+            if index in self._errors:
+                raise self._errors[index]
             failed = False
             return result
         finally:
-            self._arrived.pop(index, None)
+            self._errors.pop(index, None)
             self._tell_others(index, [_Left(failed)] * self.size)
             self.launches.pause()
 
     def gather(self, index: int, topic: str, value: Any, combine: Any, on_any_thread: bool) -> Any:
-        """The last to arrive combines if it may, so that only the others have to be woken."""
+        """Once it has failed on a replica, so does every later one, and that replica's task."""
         if self.size == 1:
             return combine([value])[0]
-        self.launches.pause()
+        if index in self._errors:
+            raise self._errors[index]
+        try:
+            self.launches.pause()
+            return self._exchange(index, topic, value, combine, on_any_thread)
+        except BaseException as error:
+            self._errors[index] = error
+            self.launches.resume(1)
+            raise
+
+    def _exchange(
+        self, index: int, topic: str, value: Any, combine: Any, on_any_thread: bool
+    ) -> Any:
+        """The last to arrive combines if it may, so that only the others have to be woken."""
         with self._lock:
             self._arrived[index] = topic, value
             is_last = len(self._arrived) == self.size
@@ -62,7 +78,7 @@ class LocalCollective:
             raise _out_of_step(topics[0], others[0])
         answers = combine(list(values))
         self._arrived = {}
-        self.launches.resume_all()
+        self.launches.resume(self.size)
         self._tell_others(index, [(answer,) for answer in answers])
         return answers[index]
 
@@ -137,15 +153,14 @@ class _Launches:
                 for release in waiting:
                     release.put(None)
 
-    def resume_all(self) -> None:
+    def resume(self, replicas: int) -> None:
         with self._lock:
-            self._running = self._size
+            self._running += replicas
 
 
 def _heard(queue: SimpleQueue[Any], topic: str) -> Any:
     message = queue.get()
     if isinstance(message, _Left):
-        queue.put(message)  # The model may catch the error, and gather again.
         raise AbandonedError if message.failed else _out_of_step(topic, "its end")
     return message
 
