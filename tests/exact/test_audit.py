@@ -397,3 +397,30 @@ print(peak_after_a_step(nn.Sequential(*(nn.Linear(4096, 4096) for _ in range(4))
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux counts the peak in KiB")
 def test_an_audit_copies_no_frozen_base():
     assert float(run(sys.executable, "-c", BESIDE_A_FROZEN_BASE).stdout) < 0.1
+
+
+def test_it_follows_a_forward_that_a_decorator_has_turned_into_a_proxy():
+    class Proxy:
+        """It passes for the function, as those of the wrapt package do."""
+
+        __class__ = property(lambda self: type(self.function))
+
+        def __init__(self, function):
+            self.function = function
+
+        def __getattr__(self, name):
+            return getattr(self.function, name)
+
+        def __get__(self, model, owner):
+            return self.function.__get__(model, owner)
+
+    class Counting(nn.Linear):
+        @Proxy
+        def forward(self, x):
+            calls.append(len(x))
+            return nn.Linear.forward(self, x)
+
+    calls = []
+    with tb.Trainer(Counting(8, 4), "cross_entropy", None, cpus(2)) as trainer:
+        trainer.evaluate([(X, Y)])
+    assert calls == [len(X) // 2] * 2

@@ -242,7 +242,7 @@ def _names_in(code: CodeType) -> set[str]:
 def _methods_in(holders: Iterable[Any]) -> list[FunctionType]:
     classes = {base for kind in set(map(type, filter(callable, holders))) for base in kind.__mro__}
     members = (m.fget if isinstance(m, property) else m for c in classes for m in vars(c).values())
-    functions = (m for m in members if type(m) is FunctionType and m.__name__ != "__init__")
+    functions = (m for m in members if isinstance(m, FunctionType) and m.__name__ != "__init__")
     return [f for f in functions if is_the_users_code(f.__code__) or hasattr(f, "__wrapped__")]
 
 
