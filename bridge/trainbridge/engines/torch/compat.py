@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch._C._autograd import _get_sequence_nr
 from torch.autograd.graph import _engine_run_backward
+from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch, _pytree
 
 # One kernel for many tensors.
@@ -50,11 +51,32 @@ next_node_number: Callable[[], int] = _get_sequence_nr
 HAS_EXTERNAL_EVENTS = "external" in torch.cuda.Event.__new__.__code__.co_varnames
 
 
+class FunctionMode(TorchFunctionMode):
+    def __init_subclass__(cls) -> None:
+        _never_compile_alone(cls.__torch_function__)
+
+
 class DispatchMode(_python_dispatch.TorchDispatchMode):
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()  # type: ignore[no-untyped-call]
+        _never_compile_alone(cls.__torch_dispatch__)
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         """Else its first use would import Dynamo, which takes seconds."""
         return False
+
+
+def _never_compile_alone(handler: Callable[..., Any]) -> None:
+    """Where Dynamo gives up on a caller, it would compile a mode's handler for one of a tensor's
+    methods, and run that in place of others. It can still trace the handler within a caller.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(handler.__code__, frames._FrameExecStrategy(skip, skip))
+    else:
+        frames.skip_code(handler.__code__)
 
 
 def methods_of(script: torch.jit.ScriptModule) -> list[str]:

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from trainbridge.audit.object_graph import inside
 from trainbridge.audit.watch import generator_states, restore_generators
 from trainbridge.engines.contract.program import Pass
 from trainbridge.engines.contract.scores import Score
+from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.compat import tree_leaves
 from trainbridge.engines.torch.device.graphs import Captured
 from trainbridge.engines.torch.device.inputs import Input, make_input
@@ -58,7 +58,7 @@ def capture_pass(
     return Captured(context.sources, inputs, scores, reached, context.divisor, launch)
 
 
-class _KeepingToOwn(TorchFunctionMode):
+class _KeepingToOwn(compat.FunctionMode):
     """Raises before a capture reaches another replica's stream. CUDA would not say why."""
 
     def __init__(self, device: torch.device, others: Sequence[Tensor]) -> None:

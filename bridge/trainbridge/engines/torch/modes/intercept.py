@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from trainbridge.engines.torch.compat import (
+    FunctionMode,
     is_in_backward,
     tree_leaves,
     tree_map_only,
@@ -39,7 +39,7 @@ _READ_BACKS = (*(getattr(Tensor, name) for name in _READING.split()), torch.nonz
 _MSE_MIXES_TYPES = torch.__version__ >= "2.13"  # PyTorch compares its version as one.
 
 
-class Intercept(TorchFunctionMode):
+class Intercept(FunctionMode):
     def __init__(self, handlers: Handlers) -> None:
         super().__init__()
         self._handlers = handlers
@@ -74,7 +74,7 @@ def mixing_types() -> AbstractContextManager[Any]:
     return nullcontext() if _MSE_MIXES_TYPES else Intercept({functional.mse_loss: promote})
 
 
-class OnDevice(TorchFunctionMode):
+class OnDevice(FunctionMode):
     """Brings the tensors that a user's function holds, class weights say, to where it runs."""
 
     def __init__(self, device: torch.device) -> None:

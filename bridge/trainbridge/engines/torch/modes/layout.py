@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from trainbridge.audit.object_graph import inside, outside
 from trainbridge.engines.torch import compat
@@ -42,7 +41,7 @@ def can_change_layout(model: nn.Module) -> bool:
     return is_stock and not any(isinstance(each, scripts) for each in reached)
 
 
-class ChannelsLast(TorchFunctionMode):
+class ChannelsLast(compat.FunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:

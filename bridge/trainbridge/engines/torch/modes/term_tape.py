@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from trainbridge.engines.contract.scores import SeenLoss
 from trainbridge.engines.contract.terms import PRODUCT, Factor, Term
@@ -57,7 +56,7 @@ class _Stacked:
     terms: list[Term]
 
 
-class TermTape(TorchFunctionMode):
+class TermTape(compat.FunctionMode):
     def __init__(self, is_compiled: bool = False, keeps_losses: bool = False) -> None:
         super().__init__()
         self.seen_losses: list[SeenLoss] = []
