@@ -1,5 +1,6 @@
 """On a batch that cannot be cut, a sum stays a sum and a mean a mean, or the loss is refused."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,6 +13,7 @@ import trainbridge as tb
 from exact.test_whole_batches import Network, graph
 from kits import MxnetKit
 from reference import classifier_weights, classify, rows
+from trainbridge.engines.torch.ops import operations
 
 GRAPHS = [((g.nodes, g.edges), g.y) for g in (graph(0), graph(1))]
 
@@ -125,9 +127,20 @@ def in_place(model, xs):
     return loss
 
 
-def by_masks(model, xs):
+def by_masks(model, xs, numbers=range):
     errors, owner = model.error(torch.cat(xs)).mean(1), torch.arange(4 * len(xs)) // 4
-    return sum((errors * (owner == i)).sum() / (owner == i).sum() for i in range(len(xs)))
+    return sum((errors * (owner == i)).sum() / (owner == i).sum() for i in numbers(len(xs)))
+
+
+def by_columns(model, xs):
+    errors = model.error(torch.stack(xs, 1))
+    return sum(errors[:, i].mean() for i in range(len(xs)))
+
+
+def slope(model, x):
+    x = x.clone().requires_grad_()
+    with torch.enable_grad():
+        return torch.autograd.grad(model.body(x).tanh().sum(), x, create_graph=True)[0]
 
 
 LOOPS = {
@@ -136,6 +149,9 @@ LOOPS = {
     "own counts": lambda m, xs: sum(m.error(x).sum() / len(x) for x in xs),
     "one forward": lambda m, xs: sum(each.mean() for each in m.error(torch.stack(xs))),
     "stacked": lambda m, xs: torch.stack([m.error(x).mean() for x in xs]).sum(),
+    "masks": by_masks,
+    "masks by a tensor": lambda m, xs: by_masks(m, xs, torch.arange),
+    "derivatives": lambda m, xs: sum(r.mean() for x in xs for r in (slope(m, x), m.error(x))),
     "roots": lambda m, xs: sum(m.error(x).mean().sqrt() for x in xs),
     "two for each": lambda m, xs: sum(m.error(x).mean() + m.body(x).abs().mean() for x in xs),
     "a penalty": lambda m, xs: sum(m.error(x).mean() for x in xs) + m.penalty(),
@@ -145,8 +161,13 @@ LOOPS = {
 
 @pytest.mark.parametrize(
     ("loss", "counts"),
-    [(loss, (4, 4)) for loss in LOOPS.values()] + [(LOOPS["means"], (1, 2)), (by_masks, (2, 3))],
-    ids=[*LOOPS, "one item at first", "masks"],
+    [
+        *((loss, (4, 4)) for loss in LOOPS.values()),
+        (LOOPS["means"], (1, 2)),
+        (LOOPS["roots"], (1,) * 20 + (2,)),
+        (by_columns, (2, 3)),
+    ],
+    ids=[*LOOPS, "one item at first", "one item for long", "columns"],
 )
 def test_a_loop_that_adds_up_its_items_means_is_refused(loss, counts):
     with (
@@ -163,24 +184,46 @@ def test_a_loop_that_adds_up_its_items_means_is_refused(loss, counts):
         lambda m, xs: sum(m.error(x).mean() / len(xs) for x in xs),
         lambda m, xs: sum(m.error(x).sum() / len(x) for x in xs) / len(xs),
         lambda m, xs: torch.stack([m.error(x).mean() for x in xs]).mean() + m.penalty(),
-        lambda m, xs: sum(m.error(x).sum() for x in xs) / (torch.cat(xs) > 0).sum(),
+        lambda m, xs: sum(m.error(x).sum() for x in xs) / (torch.cat(xs) > -1).sum(),
         lambda m, xs: sum((m.error(x).sum() for x in xs), torch.tensor(0.0)),
+        lambda m, xs: by_masks(m, xs) / len(xs),
     ],
 )
-def test_a_loop_that_is_a_mean_or_a_sum_accumulates_as_one_large_batch(loss):
-    model, data = OwnLoss(loss), items(1, 4, 70)
+@pytest.mark.parametrize("counts", [(1, 4, 70), (1,) * 20 + (2, 3)])
+def test_a_loop_that_is_a_mean_or_a_sum_accumulates_as_one_large_batch(loss, counts):
+    model, data = OwnLoss(loss), items(*counts)
     whole = loss(model, [x for batch, _ in data for x in batch.items])
     wanted = model.body.weight.detach() - torch.autograd.grad(whole, model.body.weight)[0]
     with tb.Trainer(model, None, tb.SGD(1.0), "cpu:0,cpu:1") as trainer:
-        trainer.fit(data, accumulate=3, progress=False)
+        trainer.fit(data, accumulate=len(data), progress=False)
     torch.testing.assert_close(model.body.weight.detach(), wanted, rtol=1e-4, atol=1e-4)
 
 
+def test_a_plain_loss_is_soon_followed_no_more_and_still_knows_its_penalty(monkeypatch):
+    def loss(model, xs):
+        return model.error(torch.cat(xs)).mean() + model.penalty()
+
+    model, data, followed = OwnLoss(loss), items(*range(1, 25)), []
+    follow = operations.following_lineage
+    monkeypatch.setattr(
+        operations,
+        "following_lineage",
+        lambda only: followed.append(not only) or follow(only),
+    )
+    wanted = loss(model, [x for batch, _ in data for x in batch.items])
+    with tb.Trainer(model, None, None, "cpu:0") as trainer:
+        assert trainer.evaluate(data)["loss"] == pytest.approx(wanted.item(), 1e-5)
+    assert followed[0]
+    assert not any(followed[-5:])
+
+
 def physics(model, xs):
-    inner = xs[0].clone().requires_grad_()
-    with torch.enable_grad():
-        (slope,) = torch.autograd.grad(model.body(inner).tanh().sum(), inner, create_graph=True)
-    return slope.square().mean() + sum(model.error(edge).mean() for edge in xs[1:])
+    return slope(model, xs[0]).square().mean() + sum(model.error(edge).mean() for edge in xs[1:])
+
+
+def residuals(model, xs):
+    each = slope(model, xs[0]), model.body(xs[1]), model.body(xs[2]) - 1
+    return sum(residual.square().mean() for residual in each)
 
 
 def rollout(model, xs):
@@ -193,11 +236,19 @@ def rollout(model, xs):
 
 SEVERAL_TERMS = {
     "physics": physics,
+    "residuals in a loop": residuals,
     "written out": lambda m, xs: m.error(xs[0]).mean() + m.error(xs[1]).mean(),
     "heads": lambda m, xs: sum(mse_loss(h(xs[0]), y) for h, y in zip(m.heads, xs, strict=False)),
     "columns": lambda m, xs: sum(mse_loss(m.body(xs[0])[:, k], xs[k][:, 0]) for k in range(3)),
     "masked columns": lambda m, xs: sum(
         m.error(xs[0])[xs[k][:, 0] < 9, k].mean() for k in range(3)
+    ),
+    "masked heads": lambda m, xs: sum(
+        (h(xs[0]) * (mask := xs[1].sign().abs().long() + k == k + 1)).sum() / mask.sum()
+        for k, h in enumerate(m.heads)
+    ),
+    "classes": lambda m, xs: sum(
+        (m.error(xs[0]) * ((xs[1] > 0).long() == k)).mean() for k in range(2)
     ),
     "a rollout": rollout,
 }
@@ -221,6 +272,22 @@ def test_a_compiled_model_has_its_heads_borne_and_its_loop_refused():
     assert evaluated(SEVERAL_TERMS["heads"]) > 0
     with pytest.raises(tb.TrainBridgeError, match="one value for each item"):
         evaluated(LOOPS["means"])
+
+
+def test_under_compile_a_loop_keeps_its_value_and_is_known_from_one_item_on(monkeypatch):
+    def evaluated(model, data):
+        torch.compiler.reset()
+        with tb.Trainer(model, None, None, "cpu:0", compile=True) as trainer:
+            return trainer.evaluate(data)["loss"]
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    model, data = OwnLoss(lambda m, xs: LOOPS["means"](m, xs) / len(xs)), items(3, 2)
+    wanted = model.loss(model, [x for batch, _ in data for x in batch.items])
+    assert evaluated(model, data) == pytest.approx(wanted.item(), 1e-5)
+    model.loss = SEVERAL_TERMS["heads"]
+    assert evaluated(model, data[:1]) == pytest.approx(model(data[0][0]).item(), 1e-5)
+    with pytest.raises(tb.TrainBridgeError, match="one value for each item"):
+        evaluated(OwnLoss(LOOPS["means"]), items(1, 2))
 
 
 def test_on_mxnet_one_number_is_a_sum_if_rows_show_it_and_else_must_say():

@@ -6,6 +6,7 @@ from typing import Literal
 
 from trainbridge.audit.samples import uneven_parts
 from trainbridge.engines.contract.audit import Findings
+from trainbridge.engines.contract.terms import LossHistory
 from trainbridge.values.batch import Batch
 
 _SURPRISES_BORNE = 8
@@ -17,7 +18,7 @@ class Schedule:
     is_refused: bool = False  # For good: a split that was wrong once may look right on other rows.
     is_divisible: bool = True  # Arrays that once shared no rows do so again only by chance.
     passes: int = 0
-    constants: dict[Hashable, int] = field(default_factory=dict)  # See ``Pass``.
+    loss_history: LossHistory = field(default_factory=LossHistory)
     _surprises: int = 0
     _is_due: bool = True
     _edits: Hashable = None

@@ -20,7 +20,7 @@ from trainbridge.scoring.conventions import find_convention
 from trainbridge.scoring.functions import Function
 from trainbridge.scoring.gathering import LEFT_BEHIND, RAGGED, WITHHELD
 from trainbridge.scoring.named_losses import own_loss
-from trainbridge.scoring.rowless import Earlier, coefficients_of, ruled_without_rows
+from trainbridge.scoring.rowless import surveyed_without_rows
 from trainbridge.scoring.weighing import pass_weight
 from trainbridge.values.outputs import Path, parts_of, with_parts
 from trainbridge.values.trees import Tree
@@ -81,10 +81,7 @@ class AuditedObjective:
         if _WEIGHT in comparison.joins:
             _require_sum_and_weight(comparison)
         elif comparison.sample.is_rowless and isinstance(whole, Scalar):
-            coefficients = coefficients_of(whole.terms)
-            findings = replace(findings, coefficients=coefficients)
-            # A pass cannot follow a compiled model's terms as this run has, so it refuses here.
-            ruled_without_rows(whole.terms, comparison.sample, Earlier(coefficients, {}))
+            findings = surveyed_without_rows(whole.terms, comparison.sample, findings)
         elif isinstance(join, ByTerms) and isinstance(whole, Scalar):
             rows = comparison.sample.rows
             weight = pass_weight(whole.matched_to(join) or (), rows)

@@ -25,6 +25,7 @@ from trainbridge.values.trees import Tree
 
 Metric = str | Callable[..., Any]
 Metrics = Metric | Sequence[Metric] | Mapping[str, Metric]
+_PASSES_FOLLOWED = 16  # Following all of a lineage can slow a small model by half.
 
 
 class Objective:
@@ -60,7 +61,9 @@ class Objective:
     def run(self, context: PassContext) -> dict[str, Score]:
         if not (self.has_own_loss and context.plan.batch.is_rowless):
             return self._scores(context)
-        with context.ops.following_lineage():
+        history = context.plan.loss_history
+        history.plain_passes += 1
+        with context.ops.following_lineage(history.plain_passes > _PASSES_FOLLOWED):
             return self._scores(context)
 
     def _scores(self, context: PassContext) -> dict[str, Score]:

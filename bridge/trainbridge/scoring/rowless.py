@@ -2,12 +2,22 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Container, Hashable, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from numbers import Real
 from typing import NamedTuple
 
-from trainbridge.engines.contract.terms import PRODUCT, UNSEEN, Factor, Lineage, Term, TermRule
+from trainbridge.engines.contract.audit import Findings
+from trainbridge.engines.contract.terms import (
+    PRODUCT,
+    UNSEEN,
+    Factor,
+    Lineage,
+    LossHistory,
+    Term,
+    TermRule,
+)
 from trainbridge.errors import TrainBridgeError
 from trainbridge.values.batch import Batch
 
@@ -19,55 +29,87 @@ _SAY_WHICH = (
 )
 
 
-class Earlier(NamedTuple):
-    """What earlier runs have shown of a loss."""
+class _Earlier(NamedTuple):
+    findings: Findings
+    history: LossHistory
 
-    coefficients: Collection[float]  # The very objects, as the first run had them.
-    constants: dict[Hashable, int]  # See ``Pass``.
+
+def surveyed_without_rows(terms: Sequence[Term], batch: Batch, findings: Findings) -> Findings:
+    """An audit follows the lineage that a compiled pass cannot, so it too may refuse."""
+    coefficients = tuple(_number_of(factor) for term in terms for factor in term.factors)
+    findings = replace(findings, coefficients=coefficients)
+    ruled = ruled_without_rows(terms, batch, findings, LossHistory())
+    sites = _by_site(term for term, rule in ruled if rule.kind != "same")
+    return replace(findings, may_have_heads=any(len(alike) > 1 for alike in sites.values()))
 
 
 def ruled_without_rows(
-    terms: Sequence[Term], batch: Batch, earlier: Earlier
+    terms: Sequence[Term], batch: Batch, findings: Findings, history: LossHistory
 ) -> list[tuple[Term, TermRule]]:
     """A doubt is borne beside a term that is surely averaged, where it changes nothing."""
-    rows = [] if batch.labels is None else [batch.rows]
-    terms = _with_loops_as_one(terms, rows, earlier)
-    has_data = not all(map(_is_without_data, terms))
-    found = [
-        TermRule("same") if has_data and _is_without_data(t) else _rule_or_doubt(t, rows, earlier)
-        for t in terms
-    ]
-    doubts = [each for each in found if isinstance(each, str)]
-    if doubts and not any(each.is_averaged for each in found if isinstance(each, TermRule)):
+    rows, earlier = [] if batch.labels is None else [batch.rows], _Earlier(findings, history)
+    sites = _by_site(terms)
+    penalties = _penalties_among(sites, history)
+    if any(
+        site not in history.lengths or (len(alike) > 1 and site not in penalties)
+        for site, alike in sites.items()
+    ):
+        history.plain_passes = 0
+    ruled = [(t, _rule_or_doubt(t, rows, earlier)) for t in terms if _site_of(t) is None]
+    for site, alike in sites.items():
+        is_loop = _is_loop(site, alike, earlier)
+        if site in penalties:
+            ruled += [(term, TermRule("same")) for term in alike]
+        else:
+            each = [_as_one(alike, rows, earlier)] if is_loop else alike
+            ruled += [(term, _rule_or_doubt(term, rows, earlier)) for term in each]
+    doubts = [rule for _, rule in ruled if isinstance(rule, str)]
+    if doubts and not any(rule.is_averaged for _, rule in ruled if isinstance(rule, TermRule)):
         raise TrainBridgeError(f"{doubts[0]}. {_SAY_WHICH}")
-    rules = (TermRule("rows") if isinstance(each, str) else each for each in found)
-    return list(zip(terms, rules, strict=True))
+    return [(term, TermRule("rows") if isinstance(rule, str) else rule) for term, rule in ruled]
 
 
-def coefficients_of(terms: Sequence[Term]) -> tuple[float, ...]:
-    return tuple(_number_of(factor) for term in terms for factor in term.factors)
+def _site_of(term: Term) -> int | None:
+    return term.lineage.site if term.lineage else None
 
 
-def _is_without_data(term: Term) -> bool:
-    return term.origin == "number" or (term.lineage is not None and not term.lineage.pieces)
-
-
-def _with_loops_as_one(terms: Sequence[Term], rows: list[int], earlier: Earlier) -> list[Term]:
-    by_site = defaultdict[int | None, list[Term]](list)
+def _by_site(terms: Iterable[Term]) -> dict[int, list[Term]]:
+    sites = defaultdict[int, list[Term]](list)
     for term in terms:
-        by_site[term.lineage.site if term.lineage else None].append(term)
-    found = by_site.pop(None, [])
-    for site, alike in by_site.items():
-        lineages = [term.lineage for term in alike if term.lineage]
-        most = max(Counter(each.weights for each in lineages).values())
-        has_varied = earlier.constants.setdefault(("terms", site), most) != most
-        is_loop = (
-            has_varied
-            or _is_over_items(lineages)
-            or (len(alike) == 1 and _is_over_one_item(*alike))
-        )
-        found += [_as_one(alike, rows, earlier)] if is_loop else alike
-    return found
+        if (site := _site_of(term)) is not None:
+            sites[site].append(term)
+    return sites
+
+
+def _penalties_among(sites: Mapping[int, Sequence[Term]], history: LossHistory) -> set[int]:
+    """Return the sites of terms in the weights alone, unless the loss has no others."""
+    for site, alike in sites.items():
+        if not any(term.lineage and term.lineage.pieces for term in alike):
+            history.penalties.add(site)
+        elif not any(term.lineage and term.lineage.is_partial for term in alike):
+            history.penalties.discard(site)
+    return history.penalties & sites.keys() if sites.keys() - history.penalties else set()
+
+
+def _is_loop(site: int, alike: Sequence[Term], earlier: _Earlier) -> bool:
+    """A mask picks an item if the term is then divided by a count that was computed."""
+    lineages = [
+        own._replace(pieces=own.pieces | own.masks)
+        if any(f.divides and f.is_computed for f in term.factors)
+        else own
+        for term in alike
+        if (own := term.lineage)
+    ]
+    most = max(Counter(each.weights for each in lineages).values())
+    if earlier.history.lengths.setdefault(site, most) != most:
+        return True
+    if len(alike) == 1:
+        return bool(_before_division_by_one(*alike))
+    if lineages[0].is_partial:
+        return not earlier.findings.may_have_heads
+    # A PINN's boundaries look like items, but its residual beside them is a higher derivative.
+    orders = {each.order for each in lineages}
+    return all(_is_over_items([each for each in lineages if each.order == n]) for n in orders)
 
 
 def _is_over_items(lineages: Sequence[Lineage]) -> bool:
@@ -87,12 +129,13 @@ def _is_over_items(lineages: Sequence[Lineage]) -> bool:
     return any(are_items(*pair) for alike in by_head.values() for pair in pairwise(alike))
 
 
-def _as_one(loop: Sequence[Term], rows: list[int], earlier: Earlier) -> Term:
+def _as_one(loop: Sequence[Term], rows: list[int], earlier: _Earlier) -> Term:
     """Return a loop's total, with the factors that apply to all of it."""
 
     def is_shared(factor: Factor) -> bool:
         if len(loop) == 1:
-            return factor is not _own_count(loop[0])
+            counts = _own_count(loop[0]), *_before_division_by_one(loop[0])
+            return not any(factor is own for own in counts)
         return all(any(_is_same(factor, own, term) for own in term.factors) for term in loop)
 
     def is_a_sum(term: Term) -> bool:
@@ -102,8 +145,7 @@ def _as_one(loop: Sequence[Term], rows: list[int], earlier: Earlier) -> Term:
     shared = tuple(f for f in loop[0].factors if not f.is_inside and is_shared(f))
     origin = "sum" if all(map(is_a_sum, loop)) else _LOOP
     size = sum(term.size for term in loop) if origin == "sum" else len(loop)
-    lineage = loop[0].lineage if all(map(_is_without_data, loop)) else None
-    return Term(math.nan, origin, size, shared, len(loop), lineage)
+    return Term(math.nan, origin, size, shared, len(loop))
 
 
 def _own_count(term: Term) -> Factor | None:
@@ -112,11 +154,10 @@ def _own_count(term: Term) -> Factor | None:
     return divisors[0] if len(divisors) > 1 else None
 
 
-def _is_over_one_item(term: Term) -> bool:
-    own = _own_count(term)
-    return bool(own) and any(
-        f is not own and f.divides and _number_of(f) == 1 for f in term.factors
-    )
+def _before_division_by_one(term: Term) -> list[Factor]:
+    """A mean that is then divided by 1 is that of a loop's only item. Return its own divisors."""
+    divisors = [factor for factor in term.factors if factor.divides]
+    return divisors[: max((i for i, f in enumerate(divisors) if _number_of(f) == 1), default=0)]
 
 
 def _is_same(factor: Factor, own: Factor, term: Term) -> bool:
@@ -128,7 +169,7 @@ def _is_same(factor: Factor, own: Factor, term: Term) -> bool:
     return own.value is factor.value or (number == _number_of(factor) and not may_count)
 
 
-def _rule_or_doubt(term: Term, rows: list[int], earlier: Earlier) -> TermRule | str:
+def _rule_or_doubt(term: Term, rows: list[int], earlier: _Earlier) -> TermRule | str:
     if term.origin == UNSEEN:
         return "The loss is one number, and MXNet does not show how it was made"
     if term.origin in ("", "number"):
@@ -150,15 +191,15 @@ def _rule_or_doubt(term: Term, rows: list[int], earlier: Earlier) -> TermRule | 
     )
 
 
-def _may_be_a_reciprocal(value: float, sizes: Container[int], earlier: Earlier) -> bool:
+def _may_be_a_reciprocal(value: float, sizes: Container[int], earlier: _Earlier) -> bool:
     """It is a constant if it is older than this run, or has once fitted none of a batch's sizes."""
     n = round(1 / value) if _LEAST_RECIPROCAL < value < 1 else 0
     if not math.isclose(n * value, 1, rel_tol=1e-6):
         return False
     if n not in sizes:
-        earlier.constants["reciprocal", n] = n
-    is_older = any(value is each for each in earlier.coefficients)
-    return not (is_older or ("reciprocal", n) in earlier.constants)
+        earlier.history.reciprocals.add(n)
+    is_older = any(value is each for each in earlier.findings.coefficients or ())
+    return not (is_older or n in earlier.history.reciprocals)
 
 
 def _is_a_count(factor: Factor, term: Term) -> bool:

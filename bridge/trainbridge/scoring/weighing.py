@@ -22,7 +22,7 @@ from trainbridge.engines.contract.scores import Score
 from trainbridge.engines.contract.terms import ByTerms, Term, TermRule, form_of
 from trainbridge.errors import UnsplittableError
 from trainbridge.scoring.named_losses import Loss
-from trainbridge.scoring.rowless import Earlier, ruled_without_rows
+from trainbridge.scoring.rowless import ruled_without_rows
 
 Ruled = Sequence[tuple[Term, TermRule]]
 
@@ -142,10 +142,7 @@ def _as_audited(context: PassContext, join: ByTerms | None, value: Tensor) -> Ru
 def _guessed(context: PassContext, value: Tensor) -> Ruled:
     terms, plan, batch = context.terms_of(value), context.plan, context.plan.batch
     if batch.is_rowless:
-        constants = {} if plan.constants is None else plan.constants
-        return ruled_without_rows(
-            terms, batch, Earlier(plan.findings.coefficients or (), constants)
-        )
+        return ruled_without_rows(terms, batch, plan.findings, plan.loss_history)
     return [(term, guess(term)) for term in terms]  # The next audit will tell.
 
 

@@ -261,8 +261,8 @@ class PassRunner:
         needs_it = traits.needs_peers or normalises or hints.get("waits_for_all", False)
         gathers = needs_it if cut.is_split else with_ranks and normalises
         where = cut.findings, self.notices, cut.is_split, gathers, cut.cause
-        known = cut.schedule.constants
-        return Pass(program, traits, batch, training, *where, constants=known, **hints)
+        history = cut.schedule.loss_history
+        return Pass(program, traits, batch, training, *where, loss_history=history, **hints)
 
     def _run_pass(
         self,

@@ -37,6 +37,8 @@ class Findings:
     loss: ByTerms | None = None  # Of a model's own loss, or a function's.
     weight_per_row: float = 1.0
     coefficients: tuple[float, ...] | None = None  # Of that loss's first run, if it had no rows.
+    # Whether one site may make several of its terms that are of no items, as with heads.
+    may_have_heads: bool = True
     loss_on_shards: bool = False  # Else a function runs once, on the joined outputs.
     convention: Convention | None = None  # Of such a loss, for the metrics.
     is_stateless: bool = False  # Whether batches can run side by side as they would in turn.

@@ -69,7 +69,7 @@ class Operations(Protocol):
     ) -> Callable[..., tuple[Tensor, ...]] | None:
         """Return what calls the same kernels without the GIL, if this engine and device can."""
 
-    def following_lineage(self) -> AbstractContextManager[object]:
+    def following_lineage(self, only_sites: bool) -> AbstractContextManager[object]:
         """Within it, a loss's terms tell what went into them, if this engine can show that."""
 
     # Gradients of what is no trainer's weight.

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from trainbridge.engines.contract.audit import Findings
 from trainbridge.engines.contract.operations import Operations, Tensor
 from trainbridge.engines.contract.scores import Score, SeenLoss
-from trainbridge.engines.contract.terms import Term
+from trainbridge.engines.contract.terms import LossHistory, Term
 from trainbridge.ranks.world import World
 from trainbridge.values.batch import Batch
 from trainbridge.values.notices import Notices
@@ -94,9 +94,7 @@ class Pass:
     is_idle: bool = False  # The batch is another rank's, and is run only for its collectives.
     # For pieces, in place of the peers' ``all_sum``.
     all_sum: Callable[[str, Sequence[float]], Sequence[float]] | None = None
-    # Where there are no rows: the lengths of the loss's loops at first, and numbers in it that
-    # earlier passes have shown to be no counts.
-    constants: dict[Hashable, int] | None = None
+    loss_history: LossHistory = field(default_factory=LossHistory)
     # The replicas set these two.
     has_begun_backward: bool = False
     has_new_terms: bool = False

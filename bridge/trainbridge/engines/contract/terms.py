@@ -1,7 +1,7 @@
 """A scalar, such as a loss, as a sum of terms, and the rules by which shards' terms add up."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from trainbridge.engines.contract.operations import Tensor
@@ -28,7 +28,20 @@ class Lineage(NamedTuple):
     uses: int = 0  # The operations that took a weight.
     columns: int = 0  # Selections among a prediction's.
     pieces: int = 0  # Arrays of data, and selections from them.
+    masks: int = 0  # Comparisons that pick the elements which equal one number.
+    order: int = 0  # Of the highest derivative that was taken.
     site: int | None = None  # For a scalar, the place in the user's code that made it.
+    is_partial: bool = False  # Only the site was followed, and the value counts as data.
+
+
+@dataclass
+class LossHistory:
+    """What the passes so far have shown of a loss, where batches have no rows."""
+
+    lengths: dict[int, int] = field(default_factory=dict)  # Of each site's terms, at first.
+    penalties: set[int] = field(default_factory=set)  # The sites of terms in the weights alone.
+    reciprocals: set[int] = field(default_factory=set)  # Each n whose 1/n has been a constant.
+    plain_passes: int = 0  # In a row, with no new site and none that made several terms.
 
 
 class Term(NamedTuple):

@@ -127,7 +127,7 @@ class TorchRehearsal:
                 self._state.python.guarding(),
                 context.as_plain_layers(),
                 batch_norm.normalising(partial(self._batch_norm, context, is_whole, calls)),
-                lineage.following_lineage() if sample.is_rowless else NOTHING,
+                lineage.following_lineage(only_sites=False) if sample.is_rowless else NOTHING,
                 self._intercept,
                 stillness,
             ):

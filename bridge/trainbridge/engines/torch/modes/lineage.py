@@ -7,12 +7,12 @@ import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from numbers import Integral
 from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from trainbridge.engines.contract.terms import Lineage
 from trainbridge.engines.torch import compat
@@ -29,6 +29,7 @@ _CONSTANTS = frozenset(
 )
 _FROM_PYTHON = "tensor", "as_tensor", "new_tensor"
 _COPIES = "clone", "float", "to"
+_EQUALITIES = "eq", "__eq__"
 
 
 class _ThreadState(threading.local):
@@ -39,8 +40,8 @@ _this_thread = _ThreadState()
 
 
 @contextmanager
-def following_lineage() -> Iterator[None]:
-    before, _this_thread.tracer = _this_thread.tracer, (tracer := _Tracer())
+def following_lineage(only_sites: bool) -> Iterator[None]:
+    before, _this_thread.tracer = _this_thread.tracer, (tracer := _Tracer(only_sites))
     try:
         with tracer:
             yield
@@ -54,13 +55,16 @@ def is_followed() -> bool:
 
 def lineage_of(x: Any) -> Lineage | None:
     tracer = _this_thread.tracer
-    return tracer.of(x) if tracer and tracer.saw_all and isinstance(x, Tensor) else None
+    if not (tracer and isinstance(x, Tensor)):
+        return None
+    lineage = tracer.of(x)
+    return lineage if tracer.saw_all else Lineage(pieces=1, site=lineage.site, is_partial=True)
 
 
-class _Tracer(TorchFunctionMode):
-    def __init__(self) -> None:
+class _Tracer(compat.FunctionMode):
+    def __init__(self, only_sites: bool) -> None:
         super().__init__()
-        self.saw_all = True
+        self.saw_all = not only_sites
         self._known: dict[int, tuple[weakref.ref[Tensor], Lineage]] = {}
         self._bits: dict[Hashable, int] = {}
 
@@ -80,6 +84,8 @@ class _Tracer(TorchFunctionMode):
         if torch.compiler.is_compiling():
             self.saw_all = False
             return result
+        if not self.saw_all and not (isinstance(result, Tensor) and result.ndim == 0):
+            return result
         name = getattr(func, "__name__", "")
         if made := _tensors([args[0] if name == "__setitem__" else result]):
             with compat.without_function_modes():
@@ -91,6 +97,10 @@ class _Tracer(TorchFunctionMode):
     ) -> None:
         is_number = name in _FROM_PYTHON and args and isinstance(args[-1], (int, float))
         common = Lineage() if name in _CONSTANTS or is_number else self._joined(given)
+        if name in _EQUALITIES and (picked := _number_in(args[1:])) is not None:
+            common = common._replace(masks=common.masks | self._bit(("mask", picked)))
+        elif name == "grad":
+            common = common._replace(order=common.order + 1)
         for x in made:
             if isinstance(x, nn.Parameter):
                 continue
@@ -105,13 +115,15 @@ class _Tracer(TorchFunctionMode):
 
     def _joined(self, given: Sequence[Tensor]) -> Lineage:
         """Values from no tensor, such as random ones, are data."""
-        weights, uses, columns, pieces = 0, 0, 0, 0 if given else self._bit(object())
+        weights = uses = columns = masks = order = 0
+        pieces = 0 if given else self._bit(object())
         for x in given:
             own = self.of(x)
             weights, columns = weights | own.weights, columns | own.columns
             uses |= self._bit(object()) if isinstance(x, nn.Parameter) else own.uses
-            pieces |= own.pieces
-        return Lineage(weights, uses, columns, pieces)
+            pieces, masks = pieces | own.pieces, masks | own.masks
+            order = max(order, own.order)
+        return Lineage(weights, uses, columns, pieces, masks, order)
 
     def _selected(self, whole: Lineage, args: Sequence[Any], part: Tensor) -> Lineage:
         """Some of a prediction's columns are a head. Any other part of the data is a piece."""
@@ -136,6 +148,16 @@ class _Tracer(TorchFunctionMode):
 def _tensors(values: Sequence[Any]) -> list[Tensor]:
     each = (value if isinstance(value, (list, tuple)) else (value,) for value in values)
     return [x for x in itertools.chain.from_iterable(each) if isinstance(x, Tensor)]
+
+
+def _number_in(others: Sequence[Any]) -> int | None:
+    """An element of a tensor goes by its place, since on a card its value must be waited for."""
+    match others:
+        case [Integral() as number]:
+            return int(number)
+        case [Tensor(ndim=0) as element]:
+            return int(element.storage_offset())
+    return None
 
 
 def _call_site() -> int:
