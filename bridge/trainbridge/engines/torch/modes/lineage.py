@@ -6,9 +6,8 @@ import threading
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
 from numbers import Integral
-from types import CodeType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -168,14 +167,15 @@ def _call_site() -> int:
         "trainbridge.scoring"
     ):
         if not module.startswith("trainbridge."):
-            calls.append(_position(frame.f_code, frame.f_lasti))
+            calls.append(_position(frame))
         frame = frame.f_back
     return hash(tuple(calls))
 
 
-@lru_cache(4096)
-def _position(code: CodeType, offset: int) -> Hashable:
-    """From Python 3.11, a call moves to another instruction once it has run often."""
+def _position(frame: FrameType) -> Hashable:
+    """Not the code itself, which cannot be hashed if Dynamo has made it."""
+    code, offset = frame.f_code, frame.f_lasti
     if not hasattr(code, "co_positions"):
-        return code, offset
-    return code, next(itertools.islice(code.co_positions(), offset // 2, None))
+        return code.co_filename, frame.f_lineno, offset
+    # From Python 3.11, a call moves to another instruction once it has run often.
+    return code.co_filename, next(itertools.islice(code.co_positions(), offset // 2, None))
