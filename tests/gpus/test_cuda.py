@@ -1,6 +1,7 @@
 """What only a GPU can show, be it real or simulated."""
 
 import copy
+import gc
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -69,8 +70,12 @@ def test_closing_gives_the_memory_back():
         torch._C._cuda_clearCublasWorkspaces()  # Each of PyTorch's pooled streams keeps one.
         return torch.cuda.memory_allocated()
 
-    settled = cycle()
-    assert [cycle() for _ in range(2)][-1] <= settled + (1 << 20)
+    gc.disable()  # The memory must not wait for a collection.
+    try:
+        settled = cycle()
+        assert cycle() <= settled + (1 << 20)
+    finally:
+        gc.enable()
 
 
 def test_bf16_gradients_through_an_lstm_do_not_overflow():

@@ -57,7 +57,7 @@ def rehearsing(
         if manner.training and not setup.sync_batch_norm:
             stack.enter_context(_scripted_batch_norm_aside(replica.module))
         rehearsal = (kind or TorchRehearsal)(plain, manner)
-        stack.callback(rehearsal.restore)
+        stack.callback(rehearsal.close)
         stack.enter_context(still_host_draws(rehearsal.draw_on_host))
         yield rehearsal
 
@@ -186,6 +186,12 @@ class TorchRehearsal:
 
     def restore(self) -> None:
         self._state.restore()
+
+    def close(self) -> None:
+        del (
+            self._intercept
+        )  # Its handlers make a cycle, which would keep the weights on their card.
+        self.restore()
 
     def _expose(self, function: Any, x: Tensor, *arguments: Any, **named: Any) -> Any:
         if x.is_cpu:
