@@ -99,6 +99,13 @@ def test_a_constant_coefficient_is_one_though_every_batch_has_its_reciprocal_as_
         assert trainer.evaluate(data)["loss"] == pytest.approx(wanted.item(), 1e-5)
 
 
+def test_a_mean_that_is_divided_by_one_is_still_that_of_one_large_batch():
+    model, data = Network(), [((g.nodes, g.edges), g.y) for g in (graph(0, 5), graph(1, 40))]
+    wanted = sum(cross_entropy(model(*x), y, reduction="sum") for x, y in data) / 45
+    with tb.Trainer(model, lambda p, y: cross_entropy(p, y) / 1, None, "cpu:0") as trainer:
+        assert trainer.evaluate(data)["loss"] == pytest.approx(wanted.item(), 1e-5)
+
+
 class OwnLoss(nn.Module):
     def __init__(self, loss):
         super().__init__()

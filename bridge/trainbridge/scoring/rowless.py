@@ -104,7 +104,7 @@ def _is_loop(site: int, alike: Sequence[Term], earlier: _Earlier) -> bool:
     if earlier.history.lengths.setdefault(site, most) != most:
         return True
     if len(alike) == 1:
-        return bool(_before_division_by_one(*alike))
+        return alike[0].is_addend and bool(_before_division_by_one(*alike))
     if lineages[0].is_partial:
         return not earlier.findings.may_have_heads
     # A PINN's boundaries look like items, but its residual beside them is a higher derivative.

@@ -53,6 +53,7 @@ class Term(NamedTuple):
     factors: tuple[Factor, ...] = ()
     length: int = 0  # Of the first axis of what it took.
     lineage: Lineage | None = None  # Of the core, where it is followed.
+    is_addend: bool = False  # It was added or stacked, as a loop's only item is too.
 
 
 def form_of(terms: Sequence[Term]) -> tuple[Hashable, ...]:
