@@ -17,6 +17,7 @@ import java.nio.file.Path;
 import java.nio.file.StandardOpenOption;
 import java.util.ArrayList;
 import java.util.List;
+import java.util.concurrent.atomic.AtomicBoolean;
 import java.util.stream.Stream;
 
 /**
@@ -31,30 +32,29 @@ final class Connection implements Closeable {
     private static final int MOST_ARRAYS = 1 << 16;
     private static final int ALIGNMENT = 64;
     private static final long SMALLEST_AREA = 1 << 20;
+    private static final long LARGEST_AREA = 256 << 20;
 
     private static final long AWAKE_NANOSECONDS = 1_000_000;
     private static final boolean HAS_A_SPARE_CORE = Runtime.getRuntime().availableProcessors() > 1;
 
     private final SocketChannel channel;
     private final ByteBuffer incoming = ByteBuffer.allocateDirect(1 << 16).limit(0);
+    private final AtomicBoolean mayShareMemory;
     private ByteBuffer area = ByteBuffer.allocate(0);
-    private long largestArea;
     private String quickOperation; // That of the last call, if it was quick.
 
-    Connection(SocketChannel channel, long largestArea) {
+    /** All of a child's connections have one {@code mayShareMemory}, so a refusal is heard once. */
+    Connection(SocketChannel channel, AtomicBoolean mayShareMemory) {
         this.channel = channel;
-        this.largestArea = largestArea;
+        this.mayShareMemory = mayShareMemory;
     }
 
     /** It is alone if no other call is under way. */
     Message call(Message request, boolean isAlone) throws IOException {
         long needed =
                 Stream.of(request.buffers()).mapToLong(buffer -> aligned(buffer.capacity())).sum();
-        if (needed > area.capacity() && needed <= largestArea) {
-            growArea(
-                    Math.min(
-                            largestArea,
-                            Math.max(SMALLEST_AREA, 2 * Long.highestOneBit(needed - 1))));
+        if (needed > area.capacity() && needed <= LARGEST_AREA && mayShareMemory.get()) {
+            growArea(Math.max(SMALLEST_AREA, 2 * Long.highestOneBit(needed - 1)));
         }
         send(request);
         if (isAlone && HAS_A_SPARE_CORE && request.operation().equals(quickOperation)) {
@@ -104,7 +104,9 @@ final class Connection implements Closeable {
                 area = ByteBuffer.allocate(0);
             }
         }
-        largestArea = area.capacity() == 0 ? 0 : largestArea;
+        if (area.capacity() == 0) {
+            mayShareMemory.set(false);
+        }
     }
 
     private void send(Message message) throws IOException {

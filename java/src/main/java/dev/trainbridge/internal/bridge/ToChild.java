@@ -17,19 +17,20 @@ import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.ConcurrentLinkedDeque;
 import java.util.concurrent.TimeUnit;
+import java.util.concurrent.atomic.AtomicBoolean;
 import java.util.stream.Stream;
 
 /**
  * The transport to a child process. Each call in progress has a connection of its own. Thread-safe.
  */
 final class ToChild implements Transport {
-    private static final long LARGEST_AREA = 256 << 20;
     private static final int MOST_IDLE = 8;
     private static final int PATIENCE_SECONDS = 10;
 
     private final PythonProcess python;
     private final Deque<Connection> idle = new ConcurrentLinkedDeque<>();
     private final Set<Call> calls = ConcurrentHashMap.newKeySet();
+    private final AtomicBoolean mayShareMemory = new AtomicBoolean(true);
     // A stuck child would outlive the JVM, and keep the other shutdown hooks waiting for it.
     private final Thread killIfStuck = new Thread(this::killIfStuck, "trainbridge-python-end");
     private volatile boolean answered;
@@ -134,7 +135,7 @@ final class ToChild implements Transport {
                 throw new EOFException("it had ended before this call");
             }
             python.tell(listener.invitation());
-            return new Connection(listener.accept(), LARGEST_AREA);
+            return new Connection(listener.accept(), mayShareMemory);
         }
     }
 
