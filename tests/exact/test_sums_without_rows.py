@@ -1,6 +1,7 @@
 """On a batch that cannot be cut, a sum stays a sum and a mean a mean, or the loss is refused."""
 
-from functools import partial
+import operator
+from functools import partial, reduce
 from types import SimpleNamespace
 
 import numpy as np
@@ -99,11 +100,22 @@ def test_a_constant_coefficient_is_one_though_every_batch_has_its_reciprocal_as_
         assert trainer.evaluate(data)["loss"] == pytest.approx(wanted.item(), 1e-5)
 
 
-def test_a_mean_that_is_divided_by_one_is_still_that_of_one_large_batch():
-    model, data = Network(), [((g.nodes, g.edges), g.y) for g in (graph(0, 5), graph(1, 40))]
-    wanted = sum(cross_entropy(model(*x), y, reduction="sum") for x, y in data) / 45
-    with tb.Trainer(model, lambda p, y: cross_entropy(p, y) / 1, None, "cpu:0") as trainer:
-        assert trainer.evaluate(data)["loss"] == pytest.approx(wanted.item(), 1e-5)
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda p, y: cross_entropy(p, y) / 1,
+        lambda p, y: sum([cross_entropy(p, y)]) / 1,
+        lambda p, y: torch.stack([cross_entropy(p, y)]).mean(),
+    ],
+)
+def test_a_mean_over_one_may_be_a_loops_only_item_and_is_refused_once_that_matters(loss):
+    model = Network()
+    *alike, other = [((g.nodes, g.edges), g.y) for g in (graph(0, 5), graph(1, 5), graph(2, 40))]
+    wanted = sum(summed(model(*x), y) for x, y in alike) / 10
+    with tb.Trainer(model, loss, None, "cpu:0") as trainer:
+        assert trainer.evaluate(alike)["loss"] == pytest.approx(wanted.item(), 1e-5)
+        with pytest.raises(tb.TrainBridgeError, match="a constant or a loop's length"):
+            trainer.evaluate([*alike, other])
 
 
 class OwnLoss(nn.Module):
@@ -204,6 +216,40 @@ def test_a_loop_that_is_a_mean_or_a_sum_accumulates_as_one_large_batch(loss, cou
     with tb.Trainer(model, None, tb.SGD(1.0), "cpu:0,cpu:1") as trainer:
         trainer.fit(data, accumulate=len(data), progress=False)
     torch.testing.assert_close(model.body.weight.detach(), wanted, rtol=1e-4, atol=1e-4)
+
+
+def never_adding_to_zero(model, xs):
+    return reduce(operator.add, (model.error(x).mean() for x in xs)) / len(xs)
+
+
+def ragged(*batches):
+    """Each batch is the numbers of its items' rows."""
+    return [(SimpleNamespace(items=[torch.randn(n, 3) for n in each]), None) for each in batches]
+
+
+@pytest.mark.parametrize(
+    "loss", [never_adding_to_zero, lambda m, xs: LOOPS["roots"](m, xs) / len(xs)]
+)
+def test_once_a_loop_has_shown_itself_an_only_item_of_any_size_counts_as_one(loss):
+    model, data = OwnLoss(loss), ragged([5], [2, 9], [30], [7])
+    wanted = loss(model, [x for batch, _ in data for x in batch.items])
+    with tb.Trainer(model, None, None, "cpu:0") as trainer:
+        assert trainer.evaluate(data)["loss"] == pytest.approx(wanted.item(), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("loss", "counts"),
+    [
+        (lambda m, xs: by_columns(m, xs) / len(xs), (2, 3)),
+        (lambda m, xs: LOOPS["means"](m, xs) / torch.ones(len(xs)).sum(), (1, 3)),
+    ],
+)
+def test_a_loop_that_earlier_batches_hid_is_refused(loss, counts):
+    with (
+        tb.Trainer(OwnLoss(loss), None, None, "cpu:0") as trainer,
+        pytest.raises(tb.TrainBridgeError, match="earlier batches did not show"),
+    ):
+        trainer.evaluate(items(*counts))
 
 
 def test_a_plain_loss_is_soon_followed_no_more_and_still_knows_its_penalty(monkeypatch):

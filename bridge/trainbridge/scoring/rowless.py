@@ -8,6 +8,7 @@ from itertools import pairwise
 from numbers import Real
 from typing import NamedTuple
 
+from trainbridge.audit.term_rules import weight_of
 from trainbridge.engines.contract.audit import Findings
 from trainbridge.engines.contract.terms import (
     PRODUCT,
@@ -15,6 +16,7 @@ from trainbridge.engines.contract.terms import (
     Factor,
     Lineage,
     LossHistory,
+    Site,
     Term,
     TermRule,
 )
@@ -51,18 +53,17 @@ def ruled_without_rows(
     sites = _by_site(terms)
     penalties = _penalties_among(sites, history)
     if any(
-        site not in history.lengths or (len(alike) > 1 and site not in penalties)
+        site not in history.sites or (len(alike) > 1 and site not in penalties)
         for site, alike in sites.items()
     ):
         history.plain_passes = 0
     ruled = [(t, _rule_or_doubt(t, rows, earlier)) for t in terms if _site_of(t) is None]
     for site, alike in sites.items():
-        is_loop = _is_loop(site, alike, earlier)
+        known = history.sites.setdefault(site, Site(_length_of(alike)))
         if site in penalties:
             ruled += [(term, TermRule("same")) for term in alike]
         else:
-            each = [_as_one(alike, rows, earlier)] if is_loop else alike
-            ruled += [(term, _rule_or_doubt(term, rows, earlier)) for term in each]
+            ruled += _ruled_at(known, alike, rows, earlier)
     doubts = [rule for _, rule in ruled if isinstance(rule, str)]
     if doubts and not any(rule.is_averaged for _, rule in ruled if isinstance(rule, TermRule)):
         raise TrainBridgeError(f"{doubts[0]}. {_SAY_WHICH}")
@@ -91,8 +92,51 @@ def _penalties_among(sites: Mapping[int, Sequence[Term]], history: LossHistory) 
     return history.penalties & sites.keys() if sites.keys() - history.penalties else set()
 
 
-def _is_loop(site: int, alike: Sequence[Term], earlier: _Earlier) -> bool:
+def _ruled_at(
+    site: Site, alike: Sequence[Term], rows: list[int], earlier: _Earlier
+) -> Sequence[tuple[Term, TermRule | str]]:
+    """Batches are combined by their weights, so a site must be weighed in one way on them all."""
+    if site.is_loop or _is_loop(site, alike, earlier):
+        total = _as_one(alike, rows, earlier)
+        rule = _rule_or_doubt(total, rows, earlier)
+        is_as_before = rule == TermRule("sum") or (total.origin == "sum" and site.length == 1)
+        if site.is_loop is False and isinstance(rule, TermRule) and not is_as_before:
+            return [(total, "The loss is a loop over items, which earlier batches did not show")]
+        site.is_loop = True
+        return [(total, rule)]
+
+    each = [(term, _rule_or_doubt(term, rows, earlier)) for term in alike]
+    weight = _weight_before_division_by_one(each, rows) if site.is_loop is None else None
+    if weight is None and site.lone_weight in (None, 1):
+        site.is_loop = False
+        return each
+    if site.lone_weight not in (None, weight):
+        return [(alike[0], "The loss divides by 1, which may be a constant or a loop's length")]
+    site.lone_weight = weight  # While it stays, an only item and a plain mean combine alike.
+    total = _as_one(alike, rows, earlier)
+    return [(total, _rule_or_doubt(total, rows, earlier))]
+
+
+def _weight_before_division_by_one(
+    each: Sequence[tuple[Term, TermRule | str]], rows: list[int]
+) -> float | None:
+    """Return None for anything but one mean that was then divided by 1, as an only item is."""
+    match each:
+        case [(term, TermRule(is_averaged=True) as rule)] if _is_divided_by_one(term):
+            return float(weight_of(term, rule, max(rows, default=1)))
+    return None
+
+
+def _length_of(alike: Sequence[Term]) -> int:
+    return max(Counter(term.lineage.weights for term in alike if term.lineage).values())
+
+
+def _is_loop(site: Site, alike: Sequence[Term], earlier: _Earlier) -> bool:
     """A mask picks an item if the term is then divided by a count that was computed."""
+    if site.length != _length_of(alike):
+        return True
+    if len(alike) == 1:
+        return False
     lineages = [
         own._replace(pieces=own.pieces | own.masks)
         if any(f.divides and f.is_computed for f in term.factors)
@@ -100,11 +144,6 @@ def _is_loop(site: int, alike: Sequence[Term], earlier: _Earlier) -> bool:
         for term in alike
         if (own := term.lineage)
     ]
-    most = max(Counter(each.weights for each in lineages).values())
-    if earlier.history.lengths.setdefault(site, most) != most:
-        return True
-    if len(alike) == 1:
-        return alike[0].is_addend and bool(_before_division_by_one(*alike))
     if lineages[0].is_partial:
         return not earlier.findings.may_have_heads
     # A PINN's boundaries look like items, but its residual beside them is a higher derivative.
@@ -154,8 +193,14 @@ def _own_count(term: Term) -> Factor | None:
     return divisors[0] if len(divisors) > 1 else None
 
 
+def _is_divided_by_one(term: Term) -> bool:
+    divisors = [factor for factor in term.factors if factor.divides]
+    after_own = divisors[1:] if term.origin else divisors
+    return any(_number_of(factor) == 1 and not factor.is_inside for factor in after_own)
+
+
 def _before_division_by_one(term: Term) -> list[Factor]:
-    """A mean that is then divided by 1 is that of a loop's only item. Return its own divisors."""
+    """Return the divisors of a loop's only item."""
     divisors = [factor for factor in term.factors if factor.divides]
     return divisors[: max((i for i, f in enumerate(divisors) if _number_of(f) == 1), default=0)]
 

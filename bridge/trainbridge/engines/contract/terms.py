@@ -35,10 +35,19 @@ class Lineage(NamedTuple):
 
 
 @dataclass
+class Site:
+    """A place in the user's code that makes terms, and how they have been weighed."""
+
+    length: int  # The most terms that went through the same weights, on its first pass.
+    is_loop: bool | None = None  # None while it has made one term, and divided it by 1.
+    lone_weight: float | None = None  # What that term would weigh if this is no loop.
+
+
+@dataclass
 class LossHistory:
     """What the passes so far have shown of a loss, where batches have no rows."""
 
-    lengths: dict[int, int] = field(default_factory=dict)  # Of each site's terms, at first.
+    sites: dict[int, Site] = field(default_factory=dict)
     penalties: set[int] = field(default_factory=set)  # The sites of terms in the weights alone.
     reciprocals: set[int] = field(default_factory=set)  # Each n whose 1/n has been a constant.
     plain_passes: int = 0  # In a row, with no new site and none that made several terms.
@@ -53,7 +62,6 @@ class Term(NamedTuple):
     factors: tuple[Factor, ...] = ()
     length: int = 0  # Of the first axis of what it took.
     lineage: Lineage | None = None  # Of the core, where it is followed.
-    is_addend: bool = False  # It was added or stacked, as a loop's only item is too.
 
 
 def form_of(terms: Sequence[Term]) -> tuple[Hashable, ...]:

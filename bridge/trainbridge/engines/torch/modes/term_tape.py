@@ -107,7 +107,7 @@ class TermTape(compat.FunctionMode):
         x, other = args[0], args[1] if len(args) > 1 else None
         note: Any = None
         if kind == "stack":
-            note = _Stacked([term for each in x for term in self._addends(each)])
+            note = _Stacked([term for each in x for term in self._kept_terms(each)])
         elif kind in ("product", "norm"):
             result = func(*args, **kwargs)
             return self._with_note(result, None if result.ndim else [Term(_copy(result), PRODUCT)])
@@ -179,7 +179,7 @@ class TermTape(compat.FunctionMode):
                 return None
             factor = self._factor_of(x, other, kind == "div")
             return [term._replace(factors=(*term.factors, factor)) for term in self._kept_terms(x)]
-        ours, theirs = self._addends(x), self._addends(other)
+        ours, theirs = self._kept_terms(x), self._kept_terms(other)
         return [
             *(_negated(ours) if kind == "rsub" else ours),
             *(_negated(theirs) if kind == "sub" else theirs),
@@ -198,9 +198,6 @@ class TermTape(compat.FunctionMode):
         if not isinstance(x, Tensor):
             return [Term(float(x), "number")] if x else []
         return self._noted(x) or [Term(_copy(x))]
-
-    def _addends(self, x: Any) -> Sequence[Term]:
-        return [t if t.is_addend else t._replace(is_addend=True) for t in self._kept_terms(x)]
 
     def _is_plain_sum(self, x: Any) -> bool:
         terms = (self._noted(x) if isinstance(x, Tensor) else None) or ()
