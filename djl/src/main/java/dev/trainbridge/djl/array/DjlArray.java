@@ -25,7 +25,7 @@ public final class DjlArray extends ShapedArray {
 
     @Override
     public NDArrayEx getNDArrayInternal() {
-        return new Layers(this);
+        return new DjlArrayEx(this);
     }
 
     @Override

@@ -11,7 +11,6 @@ import static dev.trainbridge.internal.ops.Resampling.SMOOTH_LINEAR;
 
 import ai.djl.ndarray.NDArray;
 import ai.djl.ndarray.NDList;
-import ai.djl.ndarray.internal.NDArrayEx;
 import ai.djl.ndarray.types.DataType;
 import dev.trainbridge.internal.Settings;
 import dev.trainbridge.internal.array.Dispatch;
@@ -28,10 +27,10 @@ import java.util.SplittableRandom;
 import java.util.function.IntToDoubleFunction;
 
 /**
- * The part of {@link Layers} for images and the boxes in them. Images are (height, width,
+ * The part of {@link DjlArrayEx} for images and the boxes in them. Images are (height, width,
  * channels).
  */
-abstract class ImageOperations implements NDArrayEx {
+abstract class ImageOperations extends Updates {
     // By the ordinal of an Image.Interpolation. DJL's MXNet engine has the last two swapped.
     private static final List<Resampling> ON_MXNET =
             List.of(OPENCV_NEAREST, LINEAR, OPENCV_AREA, CUBIC);

@@ -3,19 +3,21 @@ package dev.trainbridge.djl.array;
 import ai.djl.ndarray.NDArray;
 import ai.djl.ndarray.NDList;
 import ai.djl.ndarray.NDManager;
+import ai.djl.ndarray.internal.NDArrayEx;
 import dev.trainbridge.djl.array.Update.Rule;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
 
 /**
- * The updates of DJL's optimizers, made in place. The inputs are a weight, its gradient and states.
- * A trainer only overhears them, and makes its own on the devices.
+ * The part of {@link DjlArrayEx} for the updates of DJL's optimizers, made in place. The inputs are
+ * a weight, its gradient and states. A trainer only overhears them, and makes its own on the
+ * devices.
  */
-public final class Updates {
+public abstract class Updates implements NDArrayEx {
     private static final ThreadLocal<List<Update>> HEARD = new ThreadLocal<>();
 
-    private Updates() {}
+    Updates() {}
 
     /** Returns the updates that some calls of an optimizer ask for, and makes none. */
     public static List<Update> overhear(Runnable calls) {
@@ -29,7 +31,8 @@ public final class Updates {
         return heard;
     }
 
-    static void adadelta(
+    @Override
+    public void adadeltaUpdate(
             NDList inputs,
             NDList weights,
             float decay,
@@ -55,7 +58,8 @@ public final class Updates {
                 });
     }
 
-    static void adagrad(
+    @Override
+    public void adagradUpdate(
             NDList inputs,
             NDList weights,
             float rate,
@@ -80,7 +84,8 @@ public final class Updates {
                 });
     }
 
-    static void adam(
+    @Override
+    public void adamUpdate(
             NDList inputs,
             NDList weights,
             float rate,
@@ -109,7 +114,8 @@ public final class Updates {
                 });
     }
 
-    static void nag(
+    @Override
+    public void nagUpdate(
             NDList inputs,
             NDList weights,
             float rate,
@@ -135,7 +141,8 @@ public final class Updates {
                 });
     }
 
-    static void rmsprop(
+    @Override
+    public void rmspropUpdate(
             NDList inputs,
             NDList weights,
             float rate,
@@ -163,7 +170,8 @@ public final class Updates {
                 });
     }
 
-    static void sgd(
+    @Override
+    public void sgdUpdate(
             NDList inputs,
             NDList weights,
             float rate,
