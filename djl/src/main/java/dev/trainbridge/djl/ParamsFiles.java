@@ -6,11 +6,9 @@ import ai.djl.ndarray.types.Shape;
 import ai.djl.nn.Block;
 import ai.djl.nn.ParameterList;
 import ai.djl.util.PairList;
-import dev.trainbridge.internal.files.AtomicFile;
 import dev.trainbridge.internal.ops.RecurrentOrder;
 import dev.trainbridge.internal.params.ParamsFile;
 import dev.trainbridge.internal.params.Provenance;
-import java.io.DataOutputStream;
 import java.io.IOException;
 import java.io.InputStream;
 import java.io.StreamCorruptedException;
@@ -27,18 +25,13 @@ final class ParamsFiles {
             throws IOException {
         ParamsFile.Header header =
                 new ParamsFile.Header(
-                        Provenance.marked(name, DjlNetwork.orderOf(model)),
+                        name,
+                        DjlNetwork.orderOf(model),
                         model.getDataType().name(),
                         inputs.keys().stream().map(key -> Objects.toString(key, "")).toList(),
                         List.of(Across.ours(inputs.values().toArray(Shape[]::new))),
                         model.getProperties());
-        AtomicFile.write(
-                file,
-                sink -> {
-                    DataOutputStream out = new DataOutputStream(sink);
-                    header.writeTo(out);
-                    model.getBlock().saveParameters(out);
-                });
+        ParamsFile.write(file, header, model.getBlock()::saveParameters);
     }
 
     /** Leaves the stream, which must support marks, where it was. */

@@ -34,17 +34,18 @@ public final class ParamsFile {
 
     private ParamsFile() {}
 
-    /** What comes before the block. The name has our mark, and the type is the weights'. */
+    /** What comes before the block. The order and the type are those of its weights. */
     public record Header(
             String name,
+            RecurrentOrder order,
             String type,
             List<String> inputNames,
             List<Shape> inputs,
             Map<String, String> properties) {
-        public void writeTo(DataOutputStream out) throws IOException {
+        private void writeTo(DataOutputStream out) throws IOException {
             out.writeInt(MAGIC);
             out.writeInt(VERSION);
-            out.writeUTF(name);
+            out.writeUTF(Provenance.marked(name, order));
             out.writeUTF(type);
             out.writeInt(inputs.size());
             for (int i = 0; i < inputs.size(); i++) {
@@ -58,6 +59,11 @@ public final class ParamsFile {
                 out.writeUTF(property.getValue());
             }
         }
+    }
+
+    /** A block's {@code saveParameters}, of either face. */
+    public interface Body {
+        void writeTo(DataOutputStream out) throws IOException;
     }
 
     public static Path path(Path folder, String name, int epoch) {
@@ -89,17 +95,23 @@ public final class ParamsFile {
         List<Shape> inputs = List.of(model.getBlock().getInputShapes());
         Header header =
                 new Header(
-                        Provenance.marked(name, RecurrentOrder.PYTORCH),
+                        name,
+                        RecurrentOrder.PYTORCH,
                         model.getDataType().name(),
                         IntStream.range(0, inputs.size()).mapToObj(i -> "data" + i).toList(),
                         inputs,
                         model.getProperties());
+        write(file, header, model.getBlock()::saveParameters);
+    }
+
+    /** Replaces the file in one move, so a failure leaves an earlier one whole. */
+    public static void write(Path file, Header header, Body body) throws IOException {
         AtomicFile.write(
                 file,
                 sink -> {
                     DataOutputStream out = new DataOutputStream(sink);
                     header.writeTo(out);
-                    model.getBlock().saveParameters(out);
+                    body.writeTo(out);
                 });
     }
 

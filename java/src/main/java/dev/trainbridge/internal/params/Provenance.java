@@ -33,7 +33,7 @@ public final class Provenance {
     }
 
     /** Returns the name for the header of a file. */
-    public static String marked(String name, RecurrentOrder order) {
+    static String marked(String name, RecurrentOrder order) {
         return name + " (saved by trainbridge, in " + order.engine() + "'s order)";
     }
 
