@@ -4,7 +4,6 @@ import ai.djl.Model;
 import ai.djl.ndarray.NDArray;
 import ai.djl.ndarray.NDList;
 import ai.djl.ndarray.NDManager;
-import ai.djl.nn.Block;
 import ai.djl.nn.Parameter;
 import ai.djl.training.ParameterStore;
 import ai.djl.training.optimizer.Optimizer;
@@ -12,7 +11,6 @@ import dev.trainbridge.djl.array.DjlManager;
 import dev.trainbridge.djl.array.Update;
 import dev.trainbridge.internal.array.HostArray;
 import dev.trainbridge.internal.array.Manager;
-import dev.trainbridge.internal.array.Recording;
 import dev.trainbridge.internal.fit.LastFit;
 import dev.trainbridge.internal.remote.RemoteTrainer.Moments;
 import dev.trainbridge.internal.remote.RemoteTrainer.Terms;
@@ -105,13 +103,7 @@ final class Training implements AutoCloseable {
             UnaryOperator<dev.trainbridge.ndarray.NDList> forward =
                     inputs -> {
                         NDList given = Across.djls(inputs, scratch, scratch.getDevice());
-                        // Else its outputs would be computed, and with shards by all the ranks.
-                        Recording recording = Recording.current();
-                        recording.markRows(inputs);
-                        Block block = model.getBlock();
-                        return Across.ours(
-                                recording.unseen(
-                                        () -> block.forward(network.store(), given, false)));
+                        return Across.ours(model.getBlock().forward(network.store(), given, false));
                     };
             run(() -> session.storage().export(file, Across.ours(example), forward));
         }

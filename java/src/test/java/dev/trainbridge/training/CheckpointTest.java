@@ -12,6 +12,7 @@ import dev.trainbridge.engine.Engine;
 import dev.trainbridge.engine.EngineException;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.nn.Block;
+import dev.trainbridge.nn.SequentialBlock;
 import dev.trainbridge.nn.core.Linear;
 import dev.trainbridge.nn.core.Prelu;
 import dev.trainbridge.nn.norm.BatchNorm;
@@ -186,9 +187,13 @@ class CheckpointTest {
 
     @OnBothEngines
     void aBlockThatDependsOnItsNumberOfRowsIsNotExported(String engine) {
-        Block block = Rig.network().addSingleton(x -> x.mul(x.size(0) * x.size(0)));
+        Block block =
+                new SequentialBlock()
+                        .addSingleton(x -> x.mul(x.size(0) * x.size(0)))
+                        .add(Linear.builder().setUnits(4).build());
         try (Rig rig = new Rig(engine, block, Rig.config(LOSS, 1))) {
             rig.train(4);
+            long sent = rig.trainer.session().graphsSent();
             assertRefused(
                     EngineException.class,
                     "any number of rows",
@@ -196,6 +201,7 @@ class CheckpointTest {
                             rig.trainer.export(
                                     folder.resolve("model.onnx"), new NDList(rig.rows(2))));
             assertEquals(0, folder.toFile().list().length);
+            assertEquals(sent, rig.trainer.session().graphsSent()); // No sample was computed.
         }
     }
 }

@@ -90,7 +90,9 @@ record Export(
             inputs.add(input);
         }
         try (Recording recording = Recording.open(Recording.Purpose.LOOKING, devices)) {
-            NDList outputs = forward.apply(new NDList(inputs));
+            // Else closing would compute its results, and with shards on all the ranks.
+            recording.markRows(inputs);
+            NDList outputs = recording.unseen(() -> forward.apply(new NDList(inputs)));
             Executor.Request graph = recording.describe(inputs, outputs);
             // The recording's own arrays go when it closes.
             List<Payload> arrays =
