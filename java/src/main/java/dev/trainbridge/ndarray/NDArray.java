@@ -171,7 +171,7 @@ public interface NDArray extends AutoCloseable {
     // Indexing. What is got is a copy, never a view.
 
     default NDArray get(NDIndex index) {
-        return Access.entriesOf(index).applyTo(this);
+        return Access.ENTRIES.of(index).applyTo(this);
     }
 
     /** Indexes in NumPy's notation, such as {@code ":, -1"}. */
@@ -189,7 +189,7 @@ public interface NDArray extends AutoCloseable {
     }
 
     default void set(NDIndex index, NDArray value) {
-        Assignment.set(this, Access.entriesOf(index), value);
+        Assignment.set(this, Access.ENTRIES.of(index), value);
     }
 
     default void set(NDIndex index, Number value) {

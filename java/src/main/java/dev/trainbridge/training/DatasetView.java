@@ -32,13 +32,13 @@ record DatasetView(Trainer trainer, Dataset dataset) implements DataView<Transla
 
     @Override
     public List<NDArray> arrays() {
-        return Access.sharing().arrays((RandomAccessDataset) dataset);
+        return Access.RECORDS.of((RandomAccessDataset) dataset).arrays();
     }
 
     @Override
     public DataMark.Part markOfRow(long index) throws IOException {
         try (NDManager manager = trainer.getManager().newSubManager()) {
-            Record row = Access.sharing().row((RandomAccessDataset) dataset, manager, index);
+            Record row = Access.RECORDS.of((RandomAccessDataset) dataset).row(manager, index);
             return DataMark.Part.of(row.getData(), row.getLabels());
         }
     }

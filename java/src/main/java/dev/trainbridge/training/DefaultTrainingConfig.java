@@ -26,7 +26,7 @@ import java.util.function.Predicate;
 /** A loss, with Adam on every GPU or else the CPU unless told otherwise. Not thread-safe. */
 public class DefaultTrainingConfig implements TrainingConfig {
     static {
-        Access.toOptions(DefaultTrainingConfig::options);
+        Access.OPTIONS.grant(DefaultTrainingConfig::options);
     }
 
     private final Loss loss;

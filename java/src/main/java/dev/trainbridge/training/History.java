@@ -117,7 +117,7 @@ final class History implements Results {
     private Map<String, ?> totals(String stage) {
         Map<String, Object> totals = new HashMap<>();
         for (Evaluator evaluator : trainer.getEvaluators()) {
-            Ledger ledger = Access.ledgerOf(evaluator);
+            Ledger ledger = Access.LEDGER.of(evaluator);
             Total total =
                     ledger.isUnused()
                             ? new Total(evaluator.getAccumulator(stage), 1)
@@ -129,8 +129,8 @@ final class History implements Results {
 
     private void setTotals(String stage, Object totals) {
         for (Evaluator evaluator : trainer.getEvaluators()) {
-            if (!Access.ledgerOf(evaluator).isUnused()) {
-                Access.ledgerOf(evaluator).replace(stage, totalOf(evaluator, totals));
+            if (!Access.LEDGER.of(evaluator).isUnused()) {
+                Access.LEDGER.of(evaluator).replace(stage, totalOf(evaluator, totals));
             }
         }
     }

@@ -64,7 +64,7 @@ public class Trainer implements AutoCloseable {
     private volatile Thread fitting;
 
     static {
-        Access.toLogs(Trainer::log);
+        Access.LOG.grant(Trainer::log);
     }
 
     @SuppressWarnings("this-escape") // Listeners are told last, when all is set.
@@ -97,7 +97,7 @@ public class Trainer implements AutoCloseable {
         boolean measured = listeners.stream().anyMatch(EvaluatorTrainingListener.class::isInstance);
         List<Evaluator> selfKept =
                 evaluators.stream()
-                        .filter(evaluator -> measured && Access.ledgerOf(evaluator).isUnused())
+                        .filter(evaluator -> measured && Access.LEDGER.of(evaluator).isUnused())
                         .toList();
         List<Evaluator> scored =
                 Stream.concat(
@@ -112,7 +112,7 @@ public class Trainer implements AutoCloseable {
                 new Batches(
                         model,
                         List.of(devices),
-                        Access.ruleOf(trainingConfig.getOptimizer()),
+                        Access.RULE.of(trainingConfig.getOptimizer()),
                         scored,
                         selfKept,
                         ours == null ? Map.of() : Map.copyOf(ours.options()));
@@ -134,7 +134,7 @@ public class Trainer implements AutoCloseable {
     public Iterable<Batch> iterateDataset(Dataset dataset) throws IOException, TranslateException {
         if (getWorldSize() > 1 && dataset instanceof RandomAccessDataset records) {
             records.prepare();
-            return () -> timed(Access.sharing().pass(records, manager, session.ranks()));
+            return () -> timed(Access.RECORDS.of(records).pass(manager, session.ranks()));
         }
         Iterable<Batch> pass = dataset.getData(manager, executorService);
         return () -> timed(pass.iterator());

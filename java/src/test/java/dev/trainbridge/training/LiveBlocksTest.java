@@ -50,7 +50,7 @@ class LiveBlocksTest {
     }
 
     private static long graphsOf(Rig rig) {
-        return Access.logOf(rig.trainer).session().graphsSent();
+        return Access.LOG.of(rig.trainer).session().graphsSent();
     }
 
     /** Returns the weights after three steps, which must be the same on one device and on three. */

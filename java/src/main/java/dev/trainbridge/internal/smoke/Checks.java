@@ -151,7 +151,7 @@ public final class Checks {
                                             .setLearningRateTracker(Tracker.fixed(0.5f))
                                             .build())
                             .optDevices(Arrays.copyOf(devices, count));
-            Access.optionsOf(config).put("reducer", reducer);
+            Access.OPTIONS.of(config).put("reducer", reducer);
             Trainer trainer = model.newTrainer(config);
             action.accept(trainer);
             return trainer.evaluate(new NDList(manager.zeros(new Shape(count, INPUTS)))).head();

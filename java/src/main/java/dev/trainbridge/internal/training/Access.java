@@ -13,83 +13,33 @@ import dev.trainbridge.training.optimizer.Optimizer;
 import java.util.Map;
 import java.util.function.Function;
 
-/** How the library reads what public classes in other packages keep to themselves. */
-public final class Access {
-    private static volatile Function<Optimizer, UpdateRule> rules;
-    private static volatile Function<Evaluator, Ledger> ledgers;
+/**
+ * The one back door: how the library reads what a public class in another package keeps to itself.
+ * That class grants its own as it loads, and so before there is an instance to ask about.
+ *
+ * @param <O> the public class
+ * @param <P> what it keeps
+ */
+public final class Access<O, P> {
+    public static final Access<NDIndex, Index> ENTRIES = new Access<>();
+    public static final Access<Optimizer, UpdateRule> RULE = new Access<>();
+    public static final Access<Evaluator, Ledger> LEDGER = new Access<>();
+    public static final Access<Trainer, RunLog> LOG = new Access<>();
+    public static final Access<Hyperparameter<?>, Dimension> DIMENSION = new Access<>();
+    public static final Access<RandomAccessDataset, Shareable> RECORDS = new Access<>();
 
-    private static volatile Function<NDIndex, Index> indices;
+    /** The keyword arguments of the Python trainer, which may be changed. */
+    public static final Access<DefaultTrainingConfig, Map<String, Object>> OPTIONS = new Access<>();
 
-    private static volatile Function<Trainer, RunLog> logs;
-
-    private static volatile Function<Hyperparameter<?>, Dimension> dimensions;
-
-    private static volatile Function<DefaultTrainingConfig, Map<String, Object>> options;
-    private static volatile Shareable sharing;
+    private volatile Function<O, P> reader;
 
     private Access() {}
 
-    /** Called as {@link Optimizer} loads. */
-    public static void toRules(Function<Optimizer, UpdateRule> reader) {
-        rules = reader;
+    public void grant(Function<O, P> reader) {
+        this.reader = reader;
     }
 
-    /** Called as {@link Evaluator} loads. */
-    public static void toLedgers(Function<Evaluator, Ledger> reader) {
-        ledgers = reader;
-    }
-
-    public static UpdateRule ruleOf(Optimizer optimizer) {
-        return rules.apply(optimizer);
-    }
-
-    public static Ledger ledgerOf(Evaluator evaluator) {
-        return ledgers.apply(evaluator);
-    }
-
-    /** Called as {@link NDIndex} loads. */
-    public static void toIndices(Function<NDIndex, Index> reader) {
-        indices = reader;
-    }
-
-    public static Index entriesOf(NDIndex index) {
-        return indices.apply(index);
-    }
-
-    /** Called as {@link Trainer} loads. */
-    public static void toLogs(Function<Trainer, RunLog> reader) {
-        logs = reader;
-    }
-
-    public static RunLog logOf(Trainer trainer) {
-        return logs.apply(trainer);
-    }
-
-    /** Called as {@link Hyperparameter} loads. */
-    public static void toDimensions(Function<Hyperparameter<?>, Dimension> reader) {
-        dimensions = reader;
-    }
-
-    public static Dimension dimensionOf(Hyperparameter<?> hyperparameter) {
-        return dimensions.apply(hyperparameter);
-    }
-
-    /** Called as {@link RandomAccessDataset} loads. */
-    public static void toSharing(Shareable way) {
-        sharing = way;
-    }
-
-    public static Shareable sharing() {
-        return sharing;
-    }
-
-    /** Called as {@link DefaultTrainingConfig} loads. */
-    public static void toOptions(Function<DefaultTrainingConfig, Map<String, Object>> reader) {
-        options = reader;
-    }
-
-    /** Returns the keyword arguments of the Python trainer, which may be changed. */
-    public static Map<String, Object> optionsOf(DefaultTrainingConfig config) {
-        return options.apply(config);
+    public P of(O owner) {
+        return reader.apply(owner);
     }
 }

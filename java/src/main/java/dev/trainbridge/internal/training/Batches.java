@@ -53,7 +53,7 @@ public final class Batches {
         this.selfKept = selfKept;
         Manager manager = (Manager) model.getNDManager();
         String engine = manager.getEngine().getEngineName();
-        List<Ledger> ledgers = scored.stream().map(Access::ledgerOf).toList();
+        List<Ledger> ledgers = scored.stream().map(Access.LEDGER::of).toList();
         session =
                 new Session(
                         new BlockNetwork(model),

@@ -51,7 +51,7 @@ final class Scoring {
         List<Score> scores = new ArrayList<>(List.of(loss.counted()));
         for (Evaluator evaluator : evaluators.subList(1, evaluators.size())) {
             scores.add(
-                    Access.ledgerOf(evaluator).score(new NDList(labels), new NDList(predictions)));
+                    Access.LEDGER.of(evaluator).score(new NDList(labels), new NDList(predictions)));
         }
         if (share != 1) {
             scores.replaceAll(
@@ -61,7 +61,7 @@ final class Scoring {
             return new Goal(Goal.Kind.VALIDATE, null, null, scores);
         }
         // Each total costs the devices a read.
-        boolean isHeard = scores.size() > 1 || Access.ledgerOf(evaluators.get(0)).hasKeys();
+        boolean isHeard = scores.size() > 1 || Access.LEDGER.of(evaluators.get(0)).hasKeys();
         Object weight = loss.trained().weight();
         return new Goal(
                 weight == null ? Goal.Kind.SUM : Goal.Kind.MEAN,

@@ -12,7 +12,7 @@ import java.util.stream.LongStream;
  */
 public class NDIndex {
     static {
-        Access.toIndices(index -> index.entries);
+        Access.ENTRIES.grant(index -> index.entries);
     }
 
     private final Index entries = new Index();

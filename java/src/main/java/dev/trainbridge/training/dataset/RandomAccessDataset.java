@@ -44,23 +44,22 @@ public abstract class RandomAccessDataset implements Dataset {
     private record Sampling(int batchSize, boolean random, boolean dropLast) {}
 
     static {
-        Access.toSharing(new Sharing());
+        Access.RECORDS.grant(Shared::new);
     }
 
-    private static final class Sharing implements Shareable {
+    private record Shared(RandomAccessDataset dataset) implements Shareable {
         @Override
-        public Iterator<Batch> pass(RandomAccessDataset dataset, NDManager manager, Ranks ranks) {
+        public Iterator<Batch> pass(NDManager manager, Ranks ranks) {
             return dataset.pass(manager, ranks.commonSeed(), ranks::ownPart);
         }
 
         @Override
-        public Record row(RandomAccessDataset dataset, NDManager manager, long index)
-                throws IOException {
+        public Record row(NDManager manager, long index) throws IOException {
             return dataset.gather(manager, new long[] {index});
         }
 
         @Override
-        public List<NDArray> arrays(RandomAccessDataset dataset) {
+        public List<NDArray> arrays() {
             return dataset instanceof ArrayDataset held
                     ? Stream.of(held.data, held.labels)
                             .filter(Objects::nonNull)

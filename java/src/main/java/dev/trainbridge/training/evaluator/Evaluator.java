@@ -21,7 +21,7 @@ import java.util.concurrent.ConcurrentHashMap;
  */
 public abstract class Evaluator {
     static {
-        Access.toLedgers(evaluator -> evaluator.ledger);
+        Access.LEDGER.grant(evaluator -> evaluator.ledger);
     }
 
     /** For a subclass with accumulators of its own to count in. */

@@ -52,7 +52,7 @@ public abstract class EasyHpo implements Serializable {
         options.put("seed", Randomness.stream().nextInt(Integer.MAX_VALUE));
         Path best =
                 RemoteSearch.run(
-                        Access.dimensionOf(setupHyperParams()).entries(),
+                        Access.DIMENSION.of(setupHyperParams()).entries(),
                         options,
                         TrialJvm.arguments(getClass(), TrialMain.class),
                         TrialJvm.pack(this));
@@ -145,7 +145,7 @@ public abstract class EasyHpo implements Serializable {
     private HpSet valuesIn(Path folder) throws IOException {
         Map<?, ?> sampled = (Map<?, ?>) TrialMain.read(folder, "trial.json").get("params");
         return (HpSet)
-                Access.dimensionOf(setupHyperParams())
+                Access.DIMENSION.of(setupHyperParams())
                         .value()
                         .apply(name -> Dimension.numberIn(sampled.get(name)));
     }

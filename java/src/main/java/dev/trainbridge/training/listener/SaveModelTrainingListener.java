@@ -35,7 +35,7 @@ public class SaveModelTrainingListener extends TrainingListenerAdapter {
 
     @Override
     public void onEpoch(Trainer trainer) {
-        epoch = Math.max(epoch + 1, Access.logOf(trainer).epochs());
+        epoch = Math.max(epoch + 1, Access.LOG.of(trainer).epochs());
         if (checkpoint > 0 && epoch % checkpoint == 0) {
             saveModel(trainer);
         }
@@ -43,7 +43,7 @@ public class SaveModelTrainingListener extends TrainingListenerAdapter {
 
     @Override
     public void onTrainingEnd(Trainer trainer) {
-        epoch = Math.max(epoch, Access.logOf(trainer).epochs()); // It may have been resumed.
+        epoch = Math.max(epoch, Access.LOG.of(trainer).epochs()); // It may have been resumed.
         if (savedEpoch != epoch && trainer.getModel().getBlock().isInitialized()) {
             saveModel(trainer);
         }

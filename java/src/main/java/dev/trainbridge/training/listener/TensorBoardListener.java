@@ -30,7 +30,7 @@ public final class TensorBoardListener extends TrainingListenerAdapter {
     @Override
     public void onTrainingBatch(Trainer trainer, BatchData batchData) {
         open(trainer);
-        int step = Access.logOf(trainer).session().steps() + 1;
+        int step = Access.LOG.of(trainer).session().steps() + 1;
         if (step % EVERY == 0) {
             Map<String, Float> scalars = new HashMap<>();
             for (Evaluator evaluator : trainer.getEvaluators()) {
@@ -59,7 +59,7 @@ public final class TensorBoardListener extends TrainingListenerAdapter {
                 .getEvaluations()
                 .forEach((name, value) -> scalars.put("epoch/" + name, value));
         scalars.values().removeIf(value -> value.isNaN()); // There was no validation.
-        add(Access.logOf(trainer).session().steps(), scalars);
+        add(Access.LOG.of(trainer).session().steps(), scalars);
     }
 
     @Override
@@ -80,7 +80,7 @@ public final class TensorBoardListener extends TrainingListenerAdapter {
 
     /** Not when training begins, since a run that is resumed learns its step only later. */
     private void open(Trainer trainer) {
-        RunLog log = Access.logOf(trainer);
+        RunLog log = Access.LOG.of(trainer);
         if (trainer.getRank() == 0 && (events == null || !events.run().equals(log.loggedAs()))) {
             onTrainingEnd(trainer);
             events = RemoteEvents.open(folder, log.loggedAs(), log.session().steps());

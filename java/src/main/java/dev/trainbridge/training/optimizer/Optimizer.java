@@ -12,7 +12,7 @@ import java.util.Map;
  */
 public abstract class Optimizer {
     static {
-        Access.toRules(optimizer -> optimizer.rule);
+        Access.RULE.grant(optimizer -> optimizer.rule);
     }
 
     private final UpdateRule rule;

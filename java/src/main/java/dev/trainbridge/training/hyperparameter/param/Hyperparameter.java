@@ -8,7 +8,7 @@ public abstract class Hyperparameter<T> {
     protected String name;
 
     static {
-        Access.toDimensions(Hyperparameter::dimension);
+        Access.DIMENSION.grant(Hyperparameter::dimension);
     }
 
     Hyperparameter(String name) {
