@@ -1,6 +1,6 @@
 package dev.trainbridge.nn;
 
-import dev.trainbridge.internal.array.Recording;
+import dev.trainbridge.internal.array.ShapeInference;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.types.Shape;
@@ -46,6 +46,6 @@ public class LambdaBlock extends AbstractBlock {
 
     @Override
     public Shape[] getOutputShapes(Shape[] inputShapes) {
-        return Recording.outputShapes(zeros -> lambda.apply(zeros.apply(inputShapes)));
+        return ShapeInference.outputShapes(zeros -> lambda.apply(zeros.apply(inputShapes)));
     }
 }

@@ -1,6 +1,6 @@
 package dev.trainbridge.nn;
 
-import dev.trainbridge.internal.array.Recording;
+import dev.trainbridge.internal.array.ShapeInference;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
@@ -81,7 +81,7 @@ public class ParallelBlock extends AbstractBlock {
                 children.values().stream()
                         .map(child -> child.getOutputShapes(inputShapes))
                         .toList();
-        return Recording.outputShapes(
+        return ShapeInference.outputShapes(
                 zeros -> function.apply(branches.stream().map(zeros).collect(Collectors.toList())));
     }
 }

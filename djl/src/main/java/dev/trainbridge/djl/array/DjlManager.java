@@ -17,6 +17,7 @@ import dev.trainbridge.internal.array.Creation;
 import dev.trainbridge.internal.array.Manager;
 import dev.trainbridge.internal.array.Randomness;
 import dev.trainbridge.internal.array.Recording;
+import dev.trainbridge.internal.array.ShapeInference;
 import dev.trainbridge.internal.ops.Elementwise;
 import dev.trainbridge.internal.ops.Fourier;
 import dev.trainbridge.internal.ops.Sampling;
@@ -191,7 +192,7 @@ public class DjlManager extends BaseNDManager {
     public NDArray zeros(Shape shape, DataType dataType) {
         if (Recording.isLooking() && shape.size() > FEW_ZEROS) {
             return made(
-                    dataType, type -> Recording.current().zeros(ours(), Types.ours(shape), type));
+                    dataType, type -> ShapeInference.zeros(ours(), Types.ours(shape), type));
         }
         return full(shape, 0, dataType);
     }

@@ -12,12 +12,8 @@ import java.util.List;
 import java.util.Map;
 import java.util.Queue;
 import java.util.concurrent.atomic.AtomicLong;
-import java.util.function.Function;
 import java.util.function.Predicate;
 import java.util.function.Supplier;
-import java.util.function.UnaryOperator;
-import java.util.stream.LongStream;
-import java.util.stream.Stream;
 
 /**
  * The operations that one thread makes while it is open. They are computed when a value or a
@@ -116,21 +112,6 @@ public final class Recording implements AutoCloseable {
         return recording != null && recording.purpose == Purpose.LOOKING;
     }
 
-    /** Returns the shapes that a function gives for zeros. An unknown size is taken for 1. */
-    public static Shape[] outputShapes(Function<Function<Shape[], NDList>, NDList> function) {
-        Recording recording = open(Purpose.LOOKING, null);
-        try (recording;
-                NDManager scratch = NDManager.newBaseManager()) {
-            UnaryOperator<Shape> known =
-                    shape -> new Shape(LongStream.of(shape.getShape()).map(Math::abs).toArray());
-            Function<Shape, NDArray> zeros =
-                    shape -> recording.zeros(scratch, shape, DataType.FLOAT32);
-            return function.apply(
-                            shapes -> new NDList(Stream.of(shapes).map(known).map(zeros).toList()))
-                    .getShapes();
-        }
-    }
-
     /** Runs code, and then computes only those of its arrays that it has not closed. */
     public static void sparingly(Runnable code) {
         try (Recording recording = open(Purpose.LOOKING, null)) {
@@ -165,11 +146,6 @@ public final class Recording implements AutoCloseable {
             outputs.forEach(output -> recording.keep(HostArray.of(output)));
         }
         return outputs;
-    }
-
-    /** Returns zeros that take no memory until they are read. */
-    public NDArray zeros(NDManager manager, Shape shape, DataType type) {
-        return manager.zeros(new Shape(), type).broadcast(shape);
     }
 
     /**

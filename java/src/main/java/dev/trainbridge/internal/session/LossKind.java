@@ -4,6 +4,7 @@ import dev.trainbridge.internal.array.Growth;
 import dev.trainbridge.internal.array.Linearity;
 import dev.trainbridge.internal.array.Recording;
 import dev.trainbridge.internal.array.Score;
+import dev.trainbridge.internal.array.ShapeInference;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
@@ -77,7 +78,7 @@ public final class LossKind {
                 NDManager scratch = predictions.getManager().getEngine().newBaseManager()) {
             UnaryOperator<NDArray> doubled =
                     array ->
-                            recording.zeros(
+                            ShapeInference.zeros(
                                     scratch,
                                     BatchRows.resized(array.getShape(), rows, 2 * rows),
                                     array.getDataType());
