@@ -5,6 +5,7 @@ import dev.trainbridge.internal.array.HostArray;
 import dev.trainbridge.internal.array.Values;
 import dev.trainbridge.internal.ops.Assignment;
 import dev.trainbridge.internal.ops.Elementwise;
+import dev.trainbridge.internal.ops.Functions;
 import dev.trainbridge.internal.ops.Ordering;
 import dev.trainbridge.internal.ops.Padding;
 import dev.trainbridge.internal.ops.Products;
@@ -19,7 +20,6 @@ import java.nio.DoubleBuffer;
 import java.nio.FloatBuffer;
 import java.nio.IntBuffer;
 import java.nio.LongBuffer;
-import java.util.Arrays;
 import java.util.stream.IntStream;
 import java.util.stream.LongStream;
 
@@ -157,7 +157,7 @@ public interface NDArray extends AutoCloseable {
     }
 
     default boolean contentEquals(NDArray other) {
-        return getShape().equals(other.getShape()) && Arrays.equals(toArray(), other.toArray());
+        return Values.areEqual(this, other);
     }
 
     default boolean allClose(NDArray other) {
@@ -341,7 +341,9 @@ public interface NDArray extends AutoCloseable {
     }
 
     default NDArray oneHot(int depth, float onValue, float offValue, DataType dataType) {
-        return oneHot(depth).mul(onValue - offValue).add(offValue).toType(dataType, false);
+        NDArray on = getManager().create(onValue);
+        NDArray off = getManager().create(offValue);
+        return NDArrays.where(oneHot(depth, DataType.BOOLEAN), on, off).toType(dataType, false);
     }
 
     // Elementwise. The methods that end in i change the array itself.
@@ -375,7 +377,8 @@ public interface NDArray extends AutoCloseable {
     }
 
     default NDArray div(NDArray other) {
-        return Elementwise.arithmetic("div", Elementwise.asReal(this), other);
+        NDArray dividend = other.getDataType().isFloating() ? this : Elementwise.asReal(this);
+        return Elementwise.arithmetic("div", dividend, other);
     }
 
     default NDArray eq(Number n) {
@@ -471,19 +474,21 @@ public interface NDArray extends AutoCloseable {
     }
 
     default NDArray maximum(Number n) {
-        return maximum(Elementwise.scalarLike(this, n));
+        NDArray bound = Elementwise.scalarLike(this, n);
+        return NDArrays.where(lt(bound), bound, this);
     }
 
     default NDArray maximum(NDArray other) {
-        return NDArrays.where(lt(other), other, this);
+        return Functions.maximum(this, other);
     }
 
     default NDArray minimum(Number n) {
-        return minimum(Elementwise.scalarLike(this, n));
+        NDArray bound = Elementwise.scalarLike(this, n);
+        return NDArrays.where(gt(bound), bound, this);
     }
 
     default NDArray minimum(NDArray other) {
-        return NDArrays.where(gt(other), other, this);
+        return Functions.minimum(this, other);
     }
 
     default NDArray addi(Number n) {
@@ -552,7 +557,7 @@ public interface NDArray extends AutoCloseable {
 
     /** Rounds halves away from zero. */
     default NDArray round() {
-        return abs().add(0.5).floor().mul(sign());
+        return Functions.round(this);
     }
 
     default NDArray log2() {
@@ -687,7 +692,7 @@ public interface NDArray extends AutoCloseable {
     }
 
     default NDArray argMin(int axis) {
-        return Elementwise.asReal(this).neg().argMax(axis);
+        return Reductions.argMin(this, axis);
     }
 
     default NDArray softmax(int axis) {

@@ -78,6 +78,24 @@ public final class Values {
         };
     }
 
+    /** Compares shapes and elements. Zeros of either sign are equal. */
+    public static boolean areEqual(NDArray a, NDArray b) {
+        return a.getShape().equals(b.getShape())
+                && Arrays.equals(withPositiveZeros(a), withPositiveZeros(b));
+    }
+
+    private static Number[] withPositiveZeros(NDArray array) {
+        Number[] numbers = numbers(array);
+        for (int i = 0; i < numbers.length; i++) {
+            if (numbers[i].equals(-0f)) {
+                numbers[i] = 0f;
+            } else if (numbers[i].equals(-0d)) {
+                numbers[i] = 0d;
+            }
+        }
+        return numbers;
+    }
+
     /** Compares as NumPy's allclose does, without broadcasting. */
     public static boolean allClose(
             NDArray a, NDArray b, double relative, double absolute, boolean equalNan) {
@@ -89,8 +107,9 @@ public final class Values {
                                 i -> {
                                     double x = xs[i].doubleValue();
                                     double y = ys[i].doubleValue();
+                                    double most = absolute + relative * Math.abs(y);
                                     return x == y
-                                            || Math.abs(x - y) <= absolute + relative * Math.abs(y)
+                                            || Double.isFinite(y) && Math.abs(x - y) <= most
                                             || equalNan && Double.isNaN(x) && Double.isNaN(y);
                                 });
     }

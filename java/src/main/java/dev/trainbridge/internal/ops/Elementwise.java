@@ -96,8 +96,10 @@ public final class Elementwise {
 
     /** Returns a number as an array that combines with x as the number would. */
     public static NDArray scalarLike(NDArray x, Number n) {
-        return Creation.computed(
-                x.getManager(), new Shape(), commonType(x, n), i -> n.doubleValue());
+        DataType type = commonType(x, n);
+        return type == DataType.INT64
+                ? x.getManager().create(n.longValue()) // A double cannot hold every long.
+                : Creation.computed(x.getManager(), new Shape(), type, i -> n.doubleValue());
     }
 
     /** Applies several operations, of whose arrays only the result can be used afterwards. */

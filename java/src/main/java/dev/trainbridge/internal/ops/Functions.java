@@ -3,6 +3,7 @@ package dev.trainbridge.internal.ops;
 import dev.trainbridge.engine.DataException;
 import dev.trainbridge.internal.Settings;
 import dev.trainbridge.ndarray.NDArray;
+import dev.trainbridge.ndarray.types.DataType;
 
 /** Mathematical functions that are made of the table's operations. */
 public final class Functions {
@@ -15,6 +16,23 @@ public final class Functions {
     /** Rounds towards zero. */
     public static NDArray trunc(NDArray x) {
         return Elementwise.fused(() -> x.abs().floor().mul(x.sign()));
+    }
+
+    /** Rounds halves away from zero. */
+    public static NDArray round(NDArray x) {
+        // With a whole half, the sum would itself be rounded up for 0.49999997f or 8388609f.
+        double half = x.getDataType() == DataType.FLOAT64 ? Math.nextDown(.5) : Math.nextDown(.5f);
+        return Elementwise.fused(() -> x.abs().add(half).floor().mul(x.sign()));
+    }
+
+    /** Returns the greater of each pair, or NaN if either is. */
+    public static NDArray maximum(NDArray x, NDArray y) {
+        return Elementwise.fused(() -> firstWhere(x.gte(y), x, y));
+    }
+
+    /** Returns the lesser of each pair, or NaN if either is. */
+    public static NDArray minimum(NDArray x, NDArray y) {
+        return Elementwise.fused(() -> firstWhere(x.lte(y), x, y));
     }
 
     /** Returns the angle of each point (x, y). */
@@ -135,6 +153,11 @@ public final class Functions {
                     "An array of shape " + x.getShape() + " has no inverse. Give square matrices.");
         }
         return Elementwise.real("inverse", x);
+    }
+
+    /** A NaN fails every comparison, so one in y is taken anyhow, and one in x is looked for. */
+    private static NDArray firstWhere(NDArray wins, NDArray x, NDArray y) {
+        return Elementwise.where(x.getDataType().isFloating() ? wins.neq(x.isNaN()) : wins, x, y);
     }
 
     private static NDArray sortedLast(NDArray x, int[] axes) {

@@ -93,6 +93,27 @@ public final class Reductions {
 
     /** Finds where the greatest values are. */
     public static NDArray argMax(NDArray x, int axis) {
+        return isWideInteger(x) ? firstOf("max", x, axis) : argMaxOfReals(x, axis);
+    }
+
+    /** Finds where the least values are. */
+    public static NDArray argMin(NDArray x, int axis) {
+        return isWideInteger(x)
+                ? firstOf("min", x, axis)
+                : argMaxOfReals(Elementwise.asReal(x).neg(), axis);
+    }
+
+    /** As floats, large ones that are close together would become equal. */
+    private static boolean isWideInteger(NDArray x) {
+        return x.getDataType() == DataType.INT32 || x.getDataType() == DataType.INT64;
+    }
+
+    private static NDArray firstOf(String extreme, NDArray x, int axis) {
+        return Elementwise.fused(
+                () -> argMaxOfReals(x.eq(reduce(extreme, x, new int[] {axis}, true)), axis));
+    }
+
+    private static NDArray argMaxOfReals(NDArray x, int axis) {
         int along = Shapes.axis(x.getShape(), axis);
         if (x.size(along) == 0) {
             throw emptyError(x);
