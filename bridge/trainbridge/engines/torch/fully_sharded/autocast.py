@@ -11,33 +11,15 @@ from torch.nn import functional
 
 from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.modes.intercept import Intercept
+from trainbridge.engines.torch.ops.linear import linear_by
 
 
 def without_saved_casts() -> Intercept:
     return Intercept({functional.linear: _linear, torch.addmm: _addmm})
 
 
-class _Linear(torch.autograd.Function):
-    """The weight that it saves is the one that ``fully_shard`` frees, and gathers for backward."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        for_x, for_weight, _ = ctx.needs_input_grad
-        ctx.save_for_backward(x if for_weight else None, weight if for_x else None)
-        return functional.linear(x, weight.to(x.dtype), bias).detach()  # No view, so writable.
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), rows = ctx.saved_tensors, gradient.flatten(0, -2)
-        return (
-            None if weight is None else gradient @ weight.to(gradient.dtype),
-            None if x is None else rows.T @ x.flatten(0, -2),
-            rows.sum(0) if ctx.needs_input_grad[2] else None,
-        )
-
-
 def _linear(function: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    return (_product if _is_cast(input, weight, bias) else function)(input, weight, bias)
+    return (_narrowed if _is_cast(input, weight, bias) else function)(input, weight, bias)
 
 
 def _addmm(function: Any, *arguments: Tensor, **named: Any) -> Any:
@@ -45,7 +27,7 @@ def _addmm(function: Any, *arguments: Tensor, **named: Any) -> Any:
     if len(arguments) == 3 and not named:
         bias, x, weight = arguments
         if _is_cast(x, weight, bias):
-            return _product(x, weight.T, bias)
+            return _narrowed(x, weight.T, bias)
     return function(*arguments, **named)
 
 
@@ -58,8 +40,11 @@ def _is_cast(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return is_gathered and is_plain and is_a_layer and is_narrowed and is_on
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _narrowed(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The weight that is saved is the one that ``fully_shard`` frees, and gathers for backward."""
     dtype = torch.get_autocast_dtype(x.device.type)
-    bias = None if bias is None else bias.to(dtype)
-    product: Tensor = _Linear.apply(x.to(dtype), weight, bias)  # type: ignore[no-untyped-call]
-    return product
+    return linear_by(_product, x.to(dtype), weight, None if bias is None else bias.to(dtype))
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return functional.linear(x, weight.to(x.dtype), bias)

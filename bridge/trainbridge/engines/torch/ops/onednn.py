@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.ops.fused import relu_in_place
+from trainbridge.engines.torch.ops.linear import linear_by
 
 # oneDNN compiles a kernel for each new shape, in about 1 ms, and gains nothing on a few rows.
 _LEAST_ROWS, _LEAST_PRODUCTS = 4, 1 << 22
@@ -26,7 +27,7 @@ def would_gain(modules: Iterable[nn.Module]) -> bool:
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not (IS_FASTER and _suits(input, weight, bias)):
         return functional.linear(input, weight, bias)
-    rows: Tensor = _Linear.apply(input.flatten(0, -2), weight, bias, False)  # type: ignore[no-untyped-call]
+    rows = linear_by(_product, input.flatten(0, -2), weight, bias)
     return rows if input.ndim == 2 else rows.unflatten(0, input.shape[:-1])
 
 
@@ -37,36 +38,13 @@ def linear_in_graphs(
     if not (IS_FASTER and compat.untraced(_suits, x, weight, bias)):
         product = functional.linear(x, weight, bias)
         return relu_in_place(product) if then_relu else product
-    rows: Tensor = _Linear.apply(x.flatten(0, -2), weight, bias, then_relu)  # type: ignore[no-untyped-call]
+    rows = linear_by(_product, x.flatten(0, -2), weight, bias, then_relu)
     return rows if x.ndim == 2 else rows.unflatten(0, x.shape[:-1])
 
 
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
-        # Only what backward will read, since the model is free to write over the rest.
-        for_x, for_weight, *_ = ctx.needs_input_grad
-        y: Tensor = compat.untraced(_product, x, weight, bias)  # A trace calls all of this again.
-        rectified = y.relu_() if relu else None  # oneDNN's own would turn NaN into 0.
-        ctx.save_for_backward(x if for_weight else None, weight if for_x else None, rectified)
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, rectified = ctx.saved_tensors
-        if rectified is not None:
-            gradient = torch.ops.aten.threshold_backward.default(gradient, rectified, 0)
-        # oneDNN's product has no derivative of its own, for a backward pass that is recorded.
-        product = functional.linear if torch.is_grad_enabled() else _product
-        return (
-            None if weight is None else product(gradient, weight.T),
-            None if x is None else product(gradient.T, x.T),
-            gradient.sum(0) if ctx.needs_input_grad[2] else None,
-            None,
-        )
-
-
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if torch.is_grad_enabled():  # A backward pass that is recorded needs the product's derivative.
+        return functional.linear(x, weight, bias)
     # oneDNN takes a matrix or its transpose, and reads a bias as if it had no gaps.
     if not (weight.is_contiguous() or weight.stride() == (1, len(weight))):
         weight = weight.contiguous()
