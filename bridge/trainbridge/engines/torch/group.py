@@ -91,6 +91,8 @@ class TorchGroup:
         built = self._assembly
         if purpose is not Purpose.INFERENCE and self._tripwires.remove():
             raise TrainBridgeError(GRADIENTS_ARE_NOT_THERE)
+        if purpose is Purpose.STEP and self._optimizer.scheduler:
+            self._optimizer.scheduler.require_no_step_by_hand()
         if not (
             built
             and built.copies.is_current(weights_only=purpose is Purpose.STEP)

@@ -78,6 +78,8 @@ class GroupOfShards:
         """With a batch it may run the model, so every rank must then pass the same."""
         if self._tripwires.remove():
             raise TrainBridgeError(GRADIENTS_ARE_NOT_THERE)
+        if purpose is Purpose.STEP and self._optimizer.scheduler:
+            self._optimizer.scheduler.require_no_step_by_hand()
         if purpose is Purpose.TRAINING:
             self._require_trainable()
         if purpose is not Purpose.STEP and not self._watch.unchanged():

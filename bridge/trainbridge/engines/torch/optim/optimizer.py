@@ -53,8 +53,6 @@ class TrainerOptimizer:
     def learning_rate(self, number: int) -> float:
         if self._is_ours:
             return rate_of(self.given, number)
-        if self.scheduler:
-            self.scheduler.require_no_step_by_hand()
         rate = self.given.param_groups[0].get("lr")
         return math.nan if rate is None else float(rate)
 
