@@ -364,6 +364,7 @@ CASES |= {
         sharded.sharded_weights_keep_the_check_and_lower_precision,
         sharded.autocast_keeps_no_copy_of_sharded_weights_for_backward,
         sharded.what_sharded_weights_cannot_give_is_refused_on_every_rank,
+        sharded.ranks_that_leave_out_other_layers_are_refused_and_can_go_on,
         a_sharded_run_resumes_exactly_and_its_checkpoint_opens_on_one_device,
     )
 }

@@ -234,6 +234,46 @@ class Dropping(nn.Sequential):
         return x
 
 
+class Unlucky(nn.Sequential):
+    """It leaves a layer out on cue, as a rare draw would where no audit is looking."""
+
+    def __init__(self):
+        super().__init__(Block(4, 4), Block(4, 4), Block(4, 4).requires_grad_(False), nn.PReLU())
+        self.skipped = self.discarded = None
+
+    def forward(self, x):
+        for number, layer in enumerate(self):
+            y = x if number == self.skipped else layer(x)
+            x = x if number == self.discarded else y
+        return x
+
+
+def ranks_that_leave_out_other_layers_are_refused_and_can_go_on(kit, rank):
+    made = "cross_entropy", tb.SGD(0.1), kit.devices(1)
+    x, y, model = X[rank::2], Y.clamp(min=0)[rank::2], Network(last=Unlucky)
+    with (
+        tb.Trainer(model, *made, shard_weights=True, split="always") as ours,
+        tb.Trainer(whole := Network(last=Unlucky), *made, distributed=False) as alone,
+    ):
+        train(ours, x, y)
+        for words, how, numbers in (
+            ("gather different layers", "skipped", (0, 1)),
+            ("gather different layers", "skipped", (None, 2)),  # The last that is sharded apart.
+            ("reduce different gradients", "skipped", (3, None)),  # One in the model's own group.
+            ("reduce different gradients", "discarded", (0, 1)),
+            ("reduce different gradients", "discarded", (2, None)),
+        ):
+            setattr(model.last, how, numbers[rank])
+            with pytest.raises(tb.TrainBridgeError, match=f"{words}.*layerdrop"):
+                train(ours, x, y)
+            setattr(model.last, how, None)
+        train(alone, X, Y.clamp(min=0))
+        model.last.skipped = whole.last.skipped = 1  # The same on all is exact.
+        train(ours, x, y)
+        train(alone, X, Y.clamp(min=0))
+        assert_close(ours.state_dict(), alone.state_dict())
+
+
 def what_sharded_weights_cannot_give_is_refused_on_every_rank(kit, rank):
     for words, last in (
         ("mixes rows", lambda: nn.Softmax(0)),

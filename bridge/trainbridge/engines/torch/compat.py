@@ -207,3 +207,16 @@ def is_profiling() -> bool:
 def gathers_in_sixteen_bits(layer: Any) -> bool:
     """Of a layer that ``fully_shard`` has wrapped."""
     return layer._get_fsdp_state()._mp_policy.param_dtype in (torch.float16, torch.bfloat16)
+
+
+def parts_in_graphs(layer: Any) -> list[object]:
+    """Return a sharded layer's groups, and its gathered weights, which last from pass to pass."""
+    groups = layer._get_fsdp_state()._fsdp_param_groups
+    weights = (x for group in groups for x in group.fsdp_params)
+    return [*groups, *(getattr(x, "_unsharded_param", x) for x in weights)]
+
+
+def part_at(node: Any) -> object:
+    """Return the weight that a node adds to, or the group whose backward it ends, if either."""
+    is_a_leaf = type(node).__name__ == "AccumulateGrad"
+    return node.variable if is_a_leaf else getattr(node, "param_group", None)

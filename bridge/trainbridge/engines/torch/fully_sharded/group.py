@@ -21,7 +21,7 @@ from trainbridge.engines.torch.device.slot import DeviceSlot
 from trainbridge.engines.torch.device.streams import after_caller, streams_for
 from trainbridge.engines.torch.fully_sharded import wrapping
 from trainbridge.engines.torch.fully_sharded.functional import ShardedFunctionalModel
-from trainbridge.engines.torch.fully_sharded.layer_order import requiring_one_order
+from trainbridge.engines.torch.fully_sharded.layer_order import keep_in_step, requiring_one_order
 from trainbridge.engines.torch.fully_sharded.optimizer import OptimizerOfShards
 from trainbridge.engines.torch.fully_sharded.rehearsal import RehearsalOnShards, refusing_writes
 from trainbridge.engines.torch.fully_sharded.replica import ReplicaOfShards, naming_stray_weights
@@ -51,6 +51,7 @@ class GroupOfShards:
         slot = setup.run_on(0, partial(DeviceSlot, setup, 0, [self._streams], self._rng.each[0]))
         with self.in_use():
             self._optimizer: OptimizerOfShards = setup.run_on(0, self._move_in)
+        self._hooks = keep_in_step(self._root, self._world)
         self._weights = list(self._optimizer.weights.values())
         self._modules = list(self._model.modules())
         self._normalising = list(filter(normalises_batches, self._root.modules()))
@@ -160,6 +161,7 @@ class GroupOfShards:
 
     def close(self) -> None:
         self._tripwires.remove()
+        self._hooks.close()
         self._setup.run_on(0, self._streams.close)
 
     def _move_in(self) -> OptimizerOfShards:

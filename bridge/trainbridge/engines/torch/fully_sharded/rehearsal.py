@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from trainbridge.engines.contract.audit import Manner, Trace
 from trainbridge.engines.torch import compat
+from trainbridge.engines.torch.fully_sharded.layer_order import require_one_backward
 from trainbridge.engines.torch.fully_sharded.shards import local
 from trainbridge.engines.torch.fully_sharded.wrapping import sharded_layers
 from trainbridge.engines.torch.ops.operations import to_numpy
@@ -28,6 +29,8 @@ class RehearsalOnShards(TorchRehearsal):
 
     def gradient_sketch(self, scalar: Any) -> dict[str, Array]:
         """Each rank sketches its shards, and all get all, so that they come to one verdict."""
+        world = self._replica.setup.world
+        require_one_backward(self._layers, [scalar], world)
         if not (isinstance(scalar, Tensor) and scalar.requires_grad):
             return {}
         compat.backward((scalar,), (torch.ones_like(scalar),))
@@ -38,7 +41,6 @@ class RehearsalOnShards(TorchRehearsal):
                     own = local(weight.grad)
                     sketches[name] = to_numpy(sketch_of(own)) if own.numel() else np.zeros(0, "f4")
                     weight.grad = None
-            world = self._replica.setup.world
             ranks, _ = world.across("an audit's gradients", list(sketches.values()))
         return dict(zip(sketches, map(np.concatenate, zip(*ranks, strict=True)), strict=True))
 

@@ -14,6 +14,7 @@ from trainbridge.engines.contract.program import Pass, Peers
 from trainbridge.engines.contract.scores import Score
 from trainbridge.engines.contract.step import Decision, Measurement, Rule, Update
 from trainbridge.engines.torch.fully_sharded.autocast import without_saved_casts
+from trainbridge.engines.torch.fully_sharded.layer_order import require_one_backward
 from trainbridge.engines.torch.fully_sharded.optimizer import OptimizerOfShards
 from trainbridge.engines.torch.fully_sharded.shards import local
 from trainbridge.engines.torch.fully_sharded.wrapping import sharded_layers
@@ -21,7 +22,7 @@ from trainbridge.engines.torch.gradients.norms import norm_on_card, norms_on_cpu
 from trainbridge.engines.torch.ops import operations
 from trainbridge.engines.torch.pass_context import ReplicaContext, TorchPassContext
 from trainbridge.errors import TrainBridgeError
-from trainbridge.ranks.world import known_to_all
+from trainbridge.ranks.world import is_known_to_all
 from trainbridge.values.batch import Batch
 from trainbridge.values.scopes import NOTHING
 from trainbridge.values.totals import Totals
@@ -53,6 +54,10 @@ class _Context(TorchPassContext):
 
     is_in_collectives = False
 
+    def __init__(self, layers: Sequence[Any], *pass_of: Any) -> None:
+        super().__init__(*pass_of)
+        self._layers = layers
+
     def forward(self, with_terms: bool = False) -> Tree:
         self.is_in_collectives = True
         output = super().forward(with_terms)
@@ -69,14 +74,7 @@ class _Context(TorchPassContext):
 
     @contextmanager
     def _together(self, starts: Sequence[Any]) -> Iterator[None]:
-        own = any(getattr(x, "requires_grad", False) for x in starts)
-        if len(set(self._replica.setup.world.exchange("the end of forward", own))) > 1:
-            raise known_to_all(
-                TrainBridgeError(
-                    "On some ranks the loss reaches no weight, and sharded weights need a backward "
-                    "pass on all. Return the outputs times zero there, and not a constant."
-                )
-            )
+        require_one_backward(self._layers, starts, self._replica.setup.world)
         self.is_in_collectives = True
         yield
         self.is_in_collectives = False
@@ -101,7 +99,7 @@ class ReplicaOfShards:
             slot.loss_scale.fill_(plan.loss_scale)
         for name, weight in weights.items():
             weight.grad = self.gradients.get(name)
-        context = _Context(self.context, shard, plan, peers)
+        context = _Context(self._layers, self.context, shard, plan, peers)
         try:
             with torch.enable_grad(), self._adding_zeros(plan.is_idle), self._refusing_strays():
                 scores = self._run(context)
@@ -115,7 +113,7 @@ class ReplicaOfShards:
         return context.divisor(plan)
 
     def evaluate(self, shard: Batch, plan: Pass, peers: Peers) -> Totals:
-        scores = self._run(_Context(self.context, shard, plan, peers))
+        scores = self._run(_Context(self._layers, self.context, shard, plan, peers))
         for layer in self._layers:  # The outermost waits for a backward pass to do so.
             layer.reshard()
         return read_back(operations, [settled(operations, scores, shard)])()
@@ -151,7 +149,7 @@ class ReplicaOfShards:
             with self._slot.during_pass(), context.scope(), casts, naming_stray_weights():
                 return context.plan.program.run(context)
         except Exception as error:
-            if context.is_in_collectives and self._world.size > 1:
+            if context.is_in_collectives and self._world.size > 1 and not is_known_to_all(error):
                 self._world.leave(
                     "This rank failed in the middle of a pass over sharded weights, where the "
                     f"others cannot be told: {type(error).__name__}: {error}"
