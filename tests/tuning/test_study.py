@@ -25,6 +25,12 @@ def test_the_database_is_in_the_folder_whatever_that_is_called(tmp_path):
         assert (trial.value, (tmp_path / name / "study.db").is_file()) == (value, True)
 
 
+def test_two_searches_in_memory_do_not_report_each_others_trials(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for value in 1, 2:
+        assert sitting("sqlite:///:memory:", {"x": [1]}, 1, value=value)[0].value == value
+
+
 def test_the_folders_of_trials_that_the_database_lacks_are_not_used_again(tmp_path):
     (tmp_path / "trial-0000").mkdir()
     with pytest.raises(tb.TrainBridgeError, match="trials that its database does not know"):
@@ -152,6 +158,7 @@ def test_a_copy_of_a_database_does_not_take_the_originals_later_trials(tmp_path)
         "postgresql+absent://me:a@hunter2@/searches",
         "postgresql+absent://me:hunter2/searches",
         "postgresql+absent:///searches?user=me&password=hunter2",
+        "mssql+absent:///?odbc_connect=UID%3Dme%3BPWD%3Dhunter2",
         "no such://me:hunter2@/searches",
         "sqlite+pysqlite://me:hunter2@/searches",
     ],

@@ -12,6 +12,8 @@ from sqlalchemy.exc import ArgumentError
 
 from trainbridge.errors import TrainBridgeError
 
+_IN_MEMORY = "sqlite://", "sqlite:///", "sqlite:///:memory:"
+
 
 @dataclass(frozen=True)
 class Location:
@@ -20,13 +22,16 @@ class Location:
     is_shared: bool = False  # Whether other databases' searches have their folders in there too.
 
     def without_password(self, text: str) -> str:
-        """A database's password may hold spaces and slashes, so no pattern would find it."""
-        password = re.match(r"[^/]*://[^/:]*(:[^@]+@)", self.url or "")
+        """A password may hold spaces and slashes, or be in a query under any name or quoting."""
+        url = self.url or ""
+        password = re.match(r"[^/]*://[^/:]*(:[^@]+@)", url)
+        query = url[password.end() if password else 0 :].partition("?")[2]
+        text = text.replace(f"?{query}", "?***") if query else text
         return text.replace(password[1], ":***@") if password else text
 
 
 def locate(storage: Any) -> Location:
-    if storage is None:
+    if storage is None or storage in _IN_MEMORY:
         return Location(None, Path(tempfile.mkdtemp(prefix="trainbridge-search-")))
     text = os.fspath(storage)
     if "://" in text and not text.startswith("sqlite:///"):
