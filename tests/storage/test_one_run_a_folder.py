@@ -1,5 +1,6 @@
 """A folder belongs to one run. Another is refused, and if it is let in, no model is lost."""
 
+import random
 import warnings
 from functools import partial
 from types import SimpleNamespace
@@ -15,6 +16,8 @@ import trainbridge as tb
 from kits import MxnetKit
 from reference import assert_identical, rows, train
 from storage.test_same_run import KillAt, KilledError, Stateful
+from trainbridge.fitting.data_marks import mark_of_contents
+from trainbridge.values.reading import read_batch
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 X, Y = rows(24)
@@ -121,7 +124,7 @@ def of_loaders(words, role, first, second):
         case("3 batches, not 2", {"data": pairs()}, {"data": pairs(8)}),
         of_loaders("on other data", "data", tensors(), tensors(labels=OTHER_Y)),
         of_loaders("other data", "data", Subset(Lazy(Y), range(6)), Subset(Lazy(Y), range(6, 12))),
-        of_loaders("epoch began with another batch", "data", Lazy(Y), Lazy(OTHER_Y)),
+        of_loaders("epoch had another batch", "data", Lazy(Y), Lazy(OTHER_Y)),
         case("validated on other data", {}, {"validation": arrays(8, OTHER_Y)}),
         case("it had validation data", {}, {"validation": None}),
         of_loaders("validation had another batch", "validation", Lazy(Y), Lazy(OTHER_Y)),
@@ -195,12 +198,20 @@ def test_another_run_is_refused_by_name_and_if_let_in_deletes_no_model(
 
 
 def test_an_edited_program_deletes_no_model_whatever_has_changed_unseen(tmp_path):
-    first, second = (DataLoader(Lazy(y), 4) for y in (Y, np.r_[Y[:4], OTHER_Y[4:]]))
-    fit(tmp_path, 2, first, made={"loss": configured(1, epochs=2)})
+    def unseen(factor):
+        factors = iter(lambda: factor, None)
+        return lambda out, y: next(factors) * cross_entropy(out, y)
+
+    fit(tmp_path, 2, made={"loss": unseen(1)})
     before = files_in(tmp_path)
-    fit(tmp_path, 9, second, made={"loss": configured(1, epochs=9)})
+    fit(tmp_path, 9, made={"loss": unseen(2)})
     kept = "best.safetensors", "batch-000000006.safetensors"
     assert files_in(tmp_path / "earlier-1") == {name: before[name] for name in kept}
+
+
+def test_a_loss_may_name_settings_that_it_does_not_use(tmp_path):
+    fit(tmp_path, 1, made={"loss": configured(1, epochs=1)})
+    assert len(fit(tmp_path, 2, made={"loss": configured(1, epochs=2)})) == 2
 
 
 class StopsInSecondEpoch(tb.Listener):
@@ -215,7 +226,8 @@ def test_a_loader_with_a_state_is_told_from_one_of_other_data(tmp_path, role):
         fit(tmp_path, 2, **{role: Stateful()}, listeners=[StopsInSecondEpoch()])
     history = fit(tmp_path, 2, **{role: Stateful()})
     assert history == fit(None, 2, **{role: Stateful()})
-    assert not list(tmp_path.glob("earlier-*"))
+    # Training data with a state is not read again, so it may have changed further on.
+    assert (tmp_path / "earlier-1").exists() == (role == "data")
     with pytest.raises(tb.CheckpointError, match="another batch"):
         fit(tmp_path, 6, **{role: Stateful(first_seed=50)})
 
@@ -247,12 +259,86 @@ def test_the_numbers_of_an_inner_gluon_block_are_compared(tmp_path):
         fit_with(0.3)
 
 
-def test_a_best_that_lazy_training_data_chose_is_kept_on_a_restart(tmp_path):
-    with pytest.raises(KeyboardInterrupt):
-        fit(tmp_path, 2, DataLoader(Lazy(Y), 4), None, listeners=[StopsInSecondEpoch()])
-    best = files_in(tmp_path)["best.safetensors"]
-    fit(tmp_path, 2, DataLoader(Lazy(np.concatenate([Y[:11], OTHER_Y[11:]])), 4), None)
-    assert files_in(tmp_path / "earlier-1")["best.safetensors"] == best
+class Generated:
+    def __init__(self, labels):
+        self.labels = labels
+
+    def __iter__(self):
+        return ((X[i : i + 4], self.labels[i : i + 4]) for i in range(0, len(self.labels), 4))
+
+
+def relabelled(row):
+    return np.where(np.arange(12) == row, OTHER_Y[:12], Y[:12])
+
+
+@pytest.mark.parametrize(
+    ("make", "killed_at", "other", "validation"),
+    [
+        (lambda y: DataLoader(Lazy(y), 4), 4, relabelled(11), None),
+        (lambda y: DataLoader(Lazy(y), 4, shuffle=True), 5, relabelled(11), ()),
+        (Generated, 3, relabelled(7), ()),
+        (Generated, 5, relabelled(11), ()),
+        (Generated, 4, Y[:16], ()),
+    ],
+)
+def test_lazy_training_data_is_compared_to_its_last_row(
+    tmp_path, make, killed_at, other, validation
+):
+    with pytest.raises(KilledError):
+        fit(
+            tmp_path, 2, make(Y[:12]), validation, checkpoint_every=1, listeners=[KillAt(killed_at)]
+        )
+    before = files_in(tmp_path)
+    with pytest.raises(tb.CheckpointError, match="epoch had another batch"):
+        fit(tmp_path, 2, make(other), validation)
+    assert files_in(tmp_path) == before
+    assert fit(tmp_path, 2, make(Y[:12]), validation) == fit(None, 2, make(Y[:12]), validation)
+    assert not list(tmp_path.glob("earlier-*"))
+
+
+def test_a_shuffle_buffer_that_cannot_be_filled_as_it_was_is_refused(tmp_path):
+    class Buffered:
+        def __iter__(self):
+            left = list(range(24))
+            while left:
+                row = left.pop(random.randrange(len(left)))
+                yield X[row : row + 1], Y[row : row + 1]
+
+    class Drawing(KillAt):
+        def on_training_batch(self, progress):
+            random.random()
+            super().on_training_batch(progress)
+
+    random.seed(0)
+    with pytest.raises(KilledError):
+        fit(tmp_path, 1, Buffered(), checkpoint_every=12, listeners=[Drawing(13)])
+    with pytest.raises(tb.CheckpointError, match="order or noise cannot be restored"):
+        fit(tmp_path, 1, Buffered(), listeners=[Drawing(None)])
+
+
+@pytest.mark.parametrize("holder", [list, iter, lambda batches: tb.ArrayDataset(*batches[1])])
+def test_other_text_with_the_same_labels_is_other_data(tmp_path, holder):
+    class Model(nn.Linear):
+        def forward(self, text):
+            return super().forward(torch.tensor([[float(len(each))] for each in text]))
+
+    def fit_on(word):
+        with tb.Trainer(Model(1, 3), "cross_entropy", None, "cpu:0") as trainer:
+            batches = [({"text": ["a", each]}, Y[:2]) for each in ("b", word)]
+            trainer.fit(holder(batches), checkpoint_dir=tmp_path)
+
+    fit_on("c")
+    with pytest.raises(tb.CheckpointError, match="other data"):
+        fit_on("other")
+
+
+def test_one_value_of_a_large_batch_changes_its_mark():
+    x = np.zeros((3, 1 << 16), "f4")[:, 1:]
+    marks = {mark_of_contents(read_batch(x), may_wait=False)}
+    for place in (1, 5), (2, -1):
+        x[place] = 1
+        marks.add(mark_of_contents(read_batch(x), may_wait=False))
+    assert [is_whole for _, is_whole in marks] == [True] * 3
 
 
 def test_data_that_cannot_be_compared_keeps_the_earlier_models(tmp_path):
@@ -505,6 +591,13 @@ def with_growing_data(folder, listeners):
     return fit(folder, 3, arrays(24), listeners=[KillAt(10)] if listeners else [])
 
 
+def with_one_stream_in_two_stages(folder, listeners):
+    stream, options = iter(pairs(24)), {"checkpoint_dir": folder, "checkpoint_every": 1}
+    with trainer_of() as trainer:
+        trainer.fit(stream, max_steps=2, **options)
+        return trainer.fit(stream, max_steps=6, listeners=[KillAt(4)] * len(listeners), **options)
+
+
 def with_one_loss_in_two_stages(folder, listeners):
     made = {"loss": Holding()}
     fit(folder / "first", 1, made=made)
@@ -518,6 +611,7 @@ def with_one_loss_in_two_stages(folder, listeners):
         with_noisy_validation,
         with_noise_from_outside,
         with_growing_data,
+        with_one_stream_in_two_stages,
         with_one_loss_in_two_stages,
     ],
 )

@@ -277,6 +277,18 @@ def test_it_remembers_the_datas_own_generator_and_nadams_schedule(tmp_path):
     assert_resumes(run, tmp_path, [2, 4])
 
 
+def test_a_subclass_of_array_dataset_resumes_with_its_shuffling(tmp_path):
+    class Own(tb.ArrayDataset):
+        pass
+
+    def run(_seed, listeners, **options):
+        with classifier(TorchKit(None), 1, seed=0) as trainer:
+            trainer.fit(Own(*rows(8), 4, shuffle=True), None, 3, listeners=listeners, **options)
+            return trainer.state_dict()
+
+    assert_resumes(run, tmp_path, [3, 4])
+
+
 def test_a_run_that_a_listener_left_at_once_goes_on(tmp_path):
     class OutOfTime(tb.Listener):
         def on_training_batch(self, progress):
@@ -295,7 +307,7 @@ class NoisyInWorkers(Noisy):
         )
 
 
-@pytest.mark.parametrize(("is_noisy", "steps"), [(False, [2, 3, 4, 5]), (True, [2, 3])])
+@pytest.mark.parametrize(("is_noisy", "steps"), [(False, [2, 3, 4, 5]), (True, [2, 3, 4])])
 def test_persistent_workers_resume_exactly_until_their_noise_is_lost(tmp_path, is_noisy, steps):
     def run(seed, listeners, **options):
         model = TorchKit(None).layers("linear")
@@ -307,6 +319,6 @@ def test_persistent_workers_resume_exactly_until_their_noise_is_lost(tmp_path, i
             return trainer.state_dict() | {"history": [list(each.values()) for each in history]}
 
     assert_resumes(run, tmp_path, steps)
-    for step in (4, 5) if is_noisy else ():
+    for step in (5,) if is_noisy else ():
         with pytest.raises(tb.CheckpointError, match="noise cannot be restored"):
             assert_resumes(run, tmp_path, [step])

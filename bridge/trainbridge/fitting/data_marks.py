@@ -11,7 +11,10 @@ from trainbridge.audit.object_graph import inside
 from trainbridge.fitting.passes import Dataset, batches_of
 from trainbridge.values.batch import Batch, is_array, on_host, unpacked
 from trainbridge.values.data import ArrayDataset, rows_in
-from trainbridge.values.trees import leaves
+from trainbridge.values.trees import Array, leaves
+
+_PLAIN = int, float, str, np.number
+_BLOCK, _MOST_UNFOLDED = 1 << 9, 1 << 18  # Bytes.
 
 
 class DataMark(NamedTuple):
@@ -35,6 +38,18 @@ def mark_of_batch(batch: Batch | None) -> int:
     return checksum(_arrays_in(batch))
 
 
+def mark_of_contents(batch: Batch | None, *, may_wait: bool) -> tuple[int, bool]:
+    """Return a quicker mark, which covers text too, and whether it covers all of the batch.
+
+    Unless it may wait for a device, it leaves out the arrays that are on one.
+    """
+    arrays, others = _arrays_in(batch), _others_in(batch)
+    read = [x for x in arrays if _is_dense(x) and (may_wait or getattr(x, "is_cpu", True))]
+    plain = [x for x in others if isinstance(x, _PLAIN)]
+    mark = zlib.crc32(b"".join(map(_folded, read)), _checksum_of_plain(plain))
+    return mark, 0 < len(read) + len(plain) == len(arrays) + len(others)
+
+
 def mark_of_data(dataset: Dataset) -> DataMark:
     """Only what is in memory is read. Asking a lazy data set for a row could change the run."""
     if type(dataset) is ArrayDataset:
@@ -46,12 +61,16 @@ def mark_of_data(dataset: Dataset) -> DataMark:
 
 
 def mark_of_plain_values(dataset: Dataset | None) -> tuple[int, int] | None:
-    """Count a loader's rows in memory, and sum up what is no array in them, such as a label."""
+    """Count the rows or batches in memory, and sum up what is no array in them, such as text."""
+    if type(dataset) is ArrayDataset:
+        return rows_in(dataset).rows, _checksum_of_plain(_others_in(rows_in(dataset)))
+    if type(dataset) is list or type(dataset) is tuple:
+        batches = batches_of(dataset, "training", slice)
+        return len(dataset), _checksum_of_plain(x for each in batches for x in _others_in(each))
     _, rows = _under_subsets(dataset)
     if type(rows) not in (list, tuple):
         return None
-    plain = [x for x in leaves(tuple(rows)) if isinstance(x, int | float | str | np.number)]
-    return len(rows), zlib.crc32(" ".join(map(str, plain)).encode(errors="replace"))
+    return len(rows), _checksum_of_plain(leaves(tuple(rows)))
 
 
 def begins_with(dataset: Dataset, earlier: DataMark) -> bool:
@@ -67,11 +86,31 @@ def holds_its_rows(dataset: Dataset) -> bool:
 
 def checksum(arrays: Iterable[Any]) -> int:
     found = 0
-    for array in arrays:
-        is_dense = is_array(array) and "sparse" not in str(getattr(array, "layout", ""))
-        if is_dense and not getattr(array.dtype, "hasobject", False):
-            found = zlib.crc32(np.ravel(on_host(array)).view(np.uint8).data, found)
+    for array in filter(_is_dense, arrays):
+        found = zlib.crc32(_bytes_of(array).data, found)
     return found
+
+
+def _is_dense(x: Any) -> bool:
+    is_strided = is_array(x) and "sparse" not in str(getattr(x, "layout", ""))
+    return is_strided and not getattr(x.dtype, "hasobject", False)
+
+
+def _bytes_of(array: Any) -> Array:
+    return np.ravel(on_host(array)).view(np.uint8)
+
+
+def _folded(array: Any) -> bytes:
+    """Adding up blocks first is several times as fast as a checksum, which would hold a card up."""
+    data = _bytes_of(array)
+    end = len(data) - len(data) % _BLOCK if len(data) > _MOST_UNFOLDED else 0
+    sums = data[:end].view(np.uint64).reshape(-1, _BLOCK // 8).sum(1)
+    return bytes(sums.data) + bytes(data[end:].data)
+
+
+def _checksum_of_plain(values: Iterable[Any]) -> int:
+    text = " ".join(str(x) for x in values if isinstance(x, _PLAIN))
+    return zlib.crc32(text.encode(errors="replace"))
 
 
 def _checksum_up_to(dataset: Any, end: DataMark) -> int:
@@ -115,3 +154,8 @@ def _arrays_in(batch: Batch | None) -> list[Any]:
     if batch:
         unpacked(found.append, (batch.inputs, batch.labels), look_into)
     return found
+
+
+def _others_in(batch: Batch | None) -> list[Any]:
+    parts = (batch.inputs, batch.labels) if batch else ()
+    return leaves(unpacked(lambda _: None, parts, lambda _: None))

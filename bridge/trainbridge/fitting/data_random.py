@@ -34,11 +34,20 @@ def restore(dataset: object, state: State | None) -> None:
         accessors_of(generator)[1](own)
 
 
-def is_at(dataset: object, state: State) -> bool:
-    """Tell whether the generators are in this state, and leave them in it."""
-    before = pickle.dumps(capture(dataset))
-    restore(dataset, state)
-    return before == pickle.dumps(capture(dataset))
+def is_shared(dataset: object, begun: State, then: State) -> bool:
+    """Tell whether reading has drawn from a generator that something else drew from in the run.
+
+    Reading has gone on since ``begun``. At this point the run had ``then``, which is restored.
+    """
+    now = capture(dataset)
+    restore(dataset, then)
+    states = zip(*map(_of_each, (begun, now, capture(dataset))), strict=False)
+    return any(first != later != wanted for first, later, wanted in states)
+
+
+def _of_each(state: State) -> list[bytes]:
+    each = state["python"], state["numpy"], *state["torch"], *state["own"]
+    return list(map(pickle.dumps, each))
 
 
 def _own_generators(dataset: object) -> list[Any]:

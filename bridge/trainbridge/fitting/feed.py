@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -16,11 +17,14 @@ from trainbridge.fitting.listeners import keeps_state
 from trainbridge.fitting.passes import Dataset, batches_of
 from trainbridge.fitting.programs import Programs
 from trainbridge.fitting.replay import (
+    NOTHING_SEEN,
     Bookmark,
-    begins_as_before,
+    Seen,
     bookmark,
     goes_on_as_before,
     has_mark,
+    reads_as_before,
+    seeing,
     start_workers,
 )
 from trainbridge.step.core import Core
@@ -40,14 +44,14 @@ class DataPosition:
     loader: Any = None  # Its own state, after the last batch that was taken.
     random: data_random.State | None = None  # Before the next fetch.
     later_random: data_random.State | None = None  # Now, if that fetch has been made ahead.
-    last_epoch: dict[str, Any] | None = None  # Until this one's first batch: how that one began.
+    last_epoch: dict[str, Any] | None = None  # How the one before began, and what it held.
     bookmark: Bookmark | None = None  # In this epoch, of a loader that has a state.
+    seen: Seen | None = None  # In this epoch, of other lazy data.
 
     def without_marks(self) -> "DataPosition":
         """Leave out what holds only for the very batches that the run had."""
-        return replace(
-            self, first_batch=None, loader=None, later_random=None, last_epoch=None, bookmark=None
-        )
+        marks: dict[str, Any] = dict.fromkeys(("first_batch", "last_epoch", "bookmark", "seen"))
+        return replace(self, loader=None, later_random=None, **marks)
 
 
 class _Fetched(NamedTuple):
@@ -84,12 +88,8 @@ class Feed:
         if fetched.error:
             raise fetched.error
         if not fetched.is_end:
-            if self._resumable and not self.taken:
-                mark = mark_of_batch(fetched.batch)
-                self._place = replace(self._place, first_batch=mark, last_epoch=None)
-            elif self._has_state and self.taken == 1:
-                noted = bookmark(self._loader, fetched.random_before, fetched.batch)
-                self._place = replace(self._place, bookmark=noted)
+            if self._resumable:
+                self._note(fetched)
             self.taken, self._loader, self._ahead = self.taken + 1, fetched.loader, None
         return fetched.batch
 
@@ -113,8 +113,8 @@ class Feed:
 
     def end_epoch(self) -> None:
         ended = self._place
-        began = {"random": ended.epoch_random, "first_batch": ended.first_batch}
-        began["bookmark"] = ended.bookmark
+        began = {"random": ended.epoch_random, "shuffling": ended.shuffling}
+        began |= {"first_batch": ended.first_batch, "bookmark": ended.bookmark, "seen": ended.seen}
         self._place = DataPosition(
             ended.epoch + 1,
             sampler_epoch=ended.sampler_epoch,
@@ -130,8 +130,15 @@ class Feed:
             place, taken=self.taken, loader=self._loader, random=before, later_random=later
         )
 
-    def resume(self, place: DataPosition, *, is_live: bool, has_work: bool) -> bool | None:
-        """Come back to a place. Tell whether the data gives the batches that it gave, if known.
+    def resume(
+        self,
+        place: DataPosition,
+        as_in_last_epoch: AbstractContextManager[None],
+        *,
+        is_live: bool,
+        has_work: bool,
+    ) -> bool | None:
+        """Come back to a place. Tell whether the data gives all the batches that it gave, if known.
 
         ``is_live`` says that the place is where this very data was left.
         """
@@ -141,24 +148,44 @@ class Feed:
         first_to_read = place.epoch - 1 if last_epoch else place.epoch
         if first_to_read > 0:
             start_workers(self._data)
-        is_same = self._repeats_last_epoch(last_epoch) if last_epoch else None
+        found: list[bool | None] = [None] if first_to_read == place.epoch > 0 else []
+        if last_epoch:
+            with as_in_last_epoch:
+                found.append(self._repeats_last_epoch(last_epoch))
         if place.bookmark and self._has_state and not is_live:
             data_random.restore(self._data, place.epoch_random)
-            is_same = self._goes_on_from(place.bookmark, back=0)
+            found.append(self._goes_on_from(place.bookmark, back=0))
         if self._loader is not None and not place.taken and has_work:
             self._finish_last_epoch()
         self._core.shuffling.bit_generator.state = place.shuffling
         data_random.restore(self._data, place.epoch_random)
-        if not place.taken:
-            return is_same
-        self._batches = self._begin_epoch(self._loader)
-        if self._loader is None and not (is_live and isinstance(self._data, Iterator)):
-            is_same = self._pass_over(self._batches, place.taken if has_work else 1)
-        data_random.restore(self._data, place.random)
-        if place.later_random is not None and self.taken and has_work:
-            self._ahead = self._fetch()
-            data_random.restore(self._data, place.later_random)
-        return is_same
+        if place.taken:
+            self._batches = self._begin_epoch(self._loader)
+            stays = is_live and (isinstance(self._data, Iterator) or not has_work)
+            found.append(None if self._loader is not None or stays else self._pass_over())
+            data_random.restore(self._data, place.random)
+            if place.later_random is not None and self.taken and has_work:
+                self._ahead = self._fetch()
+                data_random.restore(self._data, place.later_random)
+        if False in found:
+            self._place = self._place.without_marks()
+            return False
+        return True if found and all(found) else None
+
+    def _note(self, fetched: _Fetched) -> None:
+        place, batch = self._place, fetched.batch
+        if not self.taken:
+            # A loader with a state is not read again, so one bookmark is all that it needs.
+            last_epoch = None if self._has_state else place.last_epoch
+            seen = None if self._has_state or is_read_whole(self._data) else NOTHING_SEEN
+            place = replace(
+                place, first_batch=mark_of_batch(batch), last_epoch=last_epoch, seen=seen
+            )
+        elif self._has_state and self.taken == 1:
+            place = replace(place, bookmark=bookmark(self._loader, fetched.random_before, batch))
+        if place.seen:
+            place = replace(place, seen=seeing(place.seen, batch, fetched.random_before))
+        self._place = place
 
     def _repeats_last_epoch(self, began: dict[str, Any]) -> bool | None:
         if began["first_batch"] is None or is_read_whole(self._data):
@@ -166,20 +193,35 @@ class Feed:
         data_random.restore(self._data, began["random"])
         if self._has_state:  # It does not go back by itself.
             return self._goes_on_from(began["bookmark"], back=1) if began.get("bookmark") else None
+        if shuffling := began.get("shuffling"):
+            self._core.shuffling.bit_generator.state = shuffling
         batches = self._begin_epoch(None, back=1)
-        return begins_as_before(self._data, batches, began["first_batch"], self._place.epoch == 1)
+        if has_mark(first := next(batches, None), began["first_batch"]) is False:
+            return False
+        if seen := began.get("seen"):
+            return reads_as_before(self._data, first, batches, seen, has_ended=True)
+        if self._place.epoch == 1 and not isinstance(self._data, Iterator):
+            deque(batches, maxlen=0)  # Bring a generator that we cannot restore to where it was.
+        return None
 
     def _goes_on_from(self, noted: Bookmark, back: int) -> bool | None:
-        return goes_on_as_before(self._data, self._begin_epoch(noted["loader"], back), noted)
+        """One batch can show that this is other data, and not that it is the same."""
+        batches = self._begin_epoch(noted["loader"], back)
+        return False if goes_on_as_before(self._data, batches, noted) is False else None
 
-    def _pass_over(self, batches: Iterator[Batch | None], count: int) -> bool | None:
+    def _pass_over(self) -> bool | None:
+        place, batches = self._place, self._batches
+        assert batches is not None
         first = list(islice(batches, 1))
-        is_same = has_mark(next(iter(first), None), self._place.first_batch)
-        if is_same is not False or self.length is not None:
-            deque(islice(batches, count - 1), maxlen=0)
-        else:  # A stream has moved on, so these batches are new ones.
+        batch = next(iter(first), None)
+        is_other = has_mark(batch, place.first_batch) is False
+        if is_other and self.length is None:  # A stream has moved on, so these are new batches.
             self._batches, self.taken = chain(first, batches), 0
-        return is_same
+        elif place.seen and not is_other:
+            return reads_as_before(self._data, batch, batches, place.seen, has_ended=False)
+        else:
+            deque(islice(batches, place.taken - 1), maxlen=0)
+        return False if is_other else None
 
     def _fetch(self) -> _Fetched:
         asked, before = perf_counter(), data_random.capture(self._data) if self._resumable else None

@@ -95,6 +95,8 @@ class Run:
         progress, epochs = self._progress, self._plan.epochs
         if progress.stopped_now or (epochs is not None and progress.epoch >= epochs):
             return True
+        if self._has_made_its_steps(-1):  # A later fit of this program has gone further.
+            return True
         return (progress.stopped or self._has_made_its_steps()) and not self._state.has_new_steps
 
     def _has_made_its_steps(self, more: int = 0) -> bool:

@@ -3,16 +3,17 @@
 Each comparison gives True or False, or None if there was nothing to compare.
 """
 
-from collections import deque
+import zlib
 from collections.abc import Callable, Iterator
 from copy import deepcopy
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from trainbridge.errors import CheckpointError
 from trainbridge.fitting import data_random
-from trainbridge.fitting.data_marks import is_read_whole, length_of, mark_of_batch
+from trainbridge.fitting.data_marks import is_read_whole, length_of, mark_of_batch, mark_of_contents
 from trainbridge.fitting.listeners import keeps_state
 from trainbridge.fitting.passes import Dataset, Reader, batches_of
 from trainbridge.storage.packing import pack
@@ -22,6 +23,10 @@ Batches = Iterator[Batch | None]
 # A pass's second batch, with the loader's state and the generators' just before it. A loader's
 # state can be trusted only once it has begun, so the first batch would not do.
 Bookmark = dict[str, Any]
+# A pass's batches so far: their count, one mark of them all, whether that covers all they held,
+# the last one's own mark, and the generators' state just before that one.
+Seen = dict[str, Any]
+NOTHING_SEEN: Seen = {"count": 0, "all": 0, "is_whole": True, "last": 0, "random": None}
 
 
 def start_workers(data: Dataset) -> None:
@@ -37,14 +42,33 @@ def has_mark(batch: Batch | None, mark: int | None) -> bool | None:
     return mark_of_batch(batch) == mark and (True if mark else None)
 
 
-def begins_as_before(
-    data: Dataset, batches: Batches, mark: int, is_first_pass: bool
+def seeing(seen: Seen, batch: Batch | None, random: data_random.State | None = None) -> Seen:
+    mark, is_whole = mark_of_contents(batch, may_wait=False)
+    return {
+        "count": seen["count"] + 1,
+        "all": zlib.crc32(mark.to_bytes(4, "little"), seen["all"]),
+        "is_whole": seen["is_whole"] and is_whole,
+        "last": mark,
+        "random": random,
+    }
+
+
+def reads_as_before(
+    data: Dataset, first: Batch | None, batches: Batches, then: Seen, *, has_ended: bool
 ) -> bool | None:
-    is_same = has_mark(next(batches, None), mark)
-    if is_same is not False and is_first_pass and not isinstance(data, Iterator):
-        # A generator that we cannot restore has passed for one, so bring it to where it was.
-        deque(batches, maxlen=0)
-    return is_same
+    """Read as many batches as the run had, of which ``first`` has come. Compare every one."""
+    now, begun, is_shared = seeing(NOTHING_SEEN, first), data_random.capture(data), False
+    if then["count"] > 1:
+        for batch in islice(batches, then["count"] - 2):
+            now = seeing(now, batch)
+        is_shared = data_random.is_shared(data, begun, then["random"])
+        now = seeing(now, next(batches, None))
+    has_more = has_ended and bool(list(islice(batches, 1)))
+    if now["all"] == then["all"] and not has_more:
+        return then["is_whole"] or None
+    # A model or a listener that draws from the data's generators has changed the noise. That does
+    # no harm, unless it has left the pass that goes on in another state, as in a shuffle buffer.
+    return None if is_shared and (has_ended or now["last"] == then["last"]) else False
 
 
 def bookmark(loader: Any, random: data_random.State | None, batch: Batch | None) -> Bookmark:
@@ -79,15 +103,15 @@ class ValidationWitness:
             loader = random = None
             marks = []
             for index, batch in enumerate(through(batches)):
-                marks.append(mark_of_batch(batch))
+                marks.append(_mark_of(batch))
                 if index == 0:
-                    self.last = begun | {"first_batch": marks[0]}
+                    self.last = begun | {"first_batch": mark_of_batch(batch)}
                 elif index == 1 and self.last and loader is not None:
                     self.last = self.last | {"bookmark": bookmark(loader, random, batch)}
                 yield batch
                 if index == 0:
                     loader, random = _storable_state(data), data_random.capture(data)
-            ended = {"random_after": data_random.capture(data), "marks": np.array(marks)}
+            ended = {"random_after": data_random.capture(data), "contents": np.array(marks)}
             self.last = self.last and self.last | ended
 
         return watched
@@ -115,14 +139,21 @@ class ValidationWitness:
             data.load_state_dict(deepcopy(last["bookmark"]["loader"]))
         batches = batches_of(data, "validation", own, read=self._read)
         if has_state:
-            is_same = goes_on_as_before(data, batches, last["bookmark"])
-        else:
-            is_same = has_mark(next(batches, None), last["first_batch"])
-        rest = [mark_of_batch(batch) for batch in batches]
-        if not is_same or "marks" not in last or rest == list(last["marks"][1 + has_state :]):
-            return is_same
+            data_random.restore(data, last["bookmark"]["random"])
+        first, begun = next(batches, None), data_random.capture(data)
+        marks = [_mark_of(first), *map(_mark_of, batches)]
+        if has_mark(first, last["bookmark"]["mark"] if has_state else last["first_batch"]) is False:
+            return False
+        if "contents" not in last:
+            return None
+        if marks == list(last["contents"][int(has_state) :]):
+            return any(marks) or None
         # A model that draws from the data's generators has changed the later batches' noise.
-        return False if data_random.is_at(data, last["random_after"]) else None
+        return None if data_random.is_shared(data, begun, last["random_after"]) else False
+
+
+def _mark_of(batch: Batch | None) -> int:
+    return mark_of_contents(batch, may_wait=True)[0]
 
 
 def _storable_state(data: Any) -> Any:

@@ -169,15 +169,12 @@ class Resume:
                 if memory.validation.last is None:
                     start_workers(plan.validation)
         is_live = self._is_live
-        with memory.listeners.as_before_results(states if place.last_epoch else {}):
-            repeats = memory.feed.resume(place, is_live=is_live, has_work=has_work)
+        as_it_was = memory.listeners.as_before_results(states)
+        repeats = memory.feed.resume(place, as_it_was, is_live=is_live, has_work=has_work)
         if repeats is False:
-            change = f"its last epoch began with another batch: {cause}"
+            change = f"its last epoch had another batch: {cause}"
             changes.add(change, of_scores=memory.identity.judges_training)
-        # One batch is too little to go by, where the training data has chosen a best.
-        has_chosen = memory.identity.judges_training and bool(self._state.progress.history)
-        is_shown = bool(repeats) and not has_chosen
-        changes.is_unproven |= not (is_shown or is_live or memory.identity.knows_training)
+        changes.is_unproven |= not (repeats or is_live or memory.identity.knows_training)
         return changes
 
     def _agreed(self, own: Changes) -> Changes:

@@ -110,6 +110,7 @@ class RunIdentity:
             if then and now and then[0] == now[0] and then[1] != now[1]:
                 of_scores = self.judges_training == (use == "trained")
                 changes.add(f"it was {use} on other data", of_scores=of_scores)
+                changes.has_other_batches |= use == "trained"
 
     def _compare_monitor(self, changes: Changes, then: dict[str, Any]) -> None:
         is_same = (then["monitor"], then["maximize"]) == (self._best.monitor, self._best.maximize)
