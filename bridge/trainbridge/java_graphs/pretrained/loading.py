@@ -29,6 +29,7 @@ class Loaded(NamedTuple):
     model: Any
     task: Task
     new: Collection[str]  # The weights that the source lacks, which were drawn at random.
+    beside_adapter: list[str]  # Those of them that peft would neither train nor save.
     tokenizer: Any  # Or None, or the error that kept it from loading.
     processor: dict[str, bytes]  # The files of an image processor's settings.
 
@@ -105,6 +106,7 @@ def load(source: str, task: str | None, options: Mapping[str, Any]) -> Loaded:
         **trust,
     )
     new = {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}
+    drawn = [x for key, x in model.named_parameters(remove_duplicate=False) if key in new]
     if adapter:
         model = peft.PeftModel.from_pretrained(
             model, name, is_trainable=True, torch_device="cpu", **own.where
@@ -114,7 +116,18 @@ def load(source: str, task: str | None, options: Mapping[str, Any]) -> Loaded:
     places = [own, base] if adapter else [own]
     files = ((file, place.file(file)) for place in reversed(places) for file in _PROCESSOR_FILES)
     processor = {file: Path(path).read_bytes() for file, path in files if path}
-    return Loaded(model.train(), chosen, new, _tokenizer(places, trust), processor)
+    beside = _thaw_left_out(model, drawn) if adapter or lora is not None else []
+    return Loaded(model.train(), chosen, new, beside, _tokenizer(places, trust), processor)
+
+
+def _thaw_left_out(model: Any, drawn: list[Any]) -> list[str]:
+    """A new weight may share its layer with old ones, or be tied to one that peft has copied."""
+    new, found = set(map(id, drawn)), []
+    for name, x in model.named_parameters(remove_duplicate=False):
+        if id(x) in new and ".original_module." not in name:
+            x.requires_grad_()
+            found.append(name)
+    return found
 
 
 def _with_lora(model: Any, task: Task, lora: Any, new: set[str], revision: str | None) -> Any:

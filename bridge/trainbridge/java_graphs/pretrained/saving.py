@@ -42,7 +42,7 @@ def save(model: Any, loaded: Loaded, folder: Path) -> None:
 def _write(model: Any, loaded: Loaded, draft: Path) -> None:
     if loaded.is_adapter:
         model.save_pretrained(draft, save_embedding_layers=False)  # "auto" would ask the hub.
-        _add_statistics(model, draft / "adapter_model.safetensors")
+        _add_left_out(model, loaded, draft / "adapter_model.safetensors")
         base = model.get_base_model()
         config = copy.deepcopy(base.config)
         config.architectures = [type(base).__name__]
@@ -56,8 +56,8 @@ def _write(model: Any, loaded: Loaded, draft: Path) -> None:
         (draft / name).write_bytes(content)
 
 
-def _add_statistics(model: Any, file: Path) -> None:
-    """BatchNorm's move in training. peft does not save them, but loads them if they are there."""
+def _add_left_out(model: Any, loaded: Loaded, file: Path) -> None:
+    """peft saves neither BatchNorm's statistics nor every new weight, but loads what is there."""
     from safetensors.torch import load, save_file
 
     moved = {
@@ -66,6 +66,8 @@ def _add_statistics(model: Any, file: Path) -> None:
         if name.endswith((".running_mean", ".running_var"))
         and not {"modules_to_save", "original_module"} & set(name.split("."))
     }
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    moved |= {name: weights[name].detach().clone().contiguous() for name in loaded.beside_adapter}
     if moved:
         save_file(load(file.read_bytes()) | moved, file, {"format": "pt"})
 
