@@ -116,7 +116,7 @@ abstract class ImageOperations extends Updates {
                         + "), outside an image of shape "
                         + image
                         + ".");
-        return array.move(all -> all.get("..., {}:{}, {}:{}, :", y, y + height, x, x + width));
+        return array.get("..., {}:{}, {}:{}, :", y, y + height, x, x + width);
     }
 
     @Override

@@ -18,6 +18,7 @@ import ai.djl.ndarray.index.full.NDIndexFullSlice;
 import ai.djl.ndarray.index.full.NDIndexFullTake;
 import ai.djl.ndarray.types.Shape;
 import dev.trainbridge.internal.array.Creation;
+import dev.trainbridge.internal.array.Dispatch;
 import dev.trainbridge.internal.array.HostArray;
 import dev.trainbridge.internal.array.Values;
 import dev.trainbridge.internal.array.View;
@@ -177,6 +178,8 @@ final class Indexer extends NDArrayIndexer {
                 entries.take(
                         unwrap(mask.getIndex())
                                 .toType(dev.trainbridge.ndarray.types.DataType.BOOLEAN, false));
+            } else if (element instanceof NDIndexTake take && isOneNumber(take.getIndex())) {
+                entries.fix(take.getIndex().toArray()[0].longValue());
             } else if (element instanceof NDIndexTake take) {
                 entries.take(fromFront(take.getIndex(), spare < 0 ? 0 : shape.get(axis)));
             } else if (element instanceof NDIndexPick pick) {
@@ -189,6 +192,13 @@ final class Indexer extends NDArrayIndexer {
             axis += axesOf(element);
         }
         return entries;
+    }
+
+    /** Such an index gives a view. In a pass, to read a computed one would cost another run. */
+    private static boolean isOneNumber(NDArray index) {
+        return index.isScalar()
+                && index.getDataType().isInteger()
+                && (!Dispatch.isDeferred() || Values.areKnown(unwrap(index)));
     }
 
     private static int axesOf(NDIndexElement element) {

@@ -87,6 +87,14 @@ class DjlArrayTest {
     }
 
     @Test
+    void anEditOfACropOrOfARowThatAnArrayNamesReachesItsSource() {
+        NDArray image = manager.zeros(new Shape(2, 2, 1));
+        NDImageUtils.crop(image, 1, 0, 1, 1).addi(1);
+        image.get(manager.create(new float[] {3, 4}).argMax()).addi(2);
+        assertArrayEquals(new float[] {0, 1, 2, 2}, image.toFloatArray());
+    }
+
+    @Test
     void aRecordLeavesNothingInItsDataSetsManager() {
         NDArray data = manager.arange(12).reshape(4, 3);
         manager.cap();
