@@ -63,7 +63,9 @@ CLASSES = {
 
 
 def tokenizer():
-    words = tokenizers.models.WordLevel({f"w{at}": at for at in range(WORDS)}, unk_token="w0")
+    # transformers needs the last to find where a text that stops generating begins.
+    texts = [*(f"w{at}" for at in range(WORDS - 1)), "abcdef"]
+    words = tokenizers.models.WordLevel({x: at for at, x in enumerate(texts)}, unk_token="w0")
     vocabulary = tokenizers.Tokenizer(words)
     vocabulary.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     return hf.PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="w2", pad_token="w1")

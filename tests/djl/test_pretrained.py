@@ -98,6 +98,40 @@ def test_weights_that_transformers_would_not_save_are_saved(tmp_path):
     torch.testing.assert_close(opened.state_dict(), loaded.model.state_dict())
 
 
+@pytest.mark.parametrize(
+    ("name", "resized"),
+    [("text-generation+gpt2", {"vocab_size": 24}), ("image-classification+vit", {"image_size": 4})],
+)
+def test_an_adapter_trains_and_keeps_every_weight_that_its_base_lacks(tmp_path, name, resized):
+    task, kind = name.split("+")
+    save_source(tmp_path / "source", task, kind)
+    options = resized | {"lora": 2, "ignore_mismatched_sizes": True}
+    loaded = loading.load(str(tmp_path / "source"), task, options)
+    assert loaded.beside_adapter
+    assert all(loaded.model.get_parameter(x).requires_grad for x in loaded.beside_adapter)
+    saving.save(loaded.model, loaded, tmp_path / "tuned")
+    opened = loading.load(str(tmp_path / "tuned"), task, {}).model
+    x = torch.ones(1, 3, 4, 4) if kind == "vit" else torch.tensor([[3, 23]])
+    torch.testing.assert_close(opened(x).logits, loaded.model(x).logits)
+
+
+def test_a_load_reaches_a_new_block_and_an_open_predictor(tuning):
+    wanted = pytest.approx(tuning.report["token-classification+roberta outputs"], abs=1e-5)
+    assert tuning.report["followed"] == wanted
+    assert tuning.report["from parameters"] == wanted
+    assert tuning.error_of(WRITER, "reloaded", tuning.opened(WRITER, "resumed")) == 0
+    assert tuning.report["kept"]
+
+
+def test_a_trainer_thaws_no_more_than_the_program_has(tuning):
+    assert tuning.report["head's elements"] == (16 + 1) * 3
+
+
+def test_generating_stops_at_a_given_text(tuning):
+    first, stopped = tuning.report["stopped"]
+    assert stopped == first
+
+
 def test_an_earlier_saves_tokenizer_does_not_mix_with_the_new(tmp_path):
     source, folder, earlier = tmp_path / "source", tmp_path / "tuned", tokenizer()
     save_source(source, "text-generation", "gpt2")
@@ -146,6 +180,7 @@ def test_frozen_weights_stay_in_python_until_they_are_thawed(tuning):
         ("part", "give the part to a Model of its own"),
         ("base", "other frozen weights"),
         ("params", "other frozen weights"),
+        ("edit", "classifier.bias is frozen, so its values are in Python"),
         ("both", "both a Hugging Face model and .params files"),
         ("whole", "other parameters than the model's block"),
         ("target", "needs its target text too"),

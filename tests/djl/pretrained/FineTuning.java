@@ -54,6 +54,7 @@ public final class FineTuning {
                 }
                 accumulateAndResume();
                 freeze();
+                reload();
                 refuse();
                 scorePadding();
             } else {
@@ -98,6 +99,12 @@ public final class FineTuning {
             if (name.contains("-generation")) {
                 Map<String, ?> options = Map.of("max_new_tokens", 5);
                 REPORT.put(name + " text", Trainbridge.generate(model, "w3 w4 w5", options));
+                if (name.equals(WRITER)) {
+                    String first = Trainbridge.generate(model, "w3", Map.of("max_new_tokens", 1));
+                    options = Map.of("max_new_tokens", 5, "stop_strings", List.of(first.strip()));
+                    String stopped = Trainbridge.generate(model, "w3", options);
+                    REPORT.put("stopped", List.of(first, stopped));
+                }
             }
         }
     }
@@ -162,6 +169,33 @@ public final class FineTuning {
         }
     }
 
+    /** Loads into a block that is new, and into one that a predictor has. */
+    private static void reload() throws Exception {
+        String name = "token-classification+roberta";
+        try (Model model = Model.newInstance("tuned");
+                Model fresh = pretrained(name);
+                Model adapter = pretrained(WRITER);
+                var predictor = fresh.newPredictor(new NoopTranslator())) {
+            adapter.load(root, "adapter");
+            Trainbridge.savePretrained(adapter, root.resolve(WRITER + "/reloaded"));
+            model.load(root.resolve(name + "/tuned-3"));
+            NDArray frozen = model.getBlock().getParameters().get("classifier.bias").getArray();
+            refused("edit", () -> frozen.muli(2));
+            model.getBlock().freezeParameters(false, p -> p.getName().startsWith("classifier"));
+            model.newTrainer(config(name, 1)).close();
+            REPORT.put("head's elements", elements(model.getBlock()));
+            NDList inputs = arrays(fresh, name, "inputs");
+            fresh.load(root.resolve(name + "/tuned-3"));
+            REPORT.put("followed", predictor.predict(inputs).head().toFloatArray());
+            fresh.save(root, "whole");
+            try (Model again = pretrained(name);
+                    var other = again.newPredictor(new NoopTranslator())) {
+                again.load(root, "whole");
+                REPORT.put("from parameters", other.predict(inputs).head().toFloatArray());
+            }
+        }
+    }
+
     private static void refuse() throws Exception {
         String source = source(CLASSIFIER);
         refused("task", () -> Trainbridge.fromPretrained(source, "summarization", Map.of()));
@@ -186,7 +220,9 @@ public final class FineTuning {
                 Path file = root.resolve("checkpoint");
                 refused("base", () -> saved(() -> Trainbridge.load(trainer, file)));
             }
+            NDArray before = model.getBlock().getParameters().valueAt(0).getArray();
             refused("params", () -> saved(() -> model.load(root)));
+            REPORT.put("kept", before == model.getBlock().getParameters().valueAt(0).getArray());
             refused("whole", () -> saved(() -> model.load(Path.of(other))));
             Trainbridge.savePretrained(model, root.resolve("both"));
             model.save(root.resolve("both"), "adapter");

@@ -172,6 +172,8 @@ class PretrainedBlock(PythonBlock):
         """Return the new tokens of the best sequence."""
         ids = inputs["input_ids"]
         options = request["options"] | {"return_dict_in_generate": True}
+        if options.get("stop_strings") or self._base.generation_config.stop_strings:
+            options["tokenizer"] = self._tokenizer()
         with self.engine.seeded(request["seed"], ids):
             found = model.generate(input_ids=ids, attention_mask=ids.new_ones(ids.shape), **options)
         return found.sequences[0, 1 if self._base.config.is_encoder_decoder else ids.shape[1] :]

@@ -8,6 +8,7 @@ import ai.djl.ndarray.NDManager;
 import ai.djl.ndarray.types.DataType;
 import ai.djl.ndarray.types.Shape;
 import ai.djl.nn.Block;
+import ai.djl.nn.Parameter;
 import ai.djl.training.Trainer;
 import ai.djl.training.TrainingConfig;
 import ai.djl.translate.Translator;
@@ -31,6 +32,7 @@ import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
 import java.util.Objects;
+import java.util.Optional;
 import java.util.stream.Stream;
 
 /** A model of DJL's blocks, and the devices that its trainers and predictors have it on. */
@@ -116,10 +118,11 @@ final class DjlModel extends BaseModel {
         if (config.getDevices().length == 0) {
             throw new IllegalArgumentException("The list of devices is empty. Name at least one.");
         }
-        if (wasLoaded) { // As in DJL, a script that is trained by itself is thawed.
+        // As in DJL, a script that is trained by itself is thawed.
+        if (wasLoaded && !isPartlyThawed()) {
             block.freezeParameters(false, parameter -> !DjlNetwork.isStatistic(parameter));
-            wasLoaded = false;
         }
+        wasLoaded = false;
         Faults.run(() -> PretrainedModel.allIn(block).forEach(PretrainedModel::bringThawed));
         for (var pair : config.getInitializers()) {
             if (pair.getKey() != null && pair.getValue() != null) {
@@ -132,6 +135,16 @@ final class DjlModel extends BaseModel {
     @Override
     public <I, O> Predictor<I, O> newPredictor(Translator<I, O> translator, Device device) {
         return new DjlPredictor<>(this, translator, device, inference);
+    }
+
+    @Override
+    public PairList<String, Shape> describeInput() {
+        return firstCall().map(PythonModel.FirstCall::inputs).orElseGet(super::describeInput);
+    }
+
+    @Override
+    public PairList<String, Shape> describeOutput() {
+        return firstCall().map(PythonModel.FirstCall::outputs).orElseGet(super::describeOutput);
     }
 
     @Override
@@ -262,27 +275,40 @@ final class DjlModel extends BaseModel {
     }
 
     /** Other options are not passed on, since a folder's serving.properties can set any. */
-    private void loadPretrained(Path folder, Map<String, ?> options) {
+    private void loadPretrained(Path folder, Map<String, ?> options)
+            throws MalformedModelException {
         Map<String, ?> given = options == null ? Map.of() : options;
         String present = block instanceof PretrainedModel earlier ? earlier.task() : null;
         String task = Objects.toString(given.get("task"), present);
         Map<String, ?> type = Map.of("dtype", Objects.toString(given.get("dtype"), "float32"));
-        PretrainedModel pretrained =
-                Faults.asDjls(
-                        () ->
-                                new PretrainedModel(
-                                        new PretrainedFunction(folder.toString(), task, type)));
-        PythonModel.closeAllWith(pretrained, manager);
+        PretrainedFunction loaded =
+                Faults.asDjls(() -> new PretrainedFunction(folder.toString(), task, type));
         if (block instanceof PretrainedModel earlier) {
-            pretrained.follow(earlier);
-            PythonModel.closeAllWith(earlier, manager);
-        } else if (!isToBeTrained(options)) {
-            pretrained.freezeParameters(true);
+            earlier.become(
+                    loaded,
+                    manager,
+                    "That folder has other parameters than the model's block, as an adapter and a"
+                            + " whole model do. Give it to Trainbridge.fromPretrained.");
+        } else {
+            Block pretrained = new PretrainedModel(loaded);
+            wasLoaded = !isToBeTrained(options);
+            if (wasLoaded) {
+                pretrained.freezeParameters(true);
+            }
+            Faults.run(() -> pretrained.initialize(manager, dataType));
+            block = pretrained;
         }
-        Faults.run(() -> pretrained.initialize(manager, dataType));
         modelDir = folder;
-        wasLoaded |= block == null;
-        block = pretrained;
+    }
+
+    /** Tells whether the program has chosen which of a pretrained model's parameters learn. */
+    private boolean isPartlyThawed() {
+        return block instanceof PretrainedModel
+                && block.getParameters().values().stream().anyMatch(Parameter::requiresGradient);
+    }
+
+    private Optional<PythonModel.FirstCall> firstCall() {
+        return Optional.ofNullable(block instanceof PythonModel python ? python.firstCall() : null);
     }
 
     private static boolean isToBeTrained(Map<String, ?> options) {

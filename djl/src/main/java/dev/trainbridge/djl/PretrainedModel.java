@@ -12,8 +12,8 @@ import ai.djl.nn.Parameter;
 import ai.djl.training.ParameterStore;
 import ai.djl.util.PairList;
 import dev.trainbridge.djl.array.DjlManager;
-import dev.trainbridge.internal.Settings;
 import dev.trainbridge.internal.array.HostArray;
+import dev.trainbridge.internal.array.Variable;
 import dev.trainbridge.internal.remote.RemoteBlock;
 import dev.trainbridge.internal.session.PretrainedFunction;
 import java.io.DataInputStream;
@@ -39,14 +39,13 @@ final class PretrainedModel extends PythonModel {
             " was saved from a pretrained model with other frozen weights, which it does not hold."
                     + " Load the model and the revision that it was trained on, and freeze the same"
                     + " parameters.";
-
-    private final PretrainedFunction function;
-    private final List<RemoteBlock.Weight> weights;
+    private static final String NO_EDITS =
+            " is frozen, so its values are in Python and an edit would be lost. Pass over it, load"
+                    + " the model with the option \"trainParam\", or thaw it and call the block's"
+                    + " initialize.";
 
     PretrainedModel(PretrainedFunction function) {
         super(function);
-        this.function = function;
-        weights = function.weights();
     }
 
     /** Returns a model's block, or throws unless it is one of these. */
@@ -71,7 +70,7 @@ final class PretrainedModel extends PythonModel {
      */
     static long frozenMark(Block network) {
         return allIn(network)
-                .flatMap(model -> model.weights.stream().filter(model::staysInPython))
+                .flatMap(model -> model.weights().stream().filter(model::staysInPython))
                 .mapToLong(RemoteBlock.Weight::mark)
                 .reduce(0, (mixed, mark) -> 31 * mixed + mark);
     }
@@ -90,12 +89,12 @@ final class PretrainedModel extends PythonModel {
     public void initialize(NDManager manager, DataType dataType, Shape... shapes) {
         beforeInitialize(shapes);
         closeAllWith(this, manager);
-        for (RemoteBlock.Weight weight : weights) {
-            Parameter parameter = parameters.get(weight.name());
-            if (parameter != null && !parameter.isInitialized()) {
+        for (Parameter parameter : parameters.values()) {
+            if (!parameter.isInitialized()) {
                 parameter.setArray(manager.create(new Shape(0)));
             }
         }
+        refuseEditsOfEmptyArrays();
         bringThawed();
     }
 
@@ -108,56 +107,61 @@ final class PretrainedModel extends PythonModel {
     @Override
     public void loadParameters(NDManager manager, DataInputStream is)
             throws IOException, MalformedModelException {
-        if (is.readLong() != frozenMark(this)) {
+        Map<Parameter, NDArray> earlier = new HashMap<>();
+        parameters.values().forEach(p -> earlier.put(p, p.isInitialized() ? p.getArray() : null));
+        long saved = is.readLong();
+        super.loadParameters(manager, is); // Only its empty arrays tell which weights it lacks.
+        if (saved != frozenMark(this)) {
+            earlier.forEach(
+                    (parameter, array) -> {
+                        empty(parameter);
+                        if (array != null) {
+                            parameter.setArray(array);
+                        }
+                    });
             throw new MalformedModelException("That file" + OTHER_BASE);
         }
-        super.loadParameters(manager, is);
+        refuseEditsOfEmptyArrays();
     }
 
     /** Gives values to the parameters that need them in Java. Their arrays are empty so far. */
     synchronized void bringThawed() {
         List<Integer> due =
-                IntStream.range(0, weights.size()).filter(this::mustCross).boxed().toList();
+                IntStream.range(0, weights().size()).filter(this::mustCross).boxed().toList();
         if (due.isEmpty()) {
             return;
         }
-        NDArray any = parameters.get(weights.get(due.get(0)).name()).getArray();
+        NDArray any = parameters.get(weights().get(due.get(0)).name()).getArray();
         DjlManager owner = (DjlManager) any.getManager();
-        Iterator<HostArray> values = function.firstValues(owner.ours(), due).iterator();
+        Iterator<HostArray> values = function().firstValues(owner.ours(), due).iterator();
         for (int index : due) {
-            Parameter parameter = parameters.get(weights.get(index).name());
-            parameter.close();
-            parameter.setShape(null);
+            Parameter parameter = parameters.get(weights().get(index).name());
+            empty(parameter);
             parameter.setArray(owner.wrap(values.next()));
             parameter.initialize(owner, DataType.FLOAT32);
         }
     }
 
+    @Override
+    PretrainedFunction function() {
+        return (PretrainedFunction) super.function();
+    }
+
     String task() {
-        return function.task();
+        return function().task();
     }
 
     /** Says where these of its parameters lie, for a trainer that shards it. */
     Map<String, ?> sharding(List<Parameter> given, BooleanSupplier isInUse) {
         Map<String, Integer> places = new HashMap<>();
-        weights.forEach(weight -> places.put(weight.name(), places.size()));
-        return function.sharding(
-                given.stream().map(parameter -> places.get(parameter.getName())).toList(), isInUse);
-    }
-
-    /** Freezes what the block that it replaces had frozen, or throws if that had other weights. */
-    void follow(PretrainedModel earlier) {
-        Settings.check(
-                parameters.keySet().equals(earlier.parameters.keySet()),
-                "That folder has other parameters than the model's block, as an adapter and a"
-                        + " whole model do. Give it to Trainbridge.fromPretrained.");
-        earlier.parameters.forEach(
-                (name, theirs) -> parameters.get(name).freeze(!theirs.requiresGradient()));
+        weights().forEach(weight -> places.put(weight.name(), places.size()));
+        List<Integer> found = given.stream().map(each -> places.get(each.getName())).toList();
+        return function().sharding(found, isInUse);
     }
 
     /** Tells whether these inputs lack the target text, which its decoder is fed. */
     boolean needsLabels(NDList inputs) {
-        return function.task().equals("text2text-generation")
+        return function().task().equals("text2text-generation")
                 && inputs.get("labels") == null
                 && inputs.get("decoder_input_ids") == null;
     }
@@ -174,14 +178,14 @@ final class PretrainedModel extends PythonModel {
     }
 
     void save(Path folder) {
-        function.save(folder, present());
+        function().save(folder, present());
     }
 
     String generate(NDManager manager, String prompt, Map<String, ?> options) {
         DjlManager owner = (DjlManager) manager;
         closeAllWith(this, owner);
         int gpu = owner.placeOf(owner.getDevice()).gpu();
-        return function.generate(owner.ours(), gpu, present(), prompt, options);
+        return function().generate(owner.ours(), gpu, present(), prompt, options);
     }
 
     @Override
@@ -210,8 +214,21 @@ final class PretrainedModel extends PythonModel {
         return parameter == null || !parameter.isInitialized() || parameter.getArray().isEmpty();
     }
 
+    private List<RemoteBlock.Weight> weights() {
+        return function().weights();
+    }
+
+    private void refuseEditsOfEmptyArrays() {
+        for (Parameter parameter : parameters.values()) {
+            if (parameter.isInitialized() && parameter.getArray().isEmpty()) {
+                Variable.of(Across.ours(parameter.getArray()))
+                        .refuseEdits(parameter.getName() + NO_EDITS);
+            }
+        }
+    }
+
     private boolean mustCross(int index) {
-        RemoteBlock.Weight weight = weights.get(index);
+        RemoteBlock.Weight weight = weights().get(index);
         Parameter parameter = parameters.get(weight.name());
         return parameter != null
                 && parameter.isInitialized()
@@ -222,7 +239,7 @@ final class PretrainedModel extends PythonModel {
     /** Returns each weight's array, or null for one that stays in Python. */
     private List<HostArray> present() {
         List<HostArray> arrays = new ArrayList<>();
-        for (RemoteBlock.Weight weight : weights) {
+        for (RemoteBlock.Weight weight : weights()) {
             Parameter parameter = parameters.get(weight.name());
             arrays.add(staysInPython(weight) ? null : DjlNetwork.adopt(parameter));
         }

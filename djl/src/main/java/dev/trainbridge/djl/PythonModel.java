@@ -18,15 +18,22 @@ import dev.trainbridge.internal.remote.RemoteBlock;
 import dev.trainbridge.internal.session.PythonFunction;
 import java.io.DataInputStream;
 import java.io.IOException;
+import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.Iterator;
 import java.util.List;
 import java.util.Map;
+import java.util.Set;
+import java.util.stream.Collectors;
 
 /** A PyTorch module or a Gluon block as one of DJL's blocks. */
 sealed class PythonModel extends AbstractBlock permits PretrainedModel {
-    private final PythonFunction function;
     private final boolean hasStatistics;
+    private volatile PythonFunction function;
+    private volatile FirstCall firstCall;
+
+    /** A loaded model's shapes are known only from a call, as on DJL's PyTorch engine. */
+    record FirstCall(PairList<String, Shape> inputs, PairList<String, Shape> outputs) {}
 
     PythonModel(RemoteBlock.Kind kind, String source, Map<String, ?> arguments) {
         this(new PythonFunction(kind, source, arguments));
@@ -64,7 +71,8 @@ sealed class PythonModel extends AbstractBlock permits PretrainedModel {
             DjlManager owner = (DjlManager) manager;
             Iterator<HostArray> values =
                     function.firstValues(owner.ours(), Across.ours(shapes)).iterator();
-            for (Parameter parameter : parameters.values()) {
+            for (RemoteBlock.Weight weight : function.weights()) {
+                Parameter parameter = parameters.get(weight.name());
                 if (parameter.isInitialized()) {
                     values.next().close();
                 } else {
@@ -79,7 +87,57 @@ sealed class PythonModel extends AbstractBlock permits PretrainedModel {
     public void loadParameters(NDManager manager, DataInputStream is)
             throws IOException, MalformedModelException {
         closeAllWith(this, manager);
-        super.loadParameters(manager, is);
+        Path script = Scripts.keepSaved(is, manager);
+        if (script == null) {
+            super.loadParameters(manager, is);
+            return;
+        }
+        String file = script.toString();
+        PythonFunction saved =
+                Faults.asDjls(() -> new PythonFunction(RemoteBlock.Kind.SCRIPT, file, Map.of()));
+        become(saved, manager, "That file has another script than the model's block. Load that.");
+    }
+
+    /**
+     * Takes on another load of its model. That is done in place, so that whatever holds the block
+     * follows, and frozen parameters stay so.
+     */
+    final void become(PythonFunction loaded, NDManager manager, String ifItDiffers)
+            throws MalformedModelException {
+        Set<String> names =
+                loaded.weights().stream()
+                        .filter(weight -> !weight.isHidden())
+                        .map(RemoteBlock.Weight::name)
+                        .collect(Collectors.toSet());
+        if (!names.equals(parameters.keySet())) {
+            loaded.drop();
+            throw new MalformedModelException(ifItDiffers);
+        }
+        Faults.run(
+                () -> {
+                    parameters.values().forEach(PythonModel::empty);
+                    function.drop();
+                    function = loaded;
+                    initialize(
+                            manager,
+                            DataType.FLOAT32,
+                            inputShapes == null ? new Shape[0] : inputShapes);
+                });
+    }
+
+    /** Makes it ready for an array of any shape. */
+    static void empty(Parameter parameter) {
+        parameter.close();
+        parameter.setShape(null);
+    }
+
+    PythonFunction function() {
+        return function;
+    }
+
+    /** Returns null before any. */
+    final FirstCall firstCall() {
+        return firstCall;
     }
 
     @Override
@@ -106,13 +164,25 @@ sealed class PythonModel extends AbstractBlock permits PretrainedModel {
             }
             weights.add(Across.ours(weight));
         }
-        return Across.djls(
-                function.call(Across.ours(inputs), weights, training, training && hasStatistics),
-                inputs.head().getManager(),
-                inputs.head().getDevice());
+        boolean moves = training && hasStatistics;
+        NDList outputs =
+                Across.djls(
+                        function.call(Across.ours(inputs), weights, training, moves),
+                        inputs.head().getManager(),
+                        inputs.head().getDevice());
+        if (firstCall == null) {
+            firstCall = new FirstCall(describe(inputs), describe(outputs));
+        }
+        return outputs;
     }
 
     boolean staysInPython(RemoteBlock.Weight weight) {
         return false;
+    }
+
+    private static PairList<String, Shape> describe(NDList arrays) {
+        PairList<String, Shape> described = new PairList<>();
+        arrays.forEach(array -> described.add(array.getName(), array.getShape()));
+        return described;
     }
 }

@@ -3,6 +3,8 @@ package dev.trainbridge.djl;
 import ai.djl.MalformedModelException;
 import ai.djl.ndarray.NDManager;
 import ai.djl.util.Utils;
+import java.io.ByteArrayInputStream;
+import java.io.DataInputStream;
 import java.io.IOException;
 import java.io.InputStream;
 import java.io.OutputStream;
@@ -18,6 +20,9 @@ import java.util.zip.ZipFile;
 
 /** TorchScript files, which are found and read as by DJL's PyTorch engine. */
 final class Scripts {
+    private static final String ARCHIVE = "PK\3\4";
+    private static final int SAVED_HEADER = Byte.BYTES + Long.BYTES;
+
     private Scripts() {}
 
     /** Returns the script that a path is or holds, or null. The prefix may be null. */
@@ -37,6 +42,25 @@ final class Scripts {
             }
         }
         return null;
+    }
+
+    /**
+     * DJL's PyTorch engine saves a script's block as a version, a length and the whole script.
+     * Keeps that if it comes next in a .params file, and else reads nothing and returns null.
+     */
+    static Path keepSaved(DataInputStream params, NDManager manager) throws IOException {
+        if (!params.markSupported()) {
+            return null;
+        }
+        params.mark(SAVED_HEADER + ARCHIVE.length());
+        byte[] start = params.readNBytes(SAVED_HEADER + ARCHIVE.length());
+        params.reset();
+        if (!new String(start, StandardCharsets.ISO_8859_1).startsWith(ARCHIVE, SAVED_HEADER)) {
+            return null;
+        }
+        params.readByte();
+        byte[] script = params.readNBytes(Math.toIntExact(params.readLong()));
+        return keep(new ByteArrayInputStream(script), manager);
     }
 
     /** Copies a stream to a file that lasts as long as a manager, or returns null for no script. */
@@ -72,7 +96,8 @@ final class Scripts {
 
     private static boolean isArchive(Path file) throws IOException {
         try (InputStream start = Files.newInputStream(file)) {
-            return new String(start.readNBytes(2), StandardCharsets.US_ASCII).equals("PK");
+            return new String(start.readNBytes(ARCHIVE.length()), StandardCharsets.US_ASCII)
+                    .equals(ARCHIVE);
         }
     }
 }

@@ -24,7 +24,10 @@ import ai.djl.training.GradientCollector;
 import ai.djl.training.Trainer;
 import ai.djl.training.loss.Loss;
 import ai.djl.translate.NoopTranslator;
+import java.io.ByteArrayInputStream;
+import java.io.DataInputStream;
 import java.io.InputStream;
+import java.nio.ByteBuffer;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.ArrayList;
@@ -249,6 +252,24 @@ class PythonModelsTest {
         assertRefused("\"decode\"", () -> predict(ones(), named("module_method:decode", method)));
     }
 
+    @Test
+    void aScriptIsLoadedFromParametersAsDjlsPyTorchEngineSavesThem() throws Exception {
+        model.load(scripts, "scaled");
+        model.getBlock().getParameters().valueAt(0).getArray().muli(3);
+        try (Predictor<NDList, NDList> predictor = model.newPredictor(new NoopTranslator())) {
+            assertEquals(12, predictor.predict(new NDList(ones())).head().sum().getFloat());
+            DataInputStream saved = savedByDjl("scaled.pt");
+            model.getBlock().loadParameters(manager, saved);
+            assertEquals(7, saved.read());
+            assertEquals(4, predictor.predict(new NDList(ones())).head().sum().getFloat());
+        }
+        assertRefused(
+                "another script",
+                () -> model.getBlock().loadParameters(manager, savedByDjl("grouped.pt")));
+        assertEquals(List.of(ones().getShape()), model.describeInput().values());
+        assertEquals(List.of(ones().getShape()), model.describeOutput().values());
+    }
+
     @ParameterizedTest
     @CsvSource({"half.bin,FLOAT16,1.0009766", "brain,BFLOAT16,1"})
     void aScriptOfAnyNameComputesInItsOwnSixteenBitsAndTrains(String file, DataType type, float y)
@@ -305,6 +326,14 @@ class PythonModelsTest {
 
     private NDArray ones() {
         return manager.ones(new Shape(1, 4));
+    }
+
+    /** A script's block, and then a byte of the next one. */
+    private static DataInputStream savedByDjl(String file) throws Exception {
+        byte[] script = Files.readAllBytes(scripts.resolve(file));
+        ByteBuffer saved = ByteBuffer.allocate(script.length + 10);
+        saved.put((byte) 1).putLong(script.length).put(script).put((byte) 7);
+        return new DataInputStream(new ByteArrayInputStream(saved.array()));
     }
 
     private static NDArray joined(NDList arrays) {

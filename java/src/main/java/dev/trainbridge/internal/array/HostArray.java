@@ -311,6 +311,7 @@ public final class HostArray implements NDArray {
 
     /** Gives the values to this array alone. */
     void store(HostArray values) {
+        variable.requireEditable();
         if (gradientOf != null) {
             gradientOf.requireGradient().edit(values);
         } else if (isVariable()) {

@@ -20,6 +20,7 @@ public final class Variable {
     private volatile Gradient gradient; // Null unless it takes one.
     private volatile Keeper keeper;
     private volatile boolean isFrozen;
+    private volatile String whyNoEdits; // Null unless it stands for values that are elsewhere.
 
     Variable(HostArray array) {
         this.array = array;
@@ -53,6 +54,11 @@ public final class Variable {
 
     public void setFrozen(boolean isFrozen) {
         this.isFrozen = isFrozen;
+    }
+
+    /** Has every edit throw, with this message. */
+    public void refuseEdits(String why) {
+        whyNoEdits = why;
     }
 
     public void setKeeper(Keeper keeper) {
@@ -107,6 +113,12 @@ public final class Variable {
                 beforeChanging();
             }
             gradient = null;
+        }
+    }
+
+    void requireEditable() {
+        if (whyNoEdits != null) {
+            throw new IllegalStateException(whyNoEdits);
         }
     }
 

@@ -69,6 +69,12 @@ public sealed class PythonFunction permits PretrainedFunction {
         }
     }
 
+    /** Has Python drop it now. */
+    public synchronized void drop() {
+        remote = null;
+        forgetting.clean();
+    }
+
     /** Returns the values that the weights were made with, which will belong to the manager. */
     public List<HostArray> firstValues(NDManager manager, Shape[] inputs) {
         List<Integer> indices = IntStream.range(0, weights().size()).boxed().toList();
@@ -206,8 +212,7 @@ public sealed class PythonFunction permits PretrainedFunction {
 
     private synchronized void leave(Manager owner) {
         if (owners.remove(owner) && owners.isEmpty()) {
-            remote = null;
-            forgetting.clean();
+            drop();
         }
     }
 
