@@ -142,7 +142,10 @@ sealed class PythonModel extends AbstractBlock permits PretrainedModel {
 
     @Override
     public Shape[] getOutputShapes(Shape[] shapes) {
-        return Across.djls(function.outputShapes(Across.ours(shapes)));
+        // A model that has been loaded is initialized with none, and toString passes those.
+        return shapes.length == 0
+                ? shapes
+                : Across.djls(function.outputShapes(Across.ours(shapes)));
     }
 
     @Override

@@ -268,6 +268,7 @@ class PythonModelsTest {
                 () -> model.getBlock().loadParameters(manager, savedByDjl("grouped.pt")));
         assertEquals(List.of(ones().getShape()), model.describeInput().values());
         assertEquals(List.of(ones().getShape()), model.describeOutput().values());
+        assertFalse(model.getBlock().toString().isEmpty());
     }
 
     @ParameterizedTest
