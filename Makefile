@@ -31,7 +31,7 @@ demo: $(JAR) .venv/demo-$(if $(findstring mxnet,$(ARGS)),mxnet,pytorch)
 # Gradle works while pip installs. Java's tests leave a core idle for much of their time.
 test:
 	$(MAKE) --jobs 2 lint-java .venv/installed build/numpy-2
-	$(MAKE) --jobs 2 --output-sync --assume-old lint-java test-cards test-java lint
+	$(MAKE) --jobs 3 --output-sync --assume-old lint-java test-cards test-java lint
 	$(MAKE) test-python
 
 lint: .venv/installed
@@ -57,7 +57,8 @@ test-java: lint-java $(JAR) .venv/installed
 
 # Three at a time, since many of them wait for a child, a signal or a timeout.
 test-python: $(JAR) .venv/installed build/djl build/numpy-2
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 3 --dist loadfile -m "not long" $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder \
+		-m "not long" $(ARGS)
 
 # The GPU tests on four simulated cards, where a race fails its test.
 test-cards: $(JAR) .venv/installed

@@ -1,3 +1,4 @@
+import gc
 import os
 import threading
 from importlib import metadata
@@ -12,6 +13,19 @@ from kits import GPU_KITS, KITS
 # On a card, transformers would ask the hub for kernels.
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "tests/startup")])
+)
+# These start no processes, so their files are short, and keep every worker busy to the end.
+LAST = "cards", "conformance", "core", "everyday", "exact"
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.parent.name in LAST)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection walks through all the libraries.
 
 
 def on_gpus(name):
