@@ -226,8 +226,7 @@ def test_a_loader_with_a_state_is_told_from_one_of_other_data(tmp_path, role):
         fit(tmp_path, 2, **{role: Stateful()}, listeners=[StopsInSecondEpoch()])
     history = fit(tmp_path, 2, **{role: Stateful()})
     assert history == fit(None, 2, **{role: Stateful()})
-    # Training data with a state is not read again, so it may have changed further on.
-    assert (tmp_path / "earlier-1").exists() == (role == "data")
+    assert not list(tmp_path.glob("earlier-*"))
     with pytest.raises(tb.CheckpointError, match="another batch"):
         fit(tmp_path, 6, **{role: Stateful(first_seed=50)})
 
@@ -294,6 +293,14 @@ def test_lazy_training_data_is_compared_to_its_last_row(
     assert files_in(tmp_path) == before
     assert fit(tmp_path, 2, make(Y[:12]), validation) == fit(None, 2, make(Y[:12]), validation)
     assert not list(tmp_path.glob("earlier-*"))
+
+
+def test_a_best_that_barely_compared_training_data_chose_is_kept_on_a_restart(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        fit(tmp_path, 2, Stateful(), None, listeners=[StopsInSecondEpoch()])
+    best = files_in(tmp_path)["best.safetensors"]
+    fit(tmp_path, 2, Stateful(), None)
+    assert files_in(tmp_path / "earlier-1")["best.safetensors"] == best
 
 
 def test_a_shuffle_buffer_that_cannot_be_filled_as_it_was_is_refused(tmp_path):

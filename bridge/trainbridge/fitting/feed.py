@@ -19,6 +19,7 @@ from trainbridge.fitting.programs import Programs
 from trainbridge.fitting.replay import (
     NOTHING_SEEN,
     Bookmark,
+    Match,
     Seen,
     bookmark,
     goes_on_as_before,
@@ -137,8 +138,8 @@ class Feed:
         *,
         is_live: bool,
         has_work: bool,
-    ) -> bool | None:
-        """Come back to a place. Tell whether the data gives all the batches that it gave, if known.
+    ) -> Match:
+        """Come back to a place, and tell whether the data gives the batches that it gave.
 
         ``is_live`` says that the place is where this very data was left.
         """
@@ -148,7 +149,7 @@ class Feed:
         first_to_read = place.epoch - 1 if last_epoch else place.epoch
         if first_to_read > 0:
             start_workers(self._data)
-        found: list[bool | None] = [None] if first_to_read == place.epoch > 0 else []
+        found = [Match.UNKNOWN] if first_to_read == place.epoch > 0 else []
         if last_epoch:
             with as_in_last_epoch:
                 found.append(self._repeats_last_epoch(last_epoch))
@@ -162,15 +163,14 @@ class Feed:
         if place.taken:
             self._batches = self._begin_epoch(self._loader)
             stays = is_live and (isinstance(self._data, Iterator) or not has_work)
-            found.append(None if self._loader is not None or stays else self._pass_over())
+            found.append(Match.UNKNOWN if self._loader is not None or stays else self._pass_over())
             data_random.restore(self._data, place.random)
             if place.later_random is not None and self.taken and has_work:
                 self._ahead = self._fetch()
                 data_random.restore(self._data, place.later_random)
-        if False in found:
+        if Match.OTHER in found:
             self._place = self._place.without_marks()
-            return False
-        return True if found and all(found) else None
+        return Match.over(found)
 
     def _note(self, fetched: _Fetched) -> None:
         place, batch = self._place, fetched.batch
@@ -187,41 +187,44 @@ class Feed:
             place = replace(place, seen=seeing(place.seen, batch, fetched.random_before))
         self._place = place
 
-    def _repeats_last_epoch(self, began: dict[str, Any]) -> bool | None:
+    def _repeats_last_epoch(self, began: dict[str, Any]) -> Match:
         if began["first_batch"] is None or is_read_whole(self._data):
-            return None
+            return Match.UNKNOWN
         data_random.restore(self._data, began["random"])
         if self._has_state:  # It does not go back by itself.
-            return self._goes_on_from(began["bookmark"], back=1) if began.get("bookmark") else None
+            return self._goes_on_from(began.get("bookmark"), back=1)
         if shuffling := began.get("shuffling"):
             self._core.shuffling.bit_generator.state = shuffling
         batches = self._begin_epoch(None, back=1)
-        if has_mark(first := next(batches, None), began["first_batch"]) is False:
-            return False
+        begins_alike = has_mark(first := next(batches, None), began["first_batch"])
+        if begins_alike is False:
+            return Match.OTHER
         if seen := began.get("seen"):
-            return reads_as_before(self._data, first, batches, seen, has_ended=True)
+            reads_alike = reads_as_before(self._data, first, batches, seen, has_ended=True)
+            return Match.of(begins_alike, reads_alike)
         if self._place.epoch == 1 and not isinstance(self._data, Iterator):
             deque(batches, maxlen=0)  # Bring a generator that we cannot restore to where it was.
-        return None
+        return Match.of(begins_alike)
 
-    def _goes_on_from(self, noted: Bookmark, back: int) -> bool | None:
-        """One batch can show that this is other data, and not that it is the same."""
+    def _goes_on_from(self, noted: Bookmark | None, back: int) -> Match:
+        if not noted:
+            return Match.UNKNOWN
         batches = self._begin_epoch(noted["loader"], back)
-        return False if goes_on_as_before(self._data, batches, noted) is False else None
+        return Match.of(goes_on_as_before(self._data, batches, noted))
 
-    def _pass_over(self) -> bool | None:
+    def _pass_over(self) -> Match:
         place, batches = self._place, self._batches
         assert batches is not None
         first = list(islice(batches, 1))
-        batch = next(iter(first), None)
-        is_other = has_mark(batch, place.first_batch) is False
-        if is_other and self.length is None:  # A stream has moved on, so these are new batches.
+        begins_alike = has_mark(batch := next(iter(first), None), place.first_batch)
+        if begins_alike is False and self.length is None:  # A stream has moved on to new batches.
             self._batches, self.taken = chain(first, batches), 0
-        elif place.seen and not is_other:
-            return reads_as_before(self._data, batch, batches, place.seen, has_ended=False)
+        elif place.seen and begins_alike is not False:
+            reads_alike = reads_as_before(self._data, batch, batches, place.seen, has_ended=False)
+            return Match.of(begins_alike, reads_alike)
         else:
             deque(islice(batches, place.taken - 1), maxlen=0)
-        return False if is_other else None
+        return Match.of(begins_alike)
 
     def _fetch(self) -> _Fetched:
         asked, before = perf_counter(), data_random.capture(self._data) if self._resumable else None

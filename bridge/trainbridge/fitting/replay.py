@@ -4,8 +4,9 @@ Each comparison gives True or False, or None if there was nothing to compare.
 """
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
+from enum import Enum
 from itertools import islice
 from typing import Any
 
@@ -27,6 +28,25 @@ Bookmark = dict[str, Any]
 # the last one's own mark, and the generators' state just before that one.
 Seen = dict[str, Any]
 NOTHING_SEEN: Seen = {"count": 0, "all": 0, "is_whole": True, "last": 0, "random": None}
+
+
+class Match(Enum):
+    """How much of the data has been found to be what the run had."""
+
+    OTHER, UNKNOWN, SAMPLE, ALL = range(4)
+
+    @classmethod
+    def of(cls, sample: bool | None, whole: bool | None = None) -> "Match":
+        if False in (sample, whole):
+            return cls.OTHER
+        return cls.ALL if whole else cls.SAMPLE if sample else cls.UNKNOWN
+
+    @classmethod
+    def over(cls, parts: Iterable["Match"]) -> "Match":
+        found = set(parts) or {cls.UNKNOWN}
+        if cls.OTHER in found:
+            return cls.OTHER
+        return found.pop() if len(found) == 1 else cls.SAMPLE
 
 
 def start_workers(data: Dataset) -> None:

@@ -10,7 +10,7 @@ from trainbridge.fitting.definition import change_in
 from trainbridge.fitting.feed import DataPosition
 from trainbridge.fitting.plan import Plan
 from trainbridge.fitting.programs import LastFit
-from trainbridge.fitting.replay import start_workers
+from trainbridge.fitting.replay import Match, start_workers
 from trainbridge.fitting.run_identity import Changes
 from trainbridge.fitting.run_memory import RankState, RunMemory
 from trainbridge.fitting.run_state import place_in_format_1
@@ -170,11 +170,14 @@ class Resume:
                     start_workers(plan.validation)
         is_live = self._is_live
         as_it_was = memory.listeners.as_before_results(states)
-        repeats = memory.feed.resume(place, as_it_was, is_live=is_live, has_work=has_work)
-        if repeats is False:
+        match = memory.feed.resume(place, as_it_was, is_live=is_live, has_work=has_work)
+        if match is Match.OTHER:
             change = f"its last epoch had another batch: {cause}"
             changes.add(change, of_scores=memory.identity.judges_training)
-        changes.is_unproven |= not (repeats or is_live or memory.identity.knows_training)
+        # A sample is too little to go by, where the training data has chosen a best.
+        has_chosen = memory.identity.judges_training and bool(self._state.progress.history)
+        is_shown = match is Match.ALL or (match is Match.SAMPLE and not has_chosen)
+        changes.is_unproven |= not (is_shown or is_live or memory.identity.knows_training)
         return changes
 
     def _agreed(self, own: Changes) -> Changes:
