@@ -79,8 +79,9 @@ def _never_compile_alone(handler: Callable[..., Any]) -> None:
         frames.skip_code(handler.__code__)
 
 
-def methods_of(script: torch.jit.ScriptModule) -> list[str]:
-    return list(compiled(script)._method_names())
+def methods_of(script: torch.jit.ScriptModule) -> list[Any]:
+    """The wrapper hides some, such as a Sequential's ``__len__``, behind its own."""
+    return list(map(compiled(script)._get_method, compiled(script)._method_names()))
 
 
 def schema_of(op: Any) -> tuple[str, list[Any]]:

@@ -113,7 +113,45 @@ class Grouped(nn.Module):
         return torch.cat(parts)
 
 
+class Aliased(Scaled):
+    """It reaches its weight through a list, a tuple and a closure."""
+
+    def __init__(self):
+        super().__init__()
+        w = self.w
+        self.listed, self.paired, self.scale = [w], (w, None), lambda x: x * w
+
+    def forward(self, x):
+        return x * self.listed[0] + x * self.paired[0] + self.scale(x)
+
+
+class Streaming(Scaled):
+    """It counts its calls, in an attribute and in its second input."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, x, count):
+        self.calls += 1
+        count.add_(1)
+        return x * self.w * self.calls
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(4, 2)
+
+    def forward(self, x):
+        return self.lstm(x[None])[0][0]
+
+
 def scripts(folder):
+    stack = nn.Sequential(Recurrent(), nn.Linear(2, 1))
+    torch.jit.script(stack).save(f"{folder}/stack.pt")
+    torch.jit.freeze(torch.jit.script(Scaled().eval())).save(f"{folder}/frozen.pt")
+    torch.jit.script(Streaming()).save(f"{folder}/streaming.pt")
     models = {"scaled.pt": Scaled(), "half.bin": Scaled().half(), "brain": Scaled().bfloat16()}
     for name, model in (models | {"grouped.pt": Grouped(), "listing.pt": Listing()}).items():
         torch.jit.script(model).save(f"{folder}/{name}", _extra_files={"note.txt": "héllo"})

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from trainbridge.devices.cores import threads_per_device
 from trainbridge.devices.names import Device
+from trainbridge.engines.torch.copies.lending import Borrowing
 from trainbridge.engines.torch.ops.operations import host_tensor
 from trainbridge.values.trees import Array
 
@@ -26,9 +27,12 @@ class BareDevice:
 
     def compute(self, function: Callable[[], list[Tensor]], is_small: bool) -> list[Tensor]:
         if self._card is not None:
-            with torch.cuda.device(self._card):
+            with torch.cuda.device(self._card), Borrowing():
                 return function()
         threads = 1 if is_small else self._threads
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
-        return function()
+        if is_small:  # It calls no model.
+            return function()
+        with Borrowing():
+            return function()

@@ -4,14 +4,16 @@ import inspect
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trainbridge.engines.contract.native import NativeWeight, Run
+from trainbridge.engines.contract.native import EDITED, NativeWeight, Run
 from trainbridge.engines.torch import compat
-from trainbridge.engines.torch.copies import scripts
+from trainbridge.engines.torch.copies import lending, scripts
+from trainbridge.engines.torch.copies.aliases import Aliases
 from trainbridge.engines.torch.copies.deep_copy import copy_with, tensor_for
 from trainbridge.engines.torch.copies.statistics import saved_buffers
 from trainbridge.engines.torch.device.inputs import InputTypes
@@ -39,9 +41,11 @@ class NativeFunction:
         self._is_narrow = any(x.dtype in NARROW for x in self._own)
         has_reals = any(x.is_floating_point() for x in self._own)
         self._types = InputTypes(model)
-        self._keeps_types = isinstance(model, torch.jit.ScriptModule) and not has_reals
+        self._is_script = isinstance(model, torch.jit.ScriptModule)
+        self._keeps_types = self._is_script and not has_reals
         # A call rebinds a module's weights, so each device thread has a copy to rebind.
         self._per_thread = threading.local()
+        self._idle: dict[tuple[str, torch.device], list[_Copy]] = {}  # Those for bare devices.
         self._placed: dict[tuple[int, torch.device], Tensor] = {}
         self._placing = threading.Lock()
 
@@ -74,7 +78,7 @@ class NativeFunction:
     def copy_for_sharding(self, device: torch.device) -> tuple[nn.Module, list[Slot]]:
         """Return new layers with the host's weights, and free what calls have left on cards."""
         with self._placing:
-            self._per_thread, self._placed = threading.local(), {}
+            self._per_thread, self._idle, self._placed = threading.local(), {}, {}
         copy = _Copy(self._model, self._own, device)
         for table, name, index in copy.slots:
             if index >= self._parameters:
@@ -104,6 +108,9 @@ class NativeFunction:
         weights = [self._weight(index, x, copy.device) for index, x in enumerate(given)]
         for table, name, index in copy.slots:
             table[name] = weights[index]
+        copy.aliases.bind(weights)
+        if self._is_script and not training:
+            run = partial(_with_edits, run)
         with in_mode(copy.module, copy.modules, training), _intercepting(copy, training):
             outputs = run(copy.module, self._on(copy.device, inputs))
         for table, name, index in copy.slots:
@@ -126,10 +133,20 @@ class NativeFunction:
             return self._placed[index, device]
 
     def _on(self, device: torch.device, inputs: Tree) -> Tree:
-        return inputs if self._keeps_types else self._types.on(device, inputs)
+        if not self._is_script:
+            return self._types.on(device, inputs)
+
+        def place(x: Tensor, dtype: torch.dtype | None) -> Tensor:
+            """DJL casts nothing, but Java holds reals of sixteen bits as float32."""
+            return x.to(device, dtype if x.dtype == torch.float32 else None)
+
+        return inputs if self._keeps_types else self._types.map(place, inputs)
 
     def _copy(self, purpose: str, device: torch.device) -> "_Copy":
         """Looks have a copy to themselves, so that a model's state takes no step too many."""
+        if lending.is_borrowing():
+            idle = self._idle.setdefault((purpose, device), [])
+            return lending.borrow(idle, partial(_Copy, self._model, self._own, device))
         copies: dict[str, _Copy] = vars(self._per_thread)
         if purpose not in copies:
             copies[purpose] = _Copy(self._model, self._own, device)
@@ -150,6 +167,10 @@ class _Copy:
             id(model)
         ]
         self.modules = list(self.module.modules())
+        for layer in self.modules:
+            if not hasattr(layer, "training"):  # torch.jit.freeze has removed it.
+                layer.training = False
+        self.aliases = Aliases.of(self.module, positions)
         self.convolves = layout.can_change_layout(self.module)
         self.multiplies = device == _HOST and onednn.would_gain(self.modules)
         self.slots: list[Slot] = [
@@ -162,6 +183,14 @@ class _Copy:
             for name, tensor in source.items()
             if id(tensor) in positions
         ]
+
+
+def _with_edits(run: Run, module: nn.Module, inputs: Tree) -> Tree:
+    given = leaves(inputs)
+    before = list(map(compat.version, given))
+    outputs = run(module, inputs)
+    edited = {f"{EDITED}{i}": x for i, x in enumerate(given) if compat.version(x) != before[i]}
+    return (outputs, edited) if edited else outputs
 
 
 @contextmanager

@@ -63,5 +63,5 @@ def _outermost_scripts(module: nn.Module) -> Iterator[torch.jit.ScriptModule]:
 
 
 def _reads_unseen(script: torch.jit.ScriptModule) -> bool:
-    code = "".join(str(getattr(script, name).inlined_graph) for name in compat.methods_of(script))
+    code = "".join(str(method.inlined_graph) for method in compat.methods_of(script))
     return any(name in code for name in _UNDISPATCHED_IN_SCRIPTS)

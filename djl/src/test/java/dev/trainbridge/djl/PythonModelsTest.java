@@ -252,6 +252,37 @@ class PythonModelsTest {
         assertRefused("\"decode\"", () -> predict(ones(), named("module_method:decode", method)));
     }
 
+    @ParameterizedTest
+    @ValueSource(booleans = {false, true})
+    void aWeightLearnsHoweverTheModelReachesIt(boolean isScript) throws Exception {
+        if (isScript) {
+            model.load(scripts, "stack");
+        } else {
+            python("Aliased", Map.of());
+        }
+        try (Trainer trainer = trainer(2);
+                GradientCollector collector = trainer.newGradientCollector()) {
+            collector.backward(trainer.forward(new NDList(ones().tile(0, 4))).head().sum());
+            assertTrue(isScript ? gradient()[0] != 0 : gradient()[0] == 3 * 16);
+        }
+    }
+
+    @Test
+    void aFrozenScriptRuns() throws Exception {
+        model.load(scripts, "frozen");
+        assertEquals(4, predict(ones()).head().sum().getFloat());
+    }
+
+    @Test
+    void aScriptKeepsItsStateAndEditsAnInputOfItsOwnType() throws Exception {
+        model.load(scripts, "streaming");
+        NDArray count = manager.create(new double[] {1 << 24});
+        for (int call = 1; call <= 3; call++) {
+            assertEquals(call, predict(ones(), count).singletonOrThrow().getFloat(0, 0));
+            assertEquals((1 << 24) + call, count.getDouble(0));
+        }
+    }
+
     @Test
     void aScriptIsLoadedFromParametersAsDjlsPyTorchEngineSavesThem() throws Exception {
         model.load(scripts, "scaled");

@@ -8,6 +8,7 @@ import dev.trainbridge.internal.array.Dispatch;
 import dev.trainbridge.internal.array.HostArray;
 import dev.trainbridge.internal.array.Manager;
 import dev.trainbridge.internal.array.Randomness;
+import dev.trainbridge.internal.ops.Assignment;
 import dev.trainbridge.internal.remote.RemoteBlock;
 import dev.trainbridge.internal.remote.RemoteBlock.Layout;
 import dev.trainbridge.ndarray.NDArray;
@@ -38,6 +39,7 @@ public sealed class PythonFunction permits PretrainedFunction {
     private static final Cleaner CLEANER = Cleaner.create();
     private static final int MOST_LAYOUTS = 1024;
     private static final int MOST_GUESSED_INPUTS = 6;
+    private static final String EDITED = "edited_input:"; // As Python names such an output.
 
     private final RemoteBlock.Recipe recipe;
     private final List<String> files;
@@ -115,6 +117,7 @@ public sealed class PythonFunction permits PretrainedFunction {
             }
             try {
                 return remote().guess(inputs, attempt < typings ? 1 : 0).stream()
+                        .filter(output -> !isAnEdit(output.name()))
                         .map(Layout::shape)
                         .toArray(Shape[]::new);
             } catch (DataException e) {
@@ -127,7 +130,16 @@ public sealed class PythonFunction permits PretrainedFunction {
     /** Runs it on these weights. If it moves them, its batch statistics are written back. */
     public NDList call(
             NDList inputs, List<? extends NDArray> values, boolean training, boolean moves) {
-        return call(inputs, values, Map.of("training", training, "moves", moves));
+        NDList outputs = new NDList();
+        for (NDArray output : call(inputs, values, Map.of("training", training, "moves", moves))) {
+            if (isAnEdit(output.getName())) {
+                int index = Integer.parseInt(output.getName().substring(EDITED.length()));
+                Assignment.overwrite(inputs.get(index), output);
+            } else {
+                outputs.add(output);
+            }
+        }
+        return outputs;
     }
 
     @Override
@@ -182,6 +194,10 @@ public sealed class PythonFunction permits PretrainedFunction {
                 () ->
                         BlockCall.record(
                                 manager, attributes, operands, known, found -> note(key, found)));
+    }
+
+    private static boolean isAnEdit(String output) {
+        return output != null && output.startsWith(EDITED);
     }
 
     private void note(List<?> inputs, List<Layout> outputs) {
