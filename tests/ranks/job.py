@@ -11,6 +11,7 @@ import signal
 import sys
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ import torch.distributed
 import torchmetrics
 
 import trainbridge as tb
+from exact.test_changing_terms import Model, marked, optional, or_else
 from kits import KITS, normal, replicas_of
 from ranks import sharded
 from reference import (
@@ -262,6 +264,21 @@ def a_model_that_mixes_rows_is_refused_unless_it_is_always_to_be_split(kit, rank
         assert train(trainer, *rows(4, rank)).rows == 8
 
 
+def whole_batches_whose_losses_are_weighed_in_other_ways_are_refused(_, rank):
+    def data(*marks):
+        x, marks = marked(6, [*marks], rank)
+        return SimpleNamespace(x=x, marks=marks), None
+
+    with tb.Trainer(Model(or_else(lambda h: h.sum() * 0)), None, None, "cpu:0") as trainer:
+        own = data(*range(3 * rank))
+        wanted = trainer.evaluate([own])["loss"]
+        assert train(trainer, *own).loss == pytest.approx(wanted)
+    with tb.Trainer(Model(optional), None, None, "cpu:0") as trainer:
+        for call in (lambda: trainer.evaluate([own]), lambda: train(trainer, *own)):
+            with pytest.raises(tb.TrainBridgeError, match="terms are of different kinds"):
+                call()
+
+
 def a_good_step_has_two_exchanges_and_its_reduction_begins_in_backward(kit, rank):
     with classifier(kit, 2) as trainer:
         train(trainer, *rows(4))
@@ -360,6 +377,7 @@ def a_sharded_run_resumes_exactly_and_its_checkpoint_opens_on_one_device(_, rank
 CASES |= {
     promise.__name__: (promise, "torch")
     for promise in (
+        whole_batches_whose_losses_are_weighed_in_other_ways_are_refused,
         sharded.unequal_rows_give_the_one_device_update_of_sharded_weights,
         sharded.sharded_weights_keep_the_check_and_lower_precision,
         sharded.autocast_keeps_no_copy_of_sharded_weights_for_backward,

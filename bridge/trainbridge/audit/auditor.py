@@ -67,6 +67,8 @@ class Auditor:
                 return findings if first is None else replace(findings, coefficients=first)
             try:
                 findings = describe(rehearsal, few_rows(self.batch, 1))
+                if findings.loss and findings.loss.is_open and self.batch.rows > 1:
+                    findings = describe(rehearsal, as_cut(self.batch, 2, 1))
                 if "never" not in findings.joins.values():
                     return findings
             except Exception as error:

@@ -62,7 +62,7 @@ def _as_one(terms: Sequence[Term]) -> Term:
     for term, own in zip(terms, last, strict=True):
         others = tuple(f for f in term.factors if not (divisor and f is own))
         total = total + _scaled(term.core, others)
-    return Term(total, factors=(divisor or Factor(1.0, True),))
+    return Term(total, "terms", factors=(divisor or Factor(1.0, True),))
 
 
 def _scaled(value: Any, factors: Sequence[Factor]) -> Any:
@@ -122,14 +122,22 @@ def find_rules(
 ) -> tuple[ByTerms, bool]:
     """Return the rules that fit best, and whether they do give the whole."""
     form: Hashable = form_of(whole.terms)
+    is_lone = False  # What only one shard has adds up whatever it is, be it a mean or a norm.
     if any(form_of(part.terms) != form for part in parts):  # As with a loop over the rows.
+        is_lone = sum(any(map(_is_no_sum, part.terms)) for part in parts) == 1
         form, (whole, *parts) = (
             None,
             [Scalar(x.value, (_as_one(x.terms),)) for x in (whole, *parts)],
         )
     columns = zip(whole.terms, *(part.terms for part in parts), strict=True)
     rules, hold = zip(*(_rule(ops, w, each, rows, tolerance) for w, *each in columns), strict=True)
+    if is_lone and rules[0].kind == "sum":
+        return ByTerms({form: (TermRule("rows"),)}), False
     return ByTerms({form: rules}), all(hold)
+
+
+def _is_no_sum(term: Term) -> bool:
+    return bool(term.core) and guess(term).kind not in ("sum", "same")
 
 
 def _rule(
@@ -162,7 +170,8 @@ def _rule(
     sums_rows = not varied and all(part.size < whole.size for part in parts)
     if not (wanted or any(values)):
         return TermRule("sum" if sums_rows else "zero", ones=ones), True
-    if _adds_up(values, wanted, tolerance):
+    is_lone = not whole.origin and sum(map(bool, values)) == 1
+    if _adds_up(values, wanted, tolerance) and not is_lone:
         return TermRule("sum", ones=ones), True
     if all(_adds_up([value], wanted, min(tolerance, 1e-5)) for value in values):
         return TermRule("same", ones=ones), True

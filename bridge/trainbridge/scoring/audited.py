@@ -21,7 +21,7 @@ from trainbridge.scoring.functions import Function
 from trainbridge.scoring.gathering import LEFT_BEHIND, RAGGED, WITHHELD
 from trainbridge.scoring.named_losses import own_loss
 from trainbridge.scoring.rowless import surveyed_without_rows
-from trainbridge.scoring.weighing import pass_weight
+from trainbridge.scoring.weighing import pass_weight, way_of
 from trainbridge.values.outputs import Path, parts_of, with_parts
 from trainbridge.values.trees import Tree
 
@@ -83,9 +83,11 @@ class AuditedObjective:
         elif comparison.sample.is_rowless and isinstance(whole, Scalar):
             findings = surveyed_without_rows(whole.terms, comparison.sample, findings)
         elif isinstance(join, ByTerms) and isinstance(whole, Scalar):
-            rows = comparison.sample.rows
-            weight = pass_weight(whole.matched_to(join) or (), rows)
-            findings = replace(findings, loss=join, weight_per_row=(weight or rows) / rows)
+            rows, ruled = comparison.sample.rows, whole.matched_to(join) or ()
+            per_row = (pass_weight(ruled, rows) or rows) / rows
+            # If the shards had other terms and do not add up, they have shown nothing of them.
+            loss = None if None in join.rules and _VALUE in comparison.mixed else join
+            findings = replace(findings, loss=loss, way=way_of(ruled), weight_per_row=per_row)
         return replace(
             findings,
             loss_on_shards=self._prefers_shards(comparison, findings),

@@ -19,10 +19,11 @@ from trainbridge.audit.term_rules import (
 from trainbridge.engines.contract.operations import Tensor
 from trainbridge.engines.contract.program import PassContext
 from trainbridge.engines.contract.scores import Score
-from trainbridge.engines.contract.terms import ByTerms, Term, TermRule, form_of
+from trainbridge.engines.contract.terms import BY_ROWS, SUMMED, ByTerms, Term, TermRule, form_of
 from trainbridge.errors import UnsplittableError
 from trainbridge.scoring.named_losses import Loss
 from trainbridge.scoring.rowless import ruled_without_rows
+from trainbridge.scoring.steady_weights import IsZero, steady_weight
 
 Ruled = Sequence[tuple[Term, TermRule]]
 
@@ -33,7 +34,8 @@ def weigh_whole(context: PassContext, loss: Loss, rows: int) -> dict[str, Score]
     Its named terms get the same weight, so that over any batches they still add up to it.
     """
     ops, audited = context.ops, _as_audited(context, context.plan.findings.loss, loss.total)
-    weight = pass_weight(audited or _guessed(context, loss.total), rows)
+    ruled = audited or _guessed(context, loss.total)
+    weight = _weight(context, ruled, rows, lambda _: not number(ops, loss.total))
 
     def score(value: Tensor) -> Score:
         value = ops.widened(value) if ops.is_tensor(value) else value
@@ -47,14 +49,20 @@ def weigh_shard(context: PassContext, loss: Loss) -> dict[str, Score]:
     if not findings.is_proven:
         return weigh_whole(context, loss, rows)  # The mean of the shards' losses, as DDP takes.
     ruled = _required(context, findings.loss, loss.total)
-    weight = pass_weight(ruled, rows)
+
+    def is_zero(of_all: bool) -> bool:
+        own = [abs(number(context.ops, loss.total))]
+        return not (context.all_sum("whether the loss is zero", own) if of_all else own)[0]
+
+    weight = _weight(context, ruled, rows, is_zero)
     ruled, places = _by_name(context, ruled, loss.named) if loss.named else (ruled, {})
     if findings.loss and findings.loss.needs_peers:
         shares, total = _shares(context, ruled, "the loss", weight)
         addends = shares if weight is None else [share * total for share in shares]
     else:
         numerators = ((numerator_of(context.ops, *pair), pair[1].kind) for pair in ruled)
-        addends = [x if kind in ("mean", "sum") else x * weight for x, kind in numerators]
+        scale = 1.0 if weight is None else weight
+        addends = [x if kind in ("mean", "sum") else x * scale for x, kind in numerators]
     named = {name: Score(_added(addends[place] or [0.0]), weight) for name, place in places.items()}
     return {"loss": Score(_added(addends), weight), **named}
 
@@ -72,10 +80,36 @@ def share_of(context: PassContext, join: ByTerms, value: Tensor, name: str) -> T
 
 def pass_weight(ruled: Ruled, rows: int) -> Any:
     """One divisor makes several passes one large batch. With more, each counts by its rows."""
-    averaged = [pair for pair in ruled if pair[1].is_averaged]
-    if any(rule.kind == "sum" for _, rule in ruled):
-        return rows if averaged else None
-    return weight_of(*averaged[0], rows) if len(averaged) == 1 else rows
+    if mean := _one_mean(ruled):
+        return weight_of(*mean, rows)
+    return None if way_of(ruled) == SUMMED else rows
+
+
+def way_of(ruled: Ruled) -> str:
+    if mean := _one_mean(ruled):
+        term, rule = mean
+        # Each of PyTorch's losses counts things of its own.
+        is_stock = term.factors[rule.counts[0]].is_inside and term.origin != "sum"
+        return f"count of {term.origin if is_stock else 'mean'}"
+    kinds = {"sum" if (r.kind, term.origin) == ("zero", "sum") else r.kind for term, r in ruled}
+    return SUMMED if "sum" in kinds and not kinds & {"mean", "rows"} else BY_ROWS
+
+
+def _one_mean(ruled: Ruled) -> tuple[Term, TermRule] | None:
+    """Sums that were added up, and then divided by one count, are one mean too."""
+    means = [pair for pair in ruled if pair[1].kind == "mean"]
+    if not means or any(rule.kind in ("sum", "rows") for _, rule in ruled):
+        return None
+    first, *others = ([term.factors[index] for index in rule.counts] for term, rule in means)
+    is_shared = all(
+        len(own) == len(first) == 1 and own[0].value is first[0].value and not own[0].is_inside
+        for own in others
+    )
+    return means[0] if is_shared else None
+
+
+def _weight(context: PassContext, ruled: Ruled, rows: int, is_zero: IsZero) -> Any:
+    return steady_weight(context.plan, way_of(ruled), pass_weight(ruled, rows), rows, is_zero)
 
 
 def _by_name(

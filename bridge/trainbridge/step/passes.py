@@ -3,6 +3,7 @@
 import threading
 import warnings
 import weakref
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -14,14 +15,16 @@ from trainbridge.engines.contract.audit import Findings
 from trainbridge.engines.contract.engine import Engine
 from trainbridge.engines.contract.program import Pass, Peers, Program
 from trainbridge.engines.contract.step import Purpose, Replica
+from trainbridge.engines.contract.terms import Weighing
 from trainbridge.errors import DeviceError, TrainBridgeError, UnsplittableError
 from trainbridge.ranks.world import World
 from trainbridge.scoring.forecast import Forecast
+from trainbridge.scoring.steady_weights import for_shards, settle, unit_of
 from trainbridge.step.collectives import LocalCollective
 from trainbridge.step.counters import Counters
 from trainbridge.step.first_weights import FirstWeights
 from trainbridge.step.options import Options
-from trainbridge.step.rank_sync import RankSync
+from trainbridge.step.rank_sync import RankSync, require_one_unit
 from trainbridge.step.splitter import Cut, Splitter
 from trainbridge.step.workers import Workers, never_free
 from trainbridge.values.batch import Batch
@@ -39,6 +42,7 @@ class PassRunner:
     def __init__(self, engine: Engine, options: Options, world: World) -> None:
         self.world, self.devices, self.operations = world, options.devices, engine.operations
         self._turn = threading.RLock()
+        self._weighings = {training: Weighing() for training in (False, True)}
         self._workers = Workers(self.devices, engine.keeps_threads)
         self._stop_workers = weakref.finalize(self, self._workers.close)
         try:
@@ -115,7 +119,10 @@ class PassRunner:
             if program is not None:
                 own = self._evaluate_own(batch, program)
         if self.world.size > 1:
-            own = add_up(map(from_plain, self.world.exchange("an evaluation", to_plain(own))))
+            report = to_plain(own), self._unit(batch, training=False)
+            totals, units = zip(*self.world.exchange("an evaluation", report), strict=True)
+            require_one_unit(units)
+            own = add_up(map(from_plain, totals))
         self.notices.give()
         return own
 
@@ -178,6 +185,12 @@ class PassRunner:
         self.group.sync(batch, Purpose.INFERENCE)
         cut = self._cut(batch, program, training=False)
         return add_up(self._pass(batch, program, cut, False, self._infer))
+
+    def _unit(self, batch: Batch | None, training: bool) -> int:
+        """Mark how this rank weighs batches that it runs whole. Zero goes with any other mark."""
+        if self.world.size == 1 or batch is None or batch.has_rows or self.setup.always_splits:
+            return 0
+        return zlib.crc32(unit_of(self._weighings[training]).encode())
 
     def _end_work(self) -> None:
         """Called before the replicas close."""
@@ -256,13 +269,15 @@ class PassRunner:
         with_ranks: bool,
         hints: dict[str, Any],
     ) -> Pass:
-        traits = program.traits(cut.findings)
+        weighing = self._weighings[training]
+        findings = for_shards(weighing, cut.findings) if cut.is_split else cut.findings
+        traits = program.traits(findings)
         normalises = training and self.group.traits.synchronises
         needs_it = traits.needs_peers or normalises or hints.get("waits_for_all", False)
         gathers = needs_it if cut.is_split else with_ranks and normalises
-        where = cut.findings, self.notices, cut.is_split, gathers, cut.cause
-        history = cut.schedule.loss_history
-        return Pass(program, traits, batch, training, *where, loss_history=history, **hints)
+        where = findings, self.notices, cut.is_split, gathers, cut.cause
+        known: dict[str, Any] = {"loss_history": cut.schedule.loss_history, "weighing": weighing}
+        return Pass(program, traits, batch, training, *where, **known, **hints)
 
     def _run_pass(
         self,
@@ -277,6 +292,8 @@ class PassRunner:
 
         results = self._run_together(tasks, describe, world)
         self.group.finish_pass([shard.rows for shard in shards], plan)
+        if plan.weighing and plan.program.has_own_loss:
+            settle(plan.weighing, plan)
         return results
 
     def _run_together(

@@ -4,7 +4,7 @@ import io
 import json
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -21,6 +21,8 @@ from trainbridge.step.splitter import refusal_between_ranks
 from trainbridge.values.tallies import pack, unpack
 from trainbridge.values.totals import Total, Totals, add_up, from_plain, to_plain
 from trainbridge.values.trees import Array
+
+_OTHER_KINDS = "their batches or their losses' terms are of different kinds"
 
 
 class Agreed(NamedTuple):
@@ -41,6 +43,7 @@ class _Head(NamedTuple):
     signal: float
     tallies: float  # How many numbers they take.
     way: float
+    unit: float
 
 
 class RankSync:
@@ -73,7 +76,7 @@ class RankSync:
         statistics = self._statistics() if request.with_statistics else ()
         way = zlib.crc32(repr(pending.way).encode())
         counts = pending.passes, request.signal, len(tallies)
-        own = _Head(pending.rows, steps, layout, is_stale, *counts, way)
+        own = _Head(pending.rows, steps, layout, is_stale, *counts, way, pending.unit)
         reports = world.gather(STEP, np.concatenate([own, scores, reached, tallies, statistics]))
         heads = [_Head(*report[: len(own)]) for report in reports]
         rows, signal = int(sum(h.rows for h in heads)), int(max(h.signal for h in heads))
@@ -169,7 +172,12 @@ def _combined(reached: Sequence[Array]) -> Array:
 
 
 def _ways(heads: Sequence[_Head]) -> int:
-    return len({head.way for head in heads if head.rows})
+    return max(len({h.way for h in heads if h.rows}), len({h.unit for h in heads} - {0}))
+
+
+def require_one_unit(units: Iterable[int]) -> None:
+    if len({*units} - {0}) > 1:
+        raise known_to_all(refusal_between_ranks(_OTHER_KINDS))
 
 
 def _require_alike(heads: Sequence[_Head]) -> None:
@@ -178,8 +186,7 @@ def _require_alike(heads: Sequence[_Head]) -> None:
     elif len({head.steps for head in heads}) > 1:
         fault = "have made different numbers of updates. Load a checkpoint on every rank"
     elif _ways(heads) > 1:
-        cause = "their batches or their losses' terms are of different kinds"
-        raise known_to_all(refusal_between_ranks(cause))
+        raise known_to_all(refusal_between_ranks(_OTHER_KINDS))
     else:
         return
     raise known_to_all(TrainBridgeError(f"The ranks {fault}."))

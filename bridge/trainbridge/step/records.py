@@ -34,6 +34,7 @@ class PendingStep:
     divisor: float | None = None  # Of the losses, in the backward passes.
     launching: float = 0.0  # Seconds.
     way: tuple[bool, ...] = ()  # How the last pass was split. The ranks must agree on it.
+    unit: int = 0  # And on that of its weight, where they have one.
     waiting: list[tuple[Batch, Program, Cut]] = field(default_factory=list)
 
 

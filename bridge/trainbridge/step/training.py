@@ -74,7 +74,9 @@ class TrainingPasses(PassRunner):
         if accumulates and self._splitter.goes_side_by_side(cut):
             # The data may refill its arrays for the next batch.
             pending.waiting.append((deepcopy(batch), program, cut))
-            if is_last or len(pending.waiting) == len(self.devices):
+            weighing = self._weighings[True]  # Batches cannot set it side by side.
+            goes_first = program.has_own_loss and weighing.is_in_use and not weighing.way
+            if is_last or goes_first or len(pending.waiting) == len(self.devices):
                 self._train_waiting(is_last, is_late)
         else:
             self._train_waiting(False, is_late)
@@ -104,6 +106,7 @@ class TrainingPasses(PassRunner):
         pending.launching += self.counters.time_pass(seconds)
         pending.way = plan.is_split, plan.findings.loss_on_shards, plan.traits.needs_peers
         pending.way += (bool(plan.findings.loss and plan.findings.loss.is_sum),)
+        pending.unit = self._unit(plan.batch, training=True)
 
     def _train_waiting(self, is_last: bool, is_late: bool) -> None:
         """Run whole batches side by side, one on each device."""

@@ -22,7 +22,9 @@ class Total:
         if (self.tally or other.tally) and self._key != other._key:
             return other
         if self.weight is None or other.weight is None:
-            return Total(self.sum + other.sum, None)
+            summed, rest = (self, other) if self.weight is None else (other, self)
+            # A batch with nothing to learn from may give 0 * x.sum() in place of a mean.
+            return rest if rest.weight and not summed.sum else Total(self.sum + other.sum, None)
         tally = self.tally + other.tally if self.tally and other.tally else None
         return Total(self.sum + other.sum, self.weight + other.weight, tally)
 

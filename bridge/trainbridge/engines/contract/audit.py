@@ -35,6 +35,7 @@ class Findings:
     joins: Mapping[Path, Join] = field(default_factory=dict)
     mixed: frozenset[Path] = frozenset()  # Outputs whose joins do not give the whole batch's.
     loss: ByTerms | None = None  # Of a model's own loss, or a function's.
+    way: str = ""  # Of weighing a batch by that loss.
     weight_per_row: float = 1.0
     coefficients: tuple[float, ...] | None = None  # Of that loss's first run, if it had no rows.
     # Whether one site may make several of its terms that are of no items, as with heads.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 from trainbridge.engines.contract.audit import Findings
 from trainbridge.engines.contract.operations import Operations, Tensor
 from trainbridge.engines.contract.scores import Score, SeenLoss
-from trainbridge.engines.contract.terms import LossHistory, Term
+from trainbridge.engines.contract.terms import LossHistory, Term, Weighed, Weighing
 from trainbridge.ranks.world import World
 from trainbridge.values.batch import Batch
 from trainbridge.values.notices import Notices
@@ -95,7 +95,9 @@ class Pass:
     # For pieces, in place of the peers' ``all_sum``.
     all_sum: Callable[[str, Sequence[float]], Sequence[float]] | None = None
     loss_history: LossHistory = field(default_factory=LossHistory)
-    # The replicas set these two.
+    weighing: Weighing | None = None
+    # The replicas set these three.
+    weighed: list[Weighed | None] = field(default_factory=list)  # None was left out.
     has_begun_backward: bool = False
     has_new_terms: bool = False
 

@@ -8,6 +8,7 @@ from trainbridge.engines.contract.operations import Tensor
 
 PRODUCT = "product"  # Of vectors. It adds up, but either may have been divided by a count.
 UNSEEN = "unseen"  # The origin of every term, on an engine that does not show its operations.
+SUMMED, BY_ROWS = "sum", "rows"  # Ways of weighing a batch. Any other names a mean's count.
 
 
 class Factor(NamedTuple):
@@ -53,6 +54,26 @@ class LossHistory:
     plain_passes: int = 0  # In a row, with no new site and none that made several terms.
 
 
+class Weighed(NamedTuple):
+    """How one shard's loss would be weighed by itself."""
+
+    way: str
+    weight: float | None  # If the host knows it.
+    rows: int
+    is_empty: bool  # Its loss was looked at, and was zero.
+
+
+@dataclass
+class Weighing:
+    """How the batches so far have been weighed."""
+
+    way: str = ""  # The first one's.
+    per_row: float = 1.0  # The last one's weight in that way.
+    is_mixed: bool = False  # Another way has come since.
+    is_empty: bool = True  # Every loss has been zero.
+    is_in_use: bool = True  # False for a loss that gives its weight itself.
+
+
 class Term(NamedTuple):
     """Its value is the core, with the factors that are not inside it."""
 
@@ -90,6 +111,7 @@ class ByTerms:
     """The rules for each form that a scalar has had. Under None, it is taken as one term."""
 
     rules: Mapping[Hashable, tuple[TermRule, ...]]
+    is_reweighed: bool = False  # Its batch is to weigh something else than its own count.
 
     @property
     def is_sum(self) -> bool:
@@ -97,9 +119,15 @@ class ByTerms:
         return "sum" in kinds and not kinds & {"mean", "rows"}
 
     @property
+    def is_open(self) -> bool:
+        """Whether its sample may have had too few rows to show what it divides by."""
+        return any(rule.ones for rules in self.rules.values() for rule in rules)
+
+    @property
     def needs_peers(self) -> bool:
         """One weight can wait for the step's division. Several are needed before backward."""
         (rules, *other_forms) = self.rules.values()
         kinds = {rule.kind for rule in rules}
         has_one_weight = "sum" not in kinds and sum(rule.is_averaged for rule in rules) <= 1
-        return bool(other_forms) or not (has_one_weight or kinds == {"sum"})
+        is_simple = has_one_weight or kinds == {"sum"}
+        return bool(other_forms) or self.is_reweighed or not is_simple

@@ -11,15 +11,16 @@ from trainbridge.engines.contract.step import Decision, Rule
 from trainbridge.engines.torch.device.streams import DeviceStreams
 from trainbridge.values.totals import Total
 
-_SQUARES, _LOSS, _WEIGHT, _PLAIN_SUMS = range(4)
+_SQUARES, _LOSS, _WEIGHT, _PLAIN_SUMS, _SUMMED = range(5)
 
 
 def evidence(norm: Tensor, losses: Sequence[Score], streams: DeviceStreams) -> Tensor:
-    """Return four doubles that add up over the replicas."""
+    """Return five doubles that add up over the replicas."""
     parts: list[tuple[int, Any]] = [
         pair for loss in losses for pair in zip((_LOSS, _WEIGHT), loss, strict=True)
     ]
-    known = [0.0, 0.0, 0.0, float(any(loss.weight is None for loss in losses))]
+    sums = [(_SUMMED, loss.sum) for loss in losses if loss.weight is None]
+    parts, known = parts + sums, [0.0, 0.0, 0.0, float(len(sums)), 0.0]
     for place, part in parts:
         known[place] += 0.0 if part is None or _is_on_card(part) else float(part)
     numbers = streams.upload(torch.tensor(known, dtype=torch.float64))
@@ -34,9 +35,10 @@ def decide(
     numbers: Tensor, rule: Rule, streams: DeviceStreams, loss_scale: Tensor | None
 ) -> Decision:
     """``numbers`` are the whole step's. ``loss_scale`` is left as the next passes need it."""
-    squares, loss, weight, plain_sums = numbers
+    squares, loss, weight, plain_sums, summed = numbers
+    is_sum = torch.where(weight != 0, summed, plain_sums) != 0  # As totals add up.
     # A step of no weight gets a norm that is not finite, and so is blocked too.
-    scale = weight.masked_fill(plain_sums > 0, 1).reciprocal_().mul_(rule.unit)
+    scale = weight.masked_fill(is_sum, 1).reciprocal_().mul_(rule.unit)
     norm = squares.sqrt().mul_(scale).abs_()
     is_finite = norm < torch.inf
     is_good = is_finite if rule.allows_zeros else is_finite & (norm > 0)
@@ -50,8 +52,8 @@ def decide(
     arriving = streams.download([numbers])
 
     def grounds() -> tuple[float, Total]:
-        squares, loss, weight, plain_sums = arriving()[0].tolist()
-        return squares**0.5, Total(loss, None if plain_sums else weight)
+        squares, loss, weight, plain_sums, summed = arriving()[0].tolist()
+        return squares**0.5, Total(loss, None if (summed if weight else plain_sums) else weight)
 
     return Decision(scale, ~is_good, grounds)
 

@@ -1,0 +1,108 @@
+"""A loss may have other terms on other batches, and is still weighed in one unit on them all."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy, mse_loss
+
+import trainbridge as tb
+from oracle import assert_exact, batch, compare, cpus
+
+pytestmark = pytest.mark.filterwarnings("ignore::trainbridge.SplitWarning")
+ROWS = 12, 10, 8
+
+
+class Model(nn.Linear):
+    def __init__(self, loss):
+        super().__init__(8, 4)
+        self.loss = loss
+
+    def forward(self, x, marks=None):
+        x, marks = (x.x, x.marks) if marks is None else (x, marks)
+        return self.loss(super().forward(x), marks)
+
+
+def marked(rows, marks, seed=0):
+    return batch(rows, seed)[0], torch.isin(torch.arange(rows), torch.tensor(marks, dtype=int))
+
+
+def assert_weighed(loss, counts, weights, devices, has_rows=True):
+    """The batches have these ``counts`` of marked rows."""
+    inputs = [marked(rows, [*range(count)], rows) for rows, count in zip(ROWS, counts, strict=True)]
+    data = [(x if has_rows else SimpleNamespace(x=x[0], marks=x[1]), None) for x in inputs]
+    model = Model(loss)
+    wanted = sum(weight * model(*x) for weight, x in zip(weights, inputs, strict=True))
+    stepped = model.weight.detach() - torch.autograd.grad(wanted, model.weight)[0]
+    with tb.Trainer(model, None, tb.SGD(1.0), devices) as trainer:
+        assert trainer.evaluate(data)["loss"] == pytest.approx(wanted.item(), 1e-5)
+        (epoch,) = trainer.fit(data, accumulate=3, progress=False)
+    assert epoch["train_loss"] == pytest.approx(wanted.item(), 1e-5)
+    torch.testing.assert_close(model.weight.detach().cpu(), stepped, rtol=1e-4, atol=1e-5)
+
+
+def or_else(nothing, reduction="mean"):
+    return lambda h, k: mse_loss(h[k], h[k] * 0, reduction=reduction) if k.any() else nothing(h)
+
+
+WHERE = pytest.mark.parametrize(
+    ("devices", "has_rows"),
+    [
+        (cpus(1), True),
+        (cpus(2), True),
+        (cpus(2), False),
+        pytest.param(["gpu:0"], True, marks=pytest.mark.gpu),
+    ],
+)
+
+
+@WHERE
+@pytest.mark.parametrize(
+    ("loss", "counts", "weights"),
+    [
+        (or_else(lambda h: h.sum() * 0), (3, 0, 5), (3 / 8, 0, 5 / 8)),
+        (or_else(lambda h: h[:0].sum()), (0, 3, 5), (0, 3 / 8, 5 / 8)),
+        (or_else(lambda h: h.new_zeros(())), (3, 0, 5), (3 / 8, 0, 5 / 8)),
+        (or_else(lambda h: h.new_zeros(()), "sum"), (0, 3, 5), (1, 1, 1)),
+    ],
+)
+def test_a_zero_in_place_of_the_loss_counts_as_padding(loss, counts, weights, devices, has_rows):
+    assert_weighed(loss, counts, weights, devices, has_rows)
+
+
+def optional(h, k):
+    return h.square().mean() + (h[k].abs().mean() if k.any() else 0)
+
+
+def two_tasks(h, k):
+    return mse_loss(h, h * 0) if k.any() else cross_entropy(h, k.long())
+
+
+@WHERE
+@pytest.mark.parametrize(
+    ("loss", "counts"), [(optional, (3, 0, 5)), (optional, (0, 3, 5)), (two_tasks, (0, 3, 5))]
+)
+def test_batches_whose_means_differ_count_by_rows(loss, counts, devices, has_rows):
+    weights = np.array(ROWS if has_rows else (1, 1, 1))
+    assert_weighed(loss, counts, weights / weights.sum(), devices, has_rows)
+
+
+@pytest.mark.parametrize("devices", [cpus(1), cpus(2)])
+def test_sums_over_one_count_are_one_mean(devices):
+    def by_steps(h, k):
+        return sum((h[:, step].square() * k).sum() for step in range(4)) / k.sum()
+
+    assert_weighed(by_steps, (9, 2, 5), np.array([9, 2, 5]) / 16, devices)
+
+
+@pytest.mark.parametrize("loss", [or_else(lambda h: h.sum() * 0), lambda h, k: h[k].norm()])
+def test_what_only_one_shard_had_in_the_audit_is_not_taken_for_a_sum(loss):
+    data = [(marked(8, marks), None) for marks in ([0], [0], [0, 7])]
+    assert compare(lambda: (Model(loss), None), data).error < 1e-4
+
+
+def test_a_sum_that_only_one_shard_has_is_still_split():
+    data = [(marked(8, marks), None) for marks in ([0], [0], [0, 7])]
+    assert_exact(lambda: (Model(lambda h, k: h[k].square().sum()), None), data)
