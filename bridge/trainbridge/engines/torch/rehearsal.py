@@ -23,7 +23,7 @@ from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.copies.model_state import ModelState
 from trainbridge.engines.torch.modes import backends, batch_norm, intercept, lineage, randomness
 from trainbridge.engines.torch.modes.term_tape import TermTape
-from trainbridge.engines.torch.ops.operations import to_numpy
+from trainbridge.engines.torch.ops.operations import NARROW, to_numpy
 from trainbridge.engines.torch.pass_context import (
     ReplicaContext,
     TorchPassContext,
@@ -33,7 +33,6 @@ from trainbridge.values.batch import Batch, arrays_of
 from trainbridge.values.scopes import NOTHING
 from trainbridge.values.trees import Array
 
-_NARROW = (torch.float16, torch.bfloat16)
 _MOST_KEPT = 1 << 15  # Elements of a gradient that may wait for the end of backward.
 _WAYS_OUT = Tensor.numpy, Tensor.__array__, Tensor.__dlpack__  # Each shares a tensor's memory.
 
@@ -72,7 +71,7 @@ class TorchRehearsal:
         self._habits.leaks |= is_led_back_to(self._state.python.own, self._state.python.around)
         reached = outside(ObjectGraph(), setup.callables).tensors
         self._habits.loss_has_weights |= any(x.requires_grad for x in reached)
-        has_narrow_weights = any(x.dtype in _NARROW for x in replica.parameters)
+        has_narrow_weights = any(x.dtype in NARROW for x in replica.parameters)
         self.is_rough = has_narrow_weights or setup.precision != "fp32"
         self.collectives: list[str] = []
         self._drew_on_host, self._coin = False, 0.5
@@ -97,7 +96,7 @@ class TorchRehearsal:
         if not any(part is known for known in self._parts):
             self._parts.append(part)
             if isinstance(part, nn.Module):  # Java holds its weights in 32 bits in any case.
-                self.is_rough |= any(x.dtype in _NARROW for x in part.parameters())
+                self.is_rough |= any(x.dtype in NARROW for x in part.parameters())
             self._state.restore()
             self._state = ModelState(
                 self._replica.module, self._parts, self._replica.setup.callables

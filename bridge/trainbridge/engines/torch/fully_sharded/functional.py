@@ -15,10 +15,10 @@ from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.copies.statistics import normalises_batches
 from trainbridge.engines.torch.device.inputs import InputTypes
 from trainbridge.engines.torch.fully_sharded import wrapping
-from trainbridge.engines.torch.io.native import NARROW, NativeFunction, Slot
+from trainbridge.engines.torch.io.native import NativeFunction, Slot
 from trainbridge.engines.torch.modes.training import in_mode
 from trainbridge.engines.torch.ops.functional import FunctionalModel
-from trainbridge.engines.torch.ops.operations import is_tensor, widened
+from trainbridge.engines.torch.ops.operations import NARROW, is_tensor, widened
 from trainbridge.errors import TrainBridgeError
 from trainbridge.ranks.world import World
 from trainbridge.values.outputs import map_tensors

@@ -21,12 +21,11 @@ from trainbridge.engines.torch.modes import intercept, layout, randomness
 from trainbridge.engines.torch.modes.training import has_lazy_layers, in_mode, settle_lazy_layers
 from trainbridge.engines.torch.modes.value_reads import ValueReads
 from trainbridge.engines.torch.ops import onednn
-from trainbridge.engines.torch.ops.operations import is_tensor, widened
+from trainbridge.engines.torch.ops.operations import NARROW, is_tensor, widened
 from trainbridge.values.outputs import map_tensors
 from trainbridge.values.trees import Tree, call_with, leaves
 
 _HOST = torch.device("cpu")
-NARROW = (torch.float16, torch.bfloat16)
 Slot = tuple[Any, str, int]  # A layer's table, a name in it, and the index of that weight.
 
 

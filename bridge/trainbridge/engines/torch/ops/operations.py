@@ -31,7 +31,7 @@ convolution, deconvolution, pool = layers.convolution, layers.deconvolution, lay
 rnn_tanh, rnn_relu = partial(layers.rnn, torch.rnn_tanh), partial(layers.rnn, torch.rnn_relu)
 copy, differentiating, backward = torch.clone, torch.enable_grad, torch.autograd.backward
 batch_norm, layer_norm, lstm, gru = layers.batch_norm, layers.layer_norm, layers.lstm, layers.gru
-_NARROW = (torch.bfloat16, torch.float16)
+NARROW = (torch.bfloat16, torch.float16)
 softplus, linear = functional.softplus, onednn.linear_in_graphs
 following_lineage = lineage.following_lineage
 
@@ -55,7 +55,7 @@ def as_tensor(x: Array | Tensor) -> Tensor:
 
 def widened(x: Tensor) -> Tensor:
     """Sixteen bits are too few for a sum, a loss or a probability."""
-    return x.float() if isinstance(x, Tensor) and x.dtype in _NARROW else x
+    return x.float() if isinstance(x, Tensor) and x.dtype in NARROW else x
 
 
 def is_tensor(value: object) -> bool:
