@@ -84,6 +84,10 @@ SPLIT = {
     "a learnt weight": lambda m, h, y: (
         functional.cross_entropy(h, y) * (-m.log_variance).exp() + m.log_variance + h.abs().mean()
     ),
+    "a learnt variance": lambda m, h, y: (
+        functional.cross_entropy(h, y) / (2 * m.log_variance.exp())
+        + 0.5 * (-m.log_variance).exp() * h.abs().mean()
+    ),
     "detection": detection,
     "terms that are added in place": added_in_place,
     "a loop over the rows": row_by_row,
@@ -180,6 +184,9 @@ WHOLE = {
         (lambda kept: kept - kept.mean(0))(h * (1 - torch.empty_like(h).bernoulli_(1e-9)))
         .square()
         .mean()
+    ),
+    "over a count that is learnt": lambda _, h, y: (
+        (h.sigmoid() * h.square()).sum() * (1 / h.sigmoid().sum())
     ),
     "dice": dice,
     "mixup": mixup,

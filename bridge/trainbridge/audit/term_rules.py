@@ -107,7 +107,7 @@ def may_be_clamped(factor: Factor, value: float) -> bool:
 
 def guess(term: Term) -> TermRule:
     """Judge by the operations alone, where no shards can be compared."""
-    each = enumerate(term.factors)
+    each = ((index, f) for index, f in enumerate(term.factors) if not f.has_gradient)
     counts = tuple(index for index, f in each if f.divides and (f.is_exact or f.is_computed))
     if counts and term.origin:
         return TermRule("mean", counts)
@@ -155,7 +155,8 @@ def _rule(
         if index not in varied and factor.divides and not factor.is_exact and factor.value == 1
     )
     mean = TermRule("mean", varied, ones=ones)
-    is_counted = varied and _counts_add_up(whole, parts, mean)
+    is_learnt = any(whole.factors[index].has_gradient for index in varied)
+    is_counted = varied and not is_learnt and _counts_add_up(whole, parts, mean)
     if is_counted:
         wanted, *sums = (numerator_of(ops, x, mean, scaled=False) for x in (whole, *parts))
         counts_rows = [weight_of(part, mean, 0) for part in parts] == list(rows)

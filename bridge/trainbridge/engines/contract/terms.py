@@ -20,6 +20,7 @@ class Factor(NamedTuple):
     is_exact: bool = False  # It is a mean's own count or a plain sum, so nobody has clamped it.
     is_computed: bool = False  # It was a tensor, and so is no constant of the program.
     is_unclamped: bool = False  # This time it is the very count that went into a clamp.
+    has_gradient: bool = False  # Then it is no count, since weights are constants in backward.
 
 
 class Lineage(NamedTuple):

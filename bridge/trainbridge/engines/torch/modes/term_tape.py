@@ -175,7 +175,7 @@ class TermTape(compat.FunctionMode):
         if kind in ("mul", "div"):
             if kind == "mul" and _rank(other, self._noted) > _rank(x, self._noted):
                 x, other = other, x
-            if _needs_gradient(other) and (kind == "div" or self._noted(other)):
+            if _needs_gradient(other) and not self._is_coefficient(other, x, kind == "div"):
                 return None
             factor = self._factor_of(x, other, kind == "div")
             return [term._replace(factors=(*term.factors, factor)) for term in self._kept_terms(x)]
@@ -185,9 +185,19 @@ class TermTape(compat.FunctionMode):
             *(_negated(theirs) if kind == "sub" else theirs),
         ]
 
+    def _is_coefficient(self, learnt: Tensor, x: Tensor, divides: bool) -> bool:
+        """It is no term itself, and cannot be what makes a mean of a sum."""
+        if any(term.origin not in ("", "number") for term in self._noted(learnt) or ()):
+            return False
+        return not divides or all(
+            any(f.divides and f.is_exact for f in term.factors) for term in self._kept_terms(x)
+        )
+
     def _factor_of(self, x: Tensor, other: Any, divides: bool) -> Factor:
         is_tensor = isinstance(other, Tensor)
         factor = Factor(_kept(other), divides, False, self._is_plain_sum(other), is_tensor)
+        if _needs_gradient(other):
+            return factor._replace(has_gradient=True)
         if divides and id(other) in self._clamped:
             count = float(self._clamped[id(other)][1])
             if count == float(other) or not (count or x):  # The clamp has changed nothing.
