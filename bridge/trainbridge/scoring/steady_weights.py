@@ -27,7 +27,8 @@ def steady_weight(plan: Pass, way: str, weight: Any, rows: int, is_zero: IsZero)
     if may_stand_in and is_empty:
         plan.weighed.append(None)
         return None  # As a sum of nothing, it leaves the other batches' mean as it was.
-    plan.weighed.append(Weighed(way, weight if isinstance(weight, Real) else None, rows, is_empty))
+    on_host = float(weight) if isinstance(weight, Real) else None
+    plan.weighed.append(Weighed(way, on_host, rows, is_empty))
     if way == SUMMED and known.is_empty:
         return None
     if known.way in ("", way) and not known.is_mixed:
