@@ -138,6 +138,20 @@ def test_a_torchvision_detector_trains_and_predicts_as_it_is(widths, recwarn):
         for given, times in (list(images), 1), ([(images, targets)] * 2, 2):
             found = [{n: torch.tensor(x) for n, x in row.items()} for row in trainer.predict(given)]
             torch.testing.assert_close(found, wanted * times)
+    said = [str(each.message) for each in recwarn if each.category is tb.SplitWarning]
+    assert len(said) == (widths[1] > 32)
+    assert all('split="always"' in message for message in said)
+
+
+@pytest.mark.parametrize(("widths", "split"), [((32,) * 4, "auto"), ((32, 64, 64, 40), "always")])
+def test_a_detector_predicts_on_every_device(widths, split):
+    model, images, seen = detector(), list(photographs(widths)[0]), []
+    wanted = [{n: x.detach() for n, x in row.items()} for row in deepcopy(model).eval()(images)]
+    model.register_forward_hook(lambda _, given, found: seen.append(len(found)))
+    with tb.Trainer(model, None, None, cpus(2), split=split) as trainer:
+        found = [{n: torch.tensor(x) for n, x in row.items()} for row in trainer.predict(images)]
+    torch.testing.assert_close(found, wanted)
+    assert seen[-2:] == [2, 2]
 
 
 def test_a_detector_says_what_it_needs_to_be_validated_before_it_trains():

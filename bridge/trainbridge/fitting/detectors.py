@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trainbridge.errors import DataError
+from trainbridge.scoring.detections import Detections, by_image
 from trainbridge.step.passes import PassRunner
 from trainbridge.values.batch import Batch, RowList
 from trainbridge.values.reading import read_batch
 from trainbridge.values.trees import leaves
 
 _PADDED = "the detector pads each image to the largest of its batch"
-_LISTED = "the detector's output is a list, with other sizes for each image"
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Detector:
         is_padded = any(len({x.shape for x in each}) > 1 for each in lists if _are_images(each))
         # An audit would pass any batch in which each shard happens to have the largest.
         if is_padded and not (self.always_splits or self.model.transform.fixed_size):
-            return _whole(batch, _PADDED)
+            return replace(batch, is_divisible=False, has_rows=False, why_whole=_PADDED)
         return batch
 
     def predict(self, runner: PassRunner, x: Any) -> list[Any]:
@@ -48,9 +48,9 @@ class Detector:
         found: list[Any] = []
         is_one_batch = _are_images(x) or isinstance(x, dict) or hasattr(x, "ndim")
         for item in [x] if is_one_batch else x:
-            batch = read_batch((RowList(list(_images_in(item))),))
+            batch = self.read((RowList(list(_images_in(item))),), None)
             with runner.turn():
-                found += runner.predict(_whole(batch, _LISTED))
+                found += by_image(runner.predict(batch, Detections))
         return found
 
 
@@ -72,7 +72,3 @@ def _are_images(x: Any) -> bool:
     if isinstance(x, Sequence):
         return bool(x) and all(getattr(image, "ndim", None) == 3 for image in x)
     return getattr(x, "ndim", None) == 4
-
-
-def _whole(batch: Batch, cause: str) -> Batch:
-    return replace(batch, is_divisible=False, has_rows=False, why_whole=cause)

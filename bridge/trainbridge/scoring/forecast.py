@@ -36,11 +36,14 @@ class Forecast:
 
     def run(self, context: PassContext) -> dict[str, Score]:
         has_shares = context.plan.is_split and context.plan.traits.needs_peers
-        output = context.forward(with_terms=has_shares)
+        output = self.model_output(context, has_shares)
         output = with_parts(output, joinable_parts(context, output)) if has_shares else output
         ops = context.ops
         self._outputs[id(context.shard)] = map_tensors(ops.to_numpy, output, ops.is_tensor)
         return {}
+
+    def model_output(self, context: PassContext, with_terms: bool) -> Tree:
+        return context.forward(with_terms)
 
     def output(self, shards: Sequence[Batch], findings: Findings) -> Tree:
         return joined_outputs([self._outputs[id(shard)] for shard in shards], shards, findings)
@@ -49,7 +52,7 @@ class Forecast:
         return ()
 
     def forward(self, context: PassContext, rows: range) -> Tree:
-        return context.forward(with_terms=True)
+        return self.model_output(context, with_terms=True)
 
     def loss(self, context: PassContext, output: Tree) -> Sequence[Any]:
         return ()

@@ -74,8 +74,8 @@ class LockstepCore(Core):
             raise
         return super().launch_step(request)
 
-    def predict(self, batch: Batch) -> Tree:
-        program = Forecast()
+    def predict(self, batch: Batch, kind: type[Forecast] = Forecast) -> Tree:
+        program = kind()
         with self.world.announcing(), self.using(batch, training=False):
             self._meet(batch, program, "a prediction", training=False)
             self._infer([batch], self._alone(batch, program, training=False))

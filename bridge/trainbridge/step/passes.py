@@ -126,9 +126,9 @@ class PassRunner:
         self.notices.give()
         return own
 
-    def predict(self, batch: Batch) -> Tree:
+    def predict(self, batch: Batch, kind: type[Forecast] = Forecast) -> Tree:
         """It is this rank's own business."""
-        program = Forecast()
+        program = kind()
 
         def run(shards: Sequence[Batch], plan: Pass) -> Tree:
             self._infer(shards, plan, _ALONE)
@@ -276,8 +276,8 @@ class PassRunner:
         needs_it = traits.needs_peers or normalises or hints.get("waits_for_all", False)
         gathers = needs_it if cut.is_split else with_ranks and normalises
         where = findings, self.notices, cut.is_split, gathers, cut.cause
-        known: dict[str, Any] = {"loss_history": cut.schedule.loss_history, "weighing": weighing}
-        return Pass(program, traits, batch, training, *where, **known, **hints)
+        hints = {**hints, "loss_history": cut.schedule.loss_history, "weighing": weighing}
+        return Pass(program, traits, batch, training, *where, **hints)
 
     def _run_pass(
         self,

@@ -90,7 +90,7 @@ class Splitter:
         if cut.cause is None:
             return
         remedies = [_SIDE_BY_SIDE] if training and cut.findings.is_stateless else []
-        remedies += [_AS_DDP] if cut.schedule.is_divisible else []
+        remedies += [_AS_DDP] if cut.schedule.is_divisible or cut.shards[0].why_whole else []
         self._setup.notices.whole(cut.cause, f"{'. Or '.join(remedies or ['Use one device'])}.")
 
     def upload(self, batch: Batch) -> None:
