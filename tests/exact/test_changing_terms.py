@@ -49,12 +49,7 @@ def or_else(nothing, reduction="mean"):
 
 WHERE = pytest.mark.parametrize(
     ("devices", "has_rows"),
-    [
-        (cpus(1), True),
-        (cpus(2), True),
-        (cpus(2), False),
-        pytest.param(["gpu:0"], True, marks=pytest.mark.gpu),
-    ],
+    [(cpus(1), True), (cpus(2), True), (cpus(2), False)],
 )
 
 
@@ -70,6 +65,12 @@ WHERE = pytest.mark.parametrize(
 )
 def test_a_zero_in_place_of_the_loss_counts_as_padding(loss, counts, weights, devices, has_rows):
     assert_weighed(loss, counts, weights, devices, has_rows)
+
+
+@pytest.mark.gpu
+def test_so_it_does_where_a_card_decides_the_step(gpus):
+    assert_weighed(or_else(lambda h: h.sum() * 0), (0, 3, 5), (0, 3 / 8, 5 / 8), gpus(1))
+    assert_weighed(or_else(lambda h: h.new_zeros(()), "sum"), (0, 3, 5), (1, 1, 1), gpus(1))
 
 
 def optional(h, k):
