@@ -104,6 +104,15 @@ def test_what_only_one_shard_had_in_the_audit_is_not_taken_for_a_sum(loss):
     assert compare(lambda: (Model(loss), None), data).error < 1e-4
 
 
+def test_nor_is_an_output_that_only_one_shard_had():
+    def make():
+        model = Model(lambda h, k: (h * k[:, None]).square().amax(0))
+        return model, lambda peaks, _: peaks.square().sum()
+
+    data = [(marked(8, marks), None) for marks in ([0], [0], [0, 7])]
+    assert compare(make, data).error < 1e-4
+
+
 def test_a_sum_that_only_one_shard_has_is_still_split():
     data = [(marked(8, marks), None) for marks in ([0], [0], [0, 7])]
     assert_exact(lambda: (Model(lambda h, k: h[k].square().sum()), None), data)

@@ -107,7 +107,8 @@ def _without_rows(whole: Sketch, parts: Sequence[Sketch], tolerance: float) -> t
         return "mean", False
     if all(is_close(x, wanted, tolerance) for x in each):
         return "same", True
-    if is_close(np.sum(each, 0), wanted, tolerance):
+    # What only one shard has adds up whatever it is.
+    if sum(map(np.any, each)) > 1 and is_close(np.sum(each, 0), wanted, tolerance):
         return "sum", True
     return "mean", False  # Even if it fits, nothing shows what it is the mean over.
 

@@ -171,9 +171,11 @@ def _rule(
     sums_rows = not varied and all(part.size < whole.size for part in parts)
     if not (wanted or any(values)):
         return TermRule("sum" if sums_rows else "zero", ones=ones), True
-    is_lone = not whole.origin and sum(map(bool, values)) == 1
-    if _adds_up(values, wanted, tolerance) and not is_lone:
-        return TermRule("sum", ones=ones), True
+    # If only one shard has any, it takes the operations to show a sum, and one over the rows.
+    is_lone = sum(map(bool, values)) == 1
+    if _adds_up(values, wanted, tolerance) and (whole.origin or not is_lone):
+        is_over_columns = whole.size and all(part.size == whole.size for part in parts)
+        return TermRule("sum", ones=ones), not (is_lone and is_over_columns)
     if all(_adds_up([value], wanted, min(tolerance, 1e-5)) for value in values):
         return TermRule("same", ones=ones), True
     # A mean of the shards' values may fit today. But so does a mean whose count is hidden, until
