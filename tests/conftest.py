@@ -34,7 +34,12 @@ def on_gpus(name):
     return pytest.param(name, marks=[pytest.mark.gpu, *only_real])
 
 
-@pytest.fixture(params=[*KITS, *map(on_gpus, GPU_KITS)])
+def on_cpus(name):
+    """That kit differs from "mxnet-copy" only in its contexts."""
+    return pytest.param(name, marks=[pytest.mark.long] if name == "mxnet-twice" else [])
+
+
+@pytest.fixture(params=[*map(on_cpus, KITS), *map(on_gpus, GPU_KITS)])
 def kit(request, monkeypatch):
     """One engine on one kind of device. A test that takes it is part of the conformance suite."""
     made = (KITS | GPU_KITS)[request.param](monkeypatch)

@@ -97,7 +97,7 @@ def djls_results(real_djl, djls_files):
     return [(name, pytest.approx(v, abs=1e-4)) for name, v in real_djl("save", djls_files)]
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", MXNET_WHEN_LONG)
 def test_the_gallery_prints_what_real_djl_prints_here(classes, djls_results, engine):
     together = [result for result in djls_results if not result[0].endswith("alone")]
     printed = results(trainbridge("java", "-cp", classes, "OnEachCount", "Gallery", engine).stdout)
