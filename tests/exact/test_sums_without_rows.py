@@ -30,6 +30,7 @@ def summed(p, y):
         lambda p, y: (0.5 * p.square()).sum(),
         lambda p, y: (summed(p, y) / 100, None),
         lambda p, y: summed(p, y) / len(y),
+        lambda p, y: cross_entropy(p, y) * 7,  # The second graph has so many nodes.
         lambda p, y: p.square().mean(1).sum() / len(y),
         lambda p, y: (p[:, 0] * (y > 0)).sum() / (y > 0).sum().clamp(min=1),
         lambda p, y: cross_entropy(p, y, reduction="none"),
@@ -52,6 +53,8 @@ def test_two_graphs_give_what_their_nodes_would_together(loss):
         lambda p, y: summed(p, y) / torch.tensor(100.0),
         lambda p, y: summed(p, y) * (1 / len(y)),
         lambda p, y: p.square().mean(1).sum(),
+        lambda p, y: cross_entropy(p, y) * len(y),
+        lambda p, y: p[y > 0, 0].mean() * (y > 0).sum(),
         lambda p, y: p[:, 0] @ p[:, 0],
         lambda p, y: torch.einsum("ij,ij", p, p),
         lambda p, y: p.norm(1),

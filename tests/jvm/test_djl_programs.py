@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from commands import DJL_OFFLINE, ENGINES, MXNET_WHEN_LONG, ROOT, run, trainbridge
+from commands import DJL_OFFLINE, MXNET_WHEN_LONG, ROOT, run, trainbridge
 
 PROGRAMS = {
     "Optimizers": ["default-adam", "adam-large-epsilon", "sgd-momentum-schedule", "sgd-decay-clip"],

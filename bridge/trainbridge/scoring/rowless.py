@@ -219,11 +219,14 @@ def _rule_or_doubt(term: Term, rows: list[int], earlier: _Earlier) -> TermRule |
         return "The loss is one number, and MXNet does not show how it was made"
     if term.origin in ("", "number"):
         return TermRule("same" if term.origin else "rows")
-    sizes = {term.size, term.length, *rows}
+    sizes: set[float] = {term.size, term.length, *rows}
     divisors = {index: f for index, f in enumerate(term.factors) if f.divides}
     counts = [index for index, f in divisors.items() if _is_a_count(f, term)]
     counts = counts or [index for index, f in divisors.items() if _number_of(f) in sizes][:1]
     if counts:
+        sizes |= {_number_of(divisors[index]) for index in counts}
+        if len(counts) == len(divisors) and any(_may_undo(f, sizes, earlier) for f in term.factors):
+            return "The loss multiplies a mean by what may be its count"
         return TermRule("mean", tuple(counts))
     if divisors:
         return "The loss divides a sum by something that may be a count or a constant"
@@ -236,15 +239,25 @@ def _rule_or_doubt(term: Term, rows: list[int], earlier: _Earlier) -> TermRule |
     )
 
 
-def _may_be_a_reciprocal(value: float, sizes: Container[int], earlier: _Earlier) -> bool:
-    """It is a constant if it is older than this run, or has once fitted none of a batch's sizes."""
-    n = round(1 / value) if _LEAST_RECIPROCAL < value < 1 else 0
-    if not math.isclose(n * value, 1, rel_tol=1e-6):
+def _may_undo(factor: Factor, sizes: Container[float], earlier: _Earlier) -> bool:
+    """Tell whether a factor may make a sum of a mean."""
+    if factor.divides or factor.has_gradient:
         return False
-    if n not in sizes:
-        earlier.history.reciprocals.add(n)
+    n = _number_of(factor)
+    return factor.is_exact or (n > 1 and n.is_integer() and _may_vary(n, n in sizes, earlier))
+
+
+def _may_be_a_reciprocal(value: float, sizes: Container[float], earlier: _Earlier) -> bool:
+    n = round(1 / value) if _LEAST_RECIPROCAL < value < 1 else 0
+    return math.isclose(n * value, 1, rel_tol=1e-6) and _may_vary(value, n in sizes, earlier)
+
+
+def _may_vary(value: float, fits_a_size: bool, earlier: _Earlier) -> bool:
+    """It is a constant if it is older than this run, or has once fitted none of a batch's sizes."""
+    if not fits_a_size:
+        earlier.history.constants.add(value)
     is_older = any(value is each for each in earlier.findings.coefficients or ())
-    return not (is_older or n in earlier.history.reciprocals)
+    return not (is_older or value in earlier.history.constants)
 
 
 def _is_a_count(factor: Factor, term: Term) -> bool:

@@ -51,7 +51,7 @@ class LossHistory:
 
     sites: dict[int, Site] = field(default_factory=dict)
     penalties: set[int] = field(default_factory=set)  # The sites of terms in the weights alone.
-    reciprocals: set[int] = field(default_factory=set)  # Each n whose 1/n has been a constant.
+    constants: set[float] = field(default_factory=set)  # Each n or 1/n that has fitted no size.
     plain_passes: int = 0  # In a row, with no new site and none that made several terms.
 
 
