@@ -4,6 +4,7 @@ import pytest
 import schedulefree
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.optim.lr_scheduler import ExponentialLR, ReduceLROnPlateau, StepLR
 
 import trainbridge as tb
@@ -104,6 +105,58 @@ def test_stored_state_finds_its_weights_by_name_and_another_grouping_is_refused(
     with pytest.raises(tb.CheckpointError, match=r"Group 0 .* 0\.bias, 0\.weight"):
         trained([biases, matrices], file)  # The biases would get the decay.
     assert torch.equal(trained([matrices[::-1], biases[::-1]], file), unbroken)
+
+
+def pruning(model, optimizer):
+    prune.l1_unstructured(model[0], "weight", 0.3)  # Its parameter is now called weight_orig.
+
+
+def replacing_a_weight(model, optimizer):
+    model[2].weight = nn.Parameter(model[2].weight.detach().flip(0))
+    optimizer.add_param_group({"params": [model[2].weight]})
+
+
+@pytest.mark.parametrize("looks", [False, True])
+@pytest.mark.parametrize("edit", [pruning, replacing_a_weight])
+def test_moments_stay_with_their_tensor_and_not_with_its_name(torch_kit, edit, looks):
+    models = plain, model = network(), network()
+    wanted, found = (torch.optim.Adam(each.parameters(), 0.05) for each in models)
+    with tb.Trainer(model, "cross_entropy", found, torch_kit.devices(2)) as trainer:
+        for index, (x, y) in enumerate(DATA):
+            if index == 2:
+                edit(plain, wanted)
+                edit(model, found)
+                assert not looks or found.state_dict()["state"].keys() == {0, 1, 2, 3}
+            wanted.zero_grad()
+            nn.functional.cross_entropy(plain(x), y).backward()
+            wanted.step()
+            train(trainer, x, y)
+    torch.testing.assert_close(flat(model), flat(plain))
+    torch.testing.assert_close(found.state_dict()["state"], wanted.state_dict()["state"])
+
+
+def test_sgd_without_momentum_rounds_no_decay_away():
+    models = plain, model = network().bfloat16(), network().bfloat16()
+    wanted, found = (torch.optim.SGD(each.parameters(), 0.1, weight_decay=0.01) for each in models)
+    x, y = DATA[0][0][:1].bfloat16(), torch.ones(1, 4).bfloat16()
+    (plain(x) * y).sum().backward()
+    wanted.step()
+    with tb.Trainer(model, lambda p, y: (p * y).sum(), found, cpus(1)) as trainer:
+        train(trainer, x, y)
+    assert torch.equal(flat(model), flat(plain))
+
+
+def test_a_load_keeps_a_rate_that_is_a_tensor_and_the_groups_tuples(tmp_path):
+    rate, model = torch.tensor(0.25), network()
+    optimizer = torch.optim.Adam([{"params": model[i].parameters()} for i in (0, 2)], rate)
+    with tb.Trainer(model, "cross_entropy", optimizer, cpus(1)) as trainer:
+        optimizer.param_groups[1]["lr"] = 2.0
+        trainer.save(tmp_path / "saved")
+        optimizer.param_groups[1]["lr"] = rate.fill_(1)
+        trainer.load(tmp_path / "saved")
+        assert (rate.item(), optimizer.param_groups[0]["betas"]) == (0.25, (0.9, 0.999))
+        rate.fill_(0.5)
+        assert (train(trainer, *DATA[0]).rate, optimizer.param_groups[1]["lr"]) == (0.5, 2)
 
 
 class Sharpness(torch.optim.SGD):

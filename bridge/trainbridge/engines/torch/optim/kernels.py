@@ -119,14 +119,13 @@ def _gating(group: FusedGroup, gate: Gate) -> dict[str, Any]:
 def _unfused_sgd(group: FusedGroup, settings: Sgd, scale: float) -> None:
     weights, gradients, moments = group
     scale *= -1 if settings.maximize else 1
+    if settings.momentum or settings.weight_decay:
+        scale = scale_now(gradients, Gate(scale, None)).scale
+    if settings.weight_decay:  # Taken off the weights by itself, a small decay is rounded away.
+        compat.foreach_add_(gradients, weights, alpha=settings.weight_decay)
     if not settings.momentum:
-        if settings.weight_decay:
-            compat.foreach_mul_(weights, 1 - settings.rate * settings.weight_decay)
         compat.foreach_add_(weights, gradients, alpha=-settings.rate * scale)
         return
-    scale_now(gradients, Gate(scale, None))
-    if settings.weight_decay:
-        compat.foreach_add_(gradients, weights, alpha=settings.weight_decay)
     compat.foreach_mul_(moments[0], settings.momentum)
     kept = 1 if settings.is_first_step else 1 - settings.dampening
     compat.foreach_add_(moments[0], gradients, alpha=kept)

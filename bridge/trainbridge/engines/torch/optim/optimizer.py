@@ -45,6 +45,8 @@ class TrainerOptimizer:
         self._world.serve(self._state.answer)
 
     def updater(self, reducer: Reducer, after_own_step: Callable[[], None]) -> Updater:
+        if self._view is not None:
+            self._view.follow_names()
         if is_elementwise(self.given):
             return ShardedOptimizer(self.given, reducer, self._state, self._view)
         self.give_back()

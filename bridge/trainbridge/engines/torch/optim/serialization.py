@@ -75,6 +75,7 @@ def load(
     to_add = [_added_groups(optimizer, names, own) for optimizer, own in pairs]
     renumbered = [_in_own_order(optimizer, names, own) for optimizer, own in pairs]
     for (optimizer, own), added, groups in zip(pairs, to_add, renumbered, strict=True):
+        before = [dict(group) for group in optimizer.param_groups]
         for parameters in added:
             optimizer.add_param_group({"params": parameters})
         both = zip(groups, optimizer.param_groups, strict=True)
@@ -86,6 +87,25 @@ def load(
             placed = dict(zip(described["tensors"], tensors, strict=True))
             entries[int(index)] = described["plain"] | placed
         optimizer.load_state_dict({"state": entries, "param_groups": groups})
+        _restore_types(optimizer.param_groups, before)
+
+
+def _restore_types(groups: Sequence[dict[str, Any]], before: Sequence[dict[str, Any]]) -> None:
+    """JSON has no tuples and no tensors, and the user may hold a tensor to set the rate by."""
+    filled: dict[Tensor, float] = {}  # Groups may share one.
+
+    def restored(own: Any, stored: Any) -> Any:
+        if isinstance(own, tuple) and isinstance(stored, list) and len(own) == len(stored):
+            return tuple(map(restored, own, stored))
+        if isinstance(own, Tensor) and isinstance(stored, float):
+            is_exact = own.new_tensor(stored).item() == stored
+            if is_exact and filled.setdefault(own, stored) == stored:
+                own.detach().fill_(stored)
+                return own
+        return stored
+
+    for group, had in zip(groups, before, strict=False):
+        group.update({key: restored(had[key], group[key]) for key in had.keys() & group})
 
 
 def _added_groups(

@@ -29,6 +29,16 @@ class TorchStateView(MutableMapping[Tensor, Entries]):
         self._optimizer, self._state, self._names = optimizer, state, names
         self._gathered: defaultdict[Tensor, Entries] | None = None
         self._others: dict[Tensor, Entries] = {}  # Whatever else the user keeps there.
+        self._known: Mapping[Tensor, str] = {}  # The names that the moments are held under.
+
+    def follow_names(self) -> None:
+        """PyTorch's state belongs to a tensor, which pruning renames and a new one may displace."""
+        names = self._names()
+        if self._optimizer.state is self and any(
+            names.get(x) != name for x, name in self._known.items()
+        ):
+            self._entries()
+        self._known = names
 
     def is_with_user(self) -> bool:
         return self._optimizer.state is not self or self._gathered is not None
@@ -45,6 +55,7 @@ class TorchStateView(MutableMapping[Tensor, Entries]):
             if entries:
                 others[parameter] = entries
         self._state.load(moments)
+        self._known = names
         self._optimizer.state, self._gathered, self._others = self, None, others  # type: ignore[assignment]
 
     def give_back(self) -> None:
@@ -68,7 +79,7 @@ class TorchStateView(MutableMapping[Tensor, Entries]):
 
     def _described(self, read: Callable[[str, str, Tensor], Any]) -> dict[Tensor, Entries]:
         """Return the state, with ``read(name, key, parameter)`` in place of each moment."""
-        state, names = self._state, self._names()
+        state, names = self._state, self._known
         found = {parameter: dict(entries) for parameter, entries in self._others.items()}
         for group in self._optimizer.param_groups:
             for parameter in group["params"]:
