@@ -4,16 +4,19 @@ import contextlib
 import csv
 import http.server
 import json
+import shutil
 import signal
 import socket
 import sys
 import threading
 from collections import Counter
+from copy import deepcopy
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import trainbridge as tb
@@ -125,6 +128,30 @@ def test_a_load_begins_the_average_again_and_is_not_undone_after_applied(tmp_pat
         pass
 
 
+def test_an_average_outlasts_an_interrupt_and_a_pruning_and_can_be_given_by_hand():
+    def fit(average, *before):
+        trainer.fit(DATA, listeners=[*before, average], progress=False)
+        return deepcopy(average.state_dict())
+
+    def is_kept(state):
+        return torch.allclose(state["averages"]["2.weight"], first["averages"]["2.weight"], 0, 1e-4)
+
+    average, model = tb.WeightAverage(1 - 1e-6), network()
+    with tb.Trainer(model, "cross_entropy", tb.SGD(0.1), "cpu:0") as trainer:
+        first = fit(average)
+        with pytest.raises(KilledError):
+            fit(average, KillAt(2))  # The average does not hear of that step.
+        prune.l1_unstructured(model[0], "weight", 0.3)
+        assert is_kept(fit(average))
+        with average.applied():
+            assert torch.equal(model[2].weight, average.state_dict()["averages"]["2.weight"])
+    average = tb.WeightAverage(1 - 1e-6)
+    average.load_state_dict(deepcopy(first))
+    for is_given in True, False:
+        with tb.Trainer(model, "cross_entropy", tb.SGD(0.1), "cpu:0") as trainer:
+            assert is_kept(fit(average)) == is_given
+
+
 class Remarking(tb.Listener):
     def on_epoch(self, progress):
         if progress.epoch > 1:
@@ -137,9 +164,9 @@ class KillAfterEpoch(tb.Listener):
             raise KilledError
 
 
-def logged_run(folder, listeners, **options):
+def logged_run(folder, listeners, epochs=3, **options):
     with classifier(TorchKit(None), 1, **options) as trainer:
-        return trainer.fit(THREE, None, 3, listeners=listeners, checkpoint_dir=folder)
+        return trainer.fit(THREE, None, epochs, listeners=listeners, checkpoint_dir=folder)
 
 
 def test_a_csv_log_resumes_keeps_text_as_text_and_leaves_an_earlier_run_alone(tmp_path):
@@ -159,6 +186,23 @@ def test_a_csv_log_resumes_keeps_text_as_text_and_leaves_an_earlier_run_alone(tm
     assert (file.read_bytes(), len(list(logs.iterdir()))) == (before, 2)
 
 
+def test_a_copy_of_a_runs_folder_takes_no_row_from_the_original_in_a_csv_log(tmp_path):
+    def go(name, epochs, *others):
+        logged_run(tmp_path / name, [*others, tb.CsvLog(tmp_path / "logs")], epochs)
+        return {file: file.read_text() for file in (tmp_path / "logs").iterdir()}
+
+    go("run", 1)
+    shutil.copytree(tmp_path / "run", tmp_path / "copy")
+    ((file, text),) = go("run", 3).items()
+    go("copy", 2, Remarking())
+    tables = go("copy", 3, Remarking())
+    assert tables.pop(file) == text
+    (own,) = tables.values()
+    assert [row[:2] for row in csv.reader(own.splitlines(True))][1:] == [
+        [str(i), str(3 * i)] for i in (1, 2, 3)
+    ]
+
+
 def test_mlflow_has_one_run_for_a_resumed_fit_and_outlasts_a_store_that_is_down(
     tmp_path, monkeypatch
 ):
@@ -175,6 +219,7 @@ def test_mlflow_has_one_run_for_a_resumed_fit_and_outlasts_a_store_that_is_down(
     with pytest.raises(KilledError):
         logged_run("run", [tb.MLflow("digits", uri, every=2), KillAt(4)], metrics=metrics)
     assert the_run().status == "FAILED"
+    shutil.copytree("run", "copy")
 
     def down_once(*_, **__):
         monkeypatch.setattr(mlflow.MlflowClient, "log_batch", log_batch)
@@ -189,6 +234,11 @@ def test_mlflow_has_one_run_for_a_resumed_fit_and_outlasts_a_store_that_is_down(
         assert points == [(3 * i + 3, each[name]) for i, each in enumerate(history)]
     steps = {x.step for x in client.get_metric_history(the_run().run_id, "batch/loss")}
     assert steps == {2, 4, 6, 8}
+
+    original = the_run()
+    logged_run("copy", [tb.MLflow("digits", uri)], metrics=metrics)
+    assert len(client.search_runs([original.experiment_id])) == 2
+    assert len(client.get_metric_history(original.run_id, "epoch/train_loss")) == 3
 
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     with mlflow.start_run() as users:

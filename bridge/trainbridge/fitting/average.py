@@ -30,13 +30,14 @@ class WeightAverage(Listener):
         self._averages: dict[str, Tensor] = {}
         self._core: Core | None = None
         self._version = 0, 0  # Of the weights that it last saw.
+        self._is_given = False  # By the user, for the next fit.
         self._own: dict[str, Array] | None = None  # The model's weights, while it has ours.
 
     def state_dict(self) -> dict[str, Any]:
         return {"averages": self._averages}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._averages = dict(state["averages"])
+        self._averages, self._is_given = dict(state["averages"]), True
 
     def on_training_begin(self, progress: Progress) -> None:
         if self._own is not None:
@@ -48,7 +49,9 @@ class WeightAverage(Listener):
                 "leave it out, and average checkpoints afterwards."
             )
         version = core.counters.weights_version
-        if core is not self._core or version != self._version:  # It is of other weights.
+        # Steps that it has missed, as an interrupt makes it, leave them the same weights.
+        is_of_others = core is not self._core or version[1] != self._version[1]
+        if is_of_others and not self._is_given:
             self._averages = {}
         self._core, self._version = core, version
 
@@ -58,6 +61,9 @@ class WeightAverage(Listener):
             with core.turn():
                 core.on_model(partial(core.group.store.blend, self._averages, 1 - self._decay))
             self._version = core.counters.weights_version
+
+    def on_training_end(self, progress: Progress) -> None:
+        self._is_given = False
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -104,6 +110,8 @@ class WeightAverage(Listener):
         def exchange() -> None:
             if self._own is None:
                 weights = store.weights()
+                for renamed in self._averages.keys() - weights.keys():  # As by pruning.
+                    del self._averages[renamed]
                 self._own = {key: weights[key].whole() for key in self._averages}
                 store.load(Restore(weights={k: to_numpy(x) for k, x in self._averages.items()}))
             else:

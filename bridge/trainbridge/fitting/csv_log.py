@@ -18,20 +18,16 @@ Row = dict[str, Any]
 
 
 class _Table:
-    """It is written whole each time, since a column may be new and a kill must cut no row."""
+    """It is written whole each time, since a column may be new and a kill must cut no row.
+
+    The file may have rows that this run lacks: from before a kill, or of a copy of its checkpoints.
+    They are never written over. Where its own differ, the run goes on in a new file.
+    """
 
     def __init__(self, folder: Path, run: str | None, steps_so_far: int) -> None:
-        self.run = run or name_for_a_run()
-        self._path = folder / f"{self.run}.csv"
-        try:
-            rows = _read(self._path) if self._path.exists() else []
-        except (ValueError, KeyError, TypeError, csv.Error):  # Someone has saved it another way.
-            self.run, rows = name_for_a_run(), []
-            self._path = folder / f"{self.run}.csv"
-        except OSError as error:
-            raise CheckpointError(f"{self._path} cannot be read: {error}. Move it.") from error
-        # A killed run may have logged more than it saved.
-        self._rows = [row for row in rows if row["step"] <= steps_so_far]
+        self._folder, self.run = folder, run or name_for_a_run()
+        self._rows = [row for row in self._stored() or () if row["step"] <= steps_so_far]
+        self._written: list[Row] = []
         self._write()
 
     def add(self, epoch: int, step: int, results: Mapping[str, object]) -> None:
@@ -46,7 +42,25 @@ class _Table:
     def close(self) -> None:
         pass
 
+    @property
+    def _path(self) -> Path:
+        return self._folder / f"{self.run}.csv"
+
+    def _stored(self) -> list[Row] | None:
+        try:
+            return _read(self._path) if self._path.exists() else []
+        except (ValueError, KeyError, TypeError, csv.Error):  # Someone has saved it another way.
+            return None
+        except OSError as error:
+            raise CheckpointError(f"{self._path} cannot be read: {error}. Move it.") from error
+
     def _write(self) -> None:
+        stored = self._stored()
+        if stored and _begins_with(stored, self._rows):
+            return
+        if stored is None or not any(_begins_with(x, stored) for x in (self._written, self._rows)):
+            self.run = name_for_a_run()
+        self._written = self._rows
         columns = dict.fromkeys([*_COUNTS, *(name for row in self._rows for name in row)])
         with replacing(self._path) as draft, _opened(draft, "w") as file:
             writer = csv.DictWriter(file, columns, quoting=csv.QUOTE_NONNUMERIC)
@@ -83,6 +97,15 @@ def _read(path: Path) -> list[Row]:
     with _opened(path, "r") as file:
         rows = list(csv.DictReader(file, quoting=csv.QUOTE_NONNUMERIC))
     return [row | {name: int(row[name]) for name in _COUNTS} for row in rows]
+
+
+def _begins_with(rows: list[Row], first: list[Row]) -> bool:
+    return len(rows) >= len(first) and all(map(_are_alike, rows, first))
+
+
+def _are_alike(row: Row, other: Row) -> bool:
+    """As text, since NaN equals nothing."""
+    return row == other or all(str(row.get(x, "")) == str(other.get(x, "")) for x in row | other)
 
 
 def _as_text(value: object) -> str:

@@ -57,7 +57,9 @@ class _Call(threading.Thread, Generic[Result]):
 class _TrackedRun:
     """A store that is down for a while neither ends training nor holds it up: its metrics wait."""
 
-    def __init__(self, uri: str | None, experiment: str | None, run: str | None) -> None:
+    def __init__(
+        self, uri: str | None, experiment: str | None, run: str | None, steps_so_far: int
+    ) -> None:
         self._mlflow = mlflow = _import_mlflow()
         active = None if uri or experiment else mlflow.active_run()
         self._is_the_users = active is not None
@@ -66,7 +68,7 @@ class _TrackedRun:
         self._sent_at, self._error_before = time.monotonic(), sys.exc_info()[1]
         try:
             self._client = _Call(partial(mlflow.MlflowClient, uri)).result(_SECONDS_TO_BEGIN)
-            begin = partial(self._begin, experiment, run)
+            begin = partial(self._begin, experiment, run, steps_so_far)
             self.run: str = active.info.run_id if active else _Call(begin).result(_SECONDS_TO_BEGIN)
         except Exception as error:
             raise _failure("cannot begin the run", error) from None
@@ -97,12 +99,13 @@ class _TrackedRun:
             if not has_failed:  # The fit's own error matters more.
                 raise _failure(f"lacks the last {len(self._waiting)} values", error) from None
 
-    def _begin(self, name: str | None, run: str | None) -> str:
+    def _begin(self, name: str | None, run: str | None, steps_so_far: int) -> str:
         client, name = self._client, name or os.environ.get("MLFLOW_EXPERIMENT_NAME", "Default")
         if run is not None:
             try:
-                client.update_run(run, "RUNNING")
-                return run
+                if not self._has_gone_on(run, steps_so_far):
+                    client.update_run(run, "RUNNING")
+                    return run
             except self._mlflow.MlflowException as error:  # Deleted, or in another store.
                 if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
                     raise
@@ -110,6 +113,12 @@ class _TrackedRun:
             with suppress(self._mlflow.MlflowException):  # Another process may just have.
                 client.create_experiment(name)
         return str(client.create_run(client.get_experiment_by_name(name).experiment_id).info.run_id)
+
+    def _has_gone_on(self, run: str, steps_so_far: int) -> bool:
+        """Then this is a copy of its checkpoints. A kill leaves at most one epoch unsaved."""
+        is_cut_short = self._client.get_run(run).info.status != "FINISHED"
+        points = self._client.get_metric_history(run, "epoch/train_loss")
+        return len({x.step for x in points if x.step > steps_so_far}) > int(is_cut_short)
 
     def _end(self, has_failed: bool) -> None:
         if self._sending:
@@ -149,7 +158,7 @@ class MLflow(CurveLog):
         super().__init__(self._where, every)
 
     def _open(self, run: str | None, steps_so_far: int) -> _TrackedRun:
-        return _TrackedRun(*self._where, run)
+        return _TrackedRun(*self._where, run, steps_so_far)
 
 
 def _failure(what: str, cause: Exception) -> TrainBridgeError:

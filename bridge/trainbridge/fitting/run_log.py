@@ -44,7 +44,7 @@ class RunLog(Listener, ABC, Generic[Opened]):
         self._run: str | None = None
 
     def state_dict(self) -> dict[str, str | None]:
-        return {"run": self._run}
+        return {"run": self._log.run if self._log else self._run}
 
     def load_state_dict(self, state: Mapping[str, str | None]) -> None:
         self._run = state["run"]
@@ -59,7 +59,8 @@ class RunLog(Listener, ABC, Generic[Opened]):
 
     def on_training_end(self, progress: Progress) -> None:
         if log := self._log:
-            self._log, runs = None, _last_runs.setdefault(progress.trainer, {})
+            self._log, self._run = None, log.run
+            runs = _last_runs.setdefault(progress.trainer, {})
             runs[self._place] = log.run, progress.trainer.steps
             log.close()
 
@@ -71,7 +72,6 @@ class RunLog(Listener, ABC, Generic[Opened]):
         """Not when training begins, since a resumed run's state is loaded only after that."""
         if self._log is None and progress.trainer.rank == 0:
             self._log = self._open(self._run, self._first_step)
-            self._run = self._log.run
         return self._log
 
 

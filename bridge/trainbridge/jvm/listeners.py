@@ -98,7 +98,7 @@ class JavaListeners:
         }
 
     def restore(self, state: Mapping[str, Any] | None, resumes: bool) -> None:
-        """Only a run that ``resumes`` goes on in its logs, where later steps are then dropped."""
+        """Only a run that ``resumes`` goes on in its logs."""
         # The engines hold stacked recurrent layers in different orders.
         fits = state is not None and state["engine"] == self._engine
         if self._average and not (state and fits and state["averages"]):
