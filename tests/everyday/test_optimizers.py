@@ -132,7 +132,8 @@ def test_moments_stay_with_their_tensor_and_not_with_its_name(torch_kit, edit, l
             wanted.step()
             train(trainer, x, y)
     torch.testing.assert_close(flat(model), flat(plain))
-    torch.testing.assert_close(found.state_dict()["state"], wanted.state_dict()["state"])
+    states = (each.state_dict()["state"] for each in (found, wanted))
+    torch.testing.assert_close(*states, check_device=False)  # A displaced weight stays on its card.
 
 
 def test_sgd_without_momentum_rounds_no_decay_away():
