@@ -34,6 +34,7 @@ _ELEMENTWISE = (
     *("sign", "floor", "ceil", "sin", "cos", "tan", "erf", "neg", "abs", "square", "sqrt", "exp"),
     *("log", "relu", "sigmoid", "tanh", "softplus", "cast", "copy", "detach", "dropout_mask"),
     *("asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "erfinv", "lgamma"),
+    *("maximum", "minimum"),
 )
 _ALONG = ("narrow", "flip", "cumsum", "softmax", "log_softmax", "argsort", "gather", "concat")
 _REDUCING = ("sum", "max", "min", "prod", "argmax")

@@ -21,9 +21,9 @@ from trainbridge.values.sources import Source, source_of
 from trainbridge.values.trees import Array
 
 add, sub, mul, div = nd.add, nd.subtract, nd.multiply, nd.divide
-neg, abs, square, sqrt = nd.negative, nd.abs, nd.square, nd.sqrt
+neg, sqrt, maximum, minimum = nd.negative, nd.sqrt, nd.maximum, nd.minimum
 exp, log, relu, sigmoid, tanh = nd.exp, nd.log, nd.relu, nd.sigmoid, nd.tanh
-pow, mod, sign, floor, ceil = nd.power, nd.modulo, nd.sign, nd.floor, nd.ceil
+sign, floor, ceil = nd.sign, nd.floor, nd.ceil
 sin, cos, tan, erf = nd.sin, nd.cos, nd.tan, nd.erf
 asin, acos, atan, sinh, cosh = nd.arcsin, nd.arccos, nd.arctan, nd.sinh, nd.cosh
 asinh, acosh, atanh = nd.arcsinh, nd.arccosh, nd.arctanh
@@ -151,6 +151,36 @@ def neq(x: Tensor, y: Tensor) -> Tensor:
 def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     shape = np.broadcast_shapes(condition.shape, x.shape, y.shape)
     return nd.where(*(broadcast(operand, shape) for operand in (condition.detach(), x, y)))
+
+
+def _is_integer(x: Tensor) -> bool:
+    """MXNet's own abs, square, power and modulo take integers through reals, and lose digits."""
+    return np.dtype(x.dtype).kind in "iu"
+
+
+def abs(x: Tensor) -> Tensor:
+    return x * nd.sign(x) if _is_integer(x) else nd.abs(x)
+
+
+def square(x: Tensor) -> Tensor:
+    return x * x if _is_integer(x) else nd.square(x)
+
+
+def pow(x: Tensor, y: Tensor) -> Tensor:
+    if not _is_integer(x):
+        return nd.power(x, y)
+    exponent = nd.cast(y, "float64") if is_tensor(y) else y
+    return nd.cast(nd.cast(nd.power(nd.cast(x, "float64"), exponent), "int64"), x.dtype)
+
+
+def mod(x: Tensor, y: Tensor) -> Tensor:
+    if x.dtype != np.int64:
+        return nd.modulo(x, y)
+    y = y if is_tensor(y) else nd.full((1,), y, x.context, "int64")
+    # Dividing by 0 or -1 can end the process. Like 1, they leave a remainder of 0.
+    y = y + (y == 0) + (y == -1) * 2
+    rest = x - x / y * y
+    return rest + y * (nd.sign(rest) == -nd.sign(y))
 
 
 def softplus(x: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ neg, abs, square, sqrt = torch.neg, torch.abs, torch.square, torch.sqrt
 exp, log, relu, sigmoid, tanh = torch.exp, torch.log, torch.relu, torch.sigmoid, torch.tanh
 gte, lt, lte, neq, pow, mod = torch.ge, torch.lt, torch.le, torch.ne, torch.pow, torch.remainder
 sign, floor, ceil, where, matmul = torch.sign, torch.floor, torch.ceil, torch.where, torch.matmul
+maximum, minimum = torch.maximum, torch.minimum
 sin, cos, tan, erf = torch.sin, torch.cos, torch.tan, torch.erf
 asin, acos, atan, sinh, cosh = torch.asin, torch.acos, torch.atan, torch.sinh, torch.cosh
 asinh, acosh, atanh = torch.asinh, torch.acosh, torch.atanh

@@ -426,7 +426,7 @@ public interface NDArray extends AutoCloseable {
     }
 
     default NDArray mod(Number n) {
-        return Elementwise.arithmetic("mod", this, n);
+        return Elementwise.widening("mod", this, n);
     }
 
     default NDArray mod(NDArray other) {
@@ -434,7 +434,7 @@ public interface NDArray extends AutoCloseable {
     }
 
     default NDArray pow(Number n) {
-        return Elementwise.arithmetic("pow", this, n);
+        return Elementwise.widening("pow", this, n);
     }
 
     default NDArray pow(NDArray other) {
@@ -474,21 +474,19 @@ public interface NDArray extends AutoCloseable {
     }
 
     default NDArray maximum(Number n) {
-        NDArray bound = Elementwise.scalarLike(this, n);
-        return NDArrays.where(lt(bound), bound, this);
+        return Functions.maximum(this, n);
     }
 
     default NDArray maximum(NDArray other) {
-        return Functions.maximum(this, other);
+        return Elementwise.arithmetic("maximum", this, other);
     }
 
     default NDArray minimum(Number n) {
-        NDArray bound = Elementwise.scalarLike(this, n);
-        return NDArrays.where(gt(bound), bound, this);
+        return Functions.minimum(this, n);
     }
 
     default NDArray minimum(NDArray other) {
-        return Functions.minimum(this, other);
+        return Elementwise.arithmetic("minimum", this, other);
     }
 
     default NDArray addi(Number n) {
@@ -524,7 +522,7 @@ public interface NDArray extends AutoCloseable {
     }
 
     default NDArray clip(Number min, Number max) {
-        return maximum(min).minimum(max);
+        return Functions.atMost(Functions.atLeast(this, min), max);
     }
 
     default NDArray sign() {
@@ -532,11 +530,11 @@ public interface NDArray extends AutoCloseable {
     }
 
     default NDArray floor() {
-        return Elementwise.real("floor", this);
+        return Elementwise.rounded(this, x -> Elementwise.unary("floor", x));
     }
 
     default NDArray ceil() {
-        return Elementwise.real("ceil", this);
+        return Elementwise.rounded(this, x -> Elementwise.unary("ceil", x));
     }
 
     default NDArray sin() {
@@ -655,7 +653,7 @@ public interface NDArray extends AutoCloseable {
     }
 
     default NDArray prod(int[] axes, boolean keepDims) {
-        return Reductions.reduce("prod", this, axes, keepDims);
+        return Reductions.prod(this, axes, keepDims);
     }
 
     default NDArray norm() {

@@ -56,7 +56,7 @@ public final class NDArrays {
     }
 
     public static NDArray add(Number n, NDArray a) {
-        return Elementwise.scalarLike(a, n).add(a);
+        return a.add(n);
     }
 
     public static NDArray sub(NDArray a, Number n) {
@@ -64,7 +64,7 @@ public final class NDArrays {
     }
 
     public static NDArray sub(Number n, NDArray a) {
-        return Elementwise.scalarLike(a, n).sub(a);
+        return Elementwise.scalarLike(a, n).sub(a).toType(Elementwise.commonType(a, n), false);
     }
 
     public static NDArray sub(NDArray a, NDArray b) {
@@ -76,7 +76,7 @@ public final class NDArrays {
     }
 
     public static NDArray mul(Number n, NDArray a) {
-        return Elementwise.scalarLike(a, n).mul(a);
+        return a.mul(n);
     }
 
     public static NDArray div(NDArray a, Number n) {
@@ -120,7 +120,7 @@ public final class NDArrays {
     }
 
     public static NDArray maximum(Number n, NDArray a) {
-        return Elementwise.scalarLike(a, n).maximum(a);
+        return a.maximum(n);
     }
 
     public static NDArray maximum(NDArray a, NDArray b) {
@@ -132,7 +132,7 @@ public final class NDArrays {
     }
 
     public static NDArray minimum(Number n, NDArray a) {
-        return Elementwise.scalarLike(a, n).minimum(a);
+        return a.minimum(n);
     }
 
     public static NDArray minimum(NDArray a, NDArray b) {
@@ -144,7 +144,7 @@ public final class NDArrays {
     }
 
     public static NDArray eq(Number n, NDArray a) {
-        return Elementwise.scalarLike(a, n).eq(a);
+        return a.eq(n);
     }
 
     public static NDArray eq(NDArray a, NDArray b) {
@@ -156,7 +156,7 @@ public final class NDArrays {
     }
 
     public static NDArray neq(Number n, NDArray a) {
-        return Elementwise.scalarLike(a, n).neq(a);
+        return a.neq(n);
     }
 
     public static NDArray neq(NDArray a, NDArray b) {
@@ -168,7 +168,7 @@ public final class NDArrays {
     }
 
     public static NDArray gt(Number n, NDArray a) {
-        return Elementwise.scalarLike(a, n).gt(a);
+        return a.lt(n);
     }
 
     public static NDArray gt(NDArray a, NDArray b) {
@@ -180,7 +180,7 @@ public final class NDArrays {
     }
 
     public static NDArray gte(Number n, NDArray a) {
-        return Elementwise.scalarLike(a, n).gte(a);
+        return a.lte(n);
     }
 
     public static NDArray gte(NDArray a, NDArray b) {
@@ -192,7 +192,7 @@ public final class NDArrays {
     }
 
     public static NDArray lt(Number n, NDArray a) {
-        return Elementwise.scalarLike(a, n).lt(a);
+        return a.gt(n);
     }
 
     public static NDArray lt(NDArray a, NDArray b) {
@@ -204,7 +204,7 @@ public final class NDArrays {
     }
 
     public static NDArray lte(Number n, NDArray a) {
-        return Elementwise.scalarLike(a, n).lte(a);
+        return a.gte(n);
     }
 
     public static NDArray lte(NDArray a, NDArray b) {

@@ -1,6 +1,7 @@
 package dev.trainbridge.nn;
 
 import dev.trainbridge.internal.ops.Elementwise;
+import dev.trainbridge.internal.ops.Functions;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDArrays;
 import dev.trainbridge.ndarray.NDList;
@@ -95,7 +96,8 @@ public final class Activation {
     }
 
     public static NDArray elu(NDArray array, float alpha) {
-        return NDArrays.where(array.gt(0), array, array.minimum(0).exp().sub(1).mul(alpha));
+        NDArray below = Functions.atMost(array, 0).exp().sub(1).mul(alpha);
+        return NDArrays.where(array.gt(0), array, below);
     }
 
     public static NDList elu(NDList arrays, float alpha) {

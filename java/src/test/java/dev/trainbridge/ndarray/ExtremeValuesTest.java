@@ -8,6 +8,7 @@ import static org.junit.jupiter.api.Assertions.assertFalse;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import dev.trainbridge.OnBothEngines;
+import dev.trainbridge.internal.ops.Functions;
 import dev.trainbridge.ndarray.index.NDIndex;
 import dev.trainbridge.ndarray.types.DataType;
 
@@ -33,6 +34,40 @@ class ExtremeValuesTest {
     }
 
     @OnBothEngines
+    void largeIntegersKeepTheirDigits(String engine) {
+        try (NDManager manager = NDManager.newBaseManager(engine)) {
+            long[] values = {LARGE + 3, LARGE + 1, -LARGE - 1};
+            NDArray longs = manager.create(values);
+            assertArrayEquals(values, longs.floor().ceil().round().toLongArray());
+            assertEquals(2, longs.sub(LARGE + 1).getLong(0));
+            assertArrayEquals(new long[] {2, 1, 0}, longs.argSort().toLongArray());
+            assertEquals(LARGE + 1, longs.abs().getLong(2));
+            assertArrayEquals(new long[] {9, 7, 3}, longs.mod(10).toLongArray());
+            assertArrayEquals(new long[] {-1, -3, -7}, longs.mod(-10).toLongArray());
+
+            NDArray odd = manager.create(4097);
+            assertEquals(4097 * 4097, odd.square().getInt());
+            assertEquals(4097 * 4097, odd.pow(2).getInt());
+            assertTrue(manager.create(1_700_000_001).gt(1.7e9).getBoolean());
+        }
+    }
+
+    @OnBothEngines
+    void aNumberOutsideTheRangeOfBytesDoesNotWrapRound(String engine) {
+        try (NDManager manager = NDManager.newBaseManager(engine)) {
+            int[] values = {1, 200, 255};
+            NDArray bytes = manager.create(values).toType(DataType.UINT8, false);
+            assertArrayEquals(values, bytes.clip(-1, 300).toUint8Array());
+            assertTrue(bytes.gt(-1).all().getBoolean());
+            assertFalse(NDArrays.eq(-1, bytes).any().getBoolean());
+            assertEquals(300, bytes.maximum(300).getInt(0));
+            assertEquals(255, bytes.mod(256).getInt(2));
+            assertEquals(1.5f, NDArrays.div(300, bytes).getFloat(1));
+            assertEquals(200 * 255, bytes.prod().getInt());
+        }
+    }
+
+    @OnBothEngines
     void roundingGivesTheNearestWholeNumber(String engine) {
         try (NDManager manager = NDManager.newBaseManager(engine)) {
             NDArray floats = manager.create(new float[] {0.49999997f, 0.5f, -2.5f, 8388609});
@@ -50,6 +85,7 @@ class ExtremeValuesTest {
             assertArrayEquals(new float[] {NaN, NaN, 2, 4}, x.maximum(y).toFloatArray());
             assertArrayEquals(new float[] {NaN, NaN, 1, 3}, x.minimum(y).toFloatArray());
             assertArrayEquals(new float[] {2, NaN, 2, 4}, NDArrays.maximum(2, x).toFloatArray());
+            assertEquals(NaN, Functions.median(x, new int[] {0}).getFloat());
         }
     }
 

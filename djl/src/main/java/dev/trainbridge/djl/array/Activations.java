@@ -11,7 +11,7 @@ abstract class Activations extends ImageOperations {
 
     @Override
     public NDArray relu() {
-        return array.map(Activation::relu);
+        return array.getDataType().isFloating() ? array.map(Activation::relu) : array.maximum(0);
     }
 
     @Override

@@ -30,7 +30,7 @@ final class DjlArrayEx extends SlidingLayers {
 
     @Override
     public NDArray rsub(Number n) {
-        return array.map(x -> NDArrays.sub(n, x));
+        return array.map(x -> NDArrays.sub(n, array.beside(n)));
     }
 
     @Override

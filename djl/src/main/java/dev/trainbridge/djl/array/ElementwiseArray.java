@@ -5,7 +5,6 @@ import ai.djl.ndarray.NDArray;
 import ai.djl.ndarray.types.DataType;
 import dev.trainbridge.internal.ops.Elementwise;
 import dev.trainbridge.internal.ops.Functions;
-import java.util.function.UnaryOperator;
 
 /** The part of {@link DjlArray} that treats each element by itself. */
 abstract class ElementwiseArray extends ManagedArray {
@@ -17,24 +16,38 @@ abstract class ElementwiseArray extends ManagedArray {
         super(manager, device, values, type);
     }
 
-    /** Returns the other operand. As in DJL, a scalar of this array's kind does not widen it. */
+    /** Returns the other operand. */
     final dev.trainbridge.ndarray.NDArray operand(NDArray other) {
-        dev.trainbridge.ndarray.NDArray y = DjlManager.unwrap(other);
-        dev.trainbridge.ndarray.types.DataType own = ours().getDataType();
+        return narrowed(DjlManager.unwrap(other), ours());
+    }
+
+    /** Returns this array as the first operand. */
+    private dev.trainbridge.ndarray.NDArray beside(NDArray other) {
+        return narrowed(ours(), DjlManager.unwrap(other));
+    }
+
+    /** On DJL's PyTorch engine, integers and a double give doubles. */
+    final dev.trainbridge.ndarray.NDArray beside(Number n) {
+        boolean widens = n instanceof Double && !getDataType().isFloating() && !followsMxnet();
+        return widens ? ours().toType(Types.ours(DataType.FLOAT64), false) : ours();
+    }
+
+    /** As in DJL, a scalar does not widen an array of its kind. */
+    private static dev.trainbridge.ndarray.NDArray narrowed(
+            dev.trainbridge.ndarray.NDArray x, dev.trainbridge.ndarray.NDArray other) {
+        dev.trainbridge.ndarray.types.DataType type = other.getDataType();
         boolean gives =
-                own == dev.trainbridge.ndarray.types.DataType.FLOAT32
-                                && y.getDataType().isFloating()
-                        || own == dev.trainbridge.ndarray.types.DataType.INT32
-                                && y.getDataType().isInteger();
-        return gives && y.getShape().isScalar() && !isScalar() ? y.toType(own, false) : y;
+                type == dev.trainbridge.ndarray.types.DataType.FLOAT32
+                                && x.getDataType().isFloating()
+                        || type == dev.trainbridge.ndarray.types.DataType.INT32
+                                && x.getDataType().isInteger();
+        return gives && x.getShape().isScalar() && !other.getShape().isScalar()
+                ? x.toType(type, false)
+                : x;
     }
 
     private NDArray real(String operation) {
         return map(x -> Elementwise.real(operation, x));
-    }
-
-    private NDArray whole(UnaryOperator<dev.trainbridge.ndarray.NDArray> rounding) {
-        return map(x -> x.getDataType().isFloating() ? rounding.apply(x) : x);
     }
 
     @Override
@@ -44,7 +57,7 @@ abstract class ElementwiseArray extends ManagedArray {
 
     @Override
     public NDArray eq(NDArray other) {
-        return map(x -> x.eq(operand(other)));
+        return map(x -> beside(other).eq(operand(other)));
     }
 
     @Override
@@ -54,7 +67,7 @@ abstract class ElementwiseArray extends ManagedArray {
 
     @Override
     public NDArray neq(NDArray other) {
-        return map(x -> x.neq(operand(other)));
+        return map(x -> beside(other).neq(operand(other)));
     }
 
     @Override
@@ -64,7 +77,7 @@ abstract class ElementwiseArray extends ManagedArray {
 
     @Override
     public NDArray gt(NDArray other) {
-        return map(x -> x.gt(operand(other)));
+        return map(x -> beside(other).gt(operand(other)));
     }
 
     @Override
@@ -74,7 +87,7 @@ abstract class ElementwiseArray extends ManagedArray {
 
     @Override
     public NDArray gte(NDArray other) {
-        return map(x -> x.gte(operand(other)));
+        return map(x -> beside(other).gte(operand(other)));
     }
 
     @Override
@@ -84,7 +97,7 @@ abstract class ElementwiseArray extends ManagedArray {
 
     @Override
     public NDArray lt(NDArray other) {
-        return map(x -> x.lt(operand(other)));
+        return map(x -> beside(other).lt(operand(other)));
     }
 
     @Override
@@ -94,102 +107,104 @@ abstract class ElementwiseArray extends ManagedArray {
 
     @Override
     public NDArray lte(NDArray other) {
-        return map(x -> x.lte(operand(other)));
+        return map(x -> beside(other).lte(operand(other)));
     }
 
     @Override
     public NDArray add(Number n) {
-        return map(x -> x.add(n));
+        return map(x -> beside(n).add(n));
     }
 
     @Override
     public NDArray add(NDArray other) {
-        return map(x -> x.add(operand(other)));
+        return map(x -> beside(other).add(operand(other)));
     }
 
     @Override
     public NDArray sub(Number n) {
-        return map(x -> x.sub(n));
+        return map(x -> beside(n).sub(n));
     }
 
     @Override
     public NDArray sub(NDArray other) {
-        return map(x -> x.sub(operand(other)));
+        return map(x -> beside(other).sub(operand(other)));
     }
 
     @Override
     public NDArray mul(Number n) {
-        return map(x -> x.mul(n));
+        return map(x -> beside(n).mul(n));
     }
 
     @Override
     public NDArray mul(NDArray other) {
-        return map(x -> x.mul(operand(other)));
+        return map(x -> beside(other).mul(operand(other)));
     }
 
     @Override
     public NDArray div(Number n) {
-        return map(x -> x.div(n));
+        return map(x -> beside(n).div(n));
     }
 
     @Override
     public NDArray div(NDArray other) {
-        return map(x -> x.div(operand(other)));
+        return map(x -> beside(other).div(operand(other)));
     }
 
     @Override
     public NDArray mod(Number n) {
-        return map(x -> x.mod(n));
+        return map(x -> beside(n).mod(n));
     }
 
     @Override
     public NDArray mod(NDArray other) {
-        return map(x -> x.mod(operand(other)));
+        return map(x -> beside(other).mod(operand(other)));
     }
 
     @Override
     public NDArray pow(Number n) {
-        return map(x -> x.pow(n));
+        return map(x -> beside(n).pow(n));
     }
 
     @Override
     public NDArray pow(NDArray other) {
-        return map(x -> x.pow(operand(other)));
+        return map(x -> beside(other).pow(operand(other)));
     }
 
     @Override
     public NDArray maximum(Number n) {
-        return map(x -> x.maximum(n));
+        return map(x -> beside(n).maximum(n));
     }
 
     @Override
     public NDArray maximum(NDArray other) {
-        return map(x -> x.maximum(operand(other)));
+        return map(x -> beside(other).maximum(operand(other)));
     }
 
     @Override
     public NDArray minimum(Number n) {
-        return map(x -> x.minimum(n));
+        return map(x -> beside(n).minimum(n));
     }
 
     @Override
     public NDArray minimum(NDArray other) {
-        return map(x -> x.minimum(operand(other)));
+        return map(x -> beside(other).minimum(operand(other)));
     }
 
     @Override
     public NDArray clip(Number min, Number max) {
-        return map(x -> x.clip(min, max).toType(x.getDataType(), false));
+        return followsMxnet()
+                ? map(x -> x.clip(min, max).toType(x.getDataType(), false))
+                : map(x -> x.clip(min, max));
     }
 
     @Override
     public NDArray xlogy(NDArray other) {
-        return map(x -> Functions.xlogy(x, operand(other)));
+        return map(x -> Functions.xlogy(beside(other), operand(other)));
     }
 
     @Override
     public NDArray atan2(NDArray other) {
-        return map(x -> Functions.atan2(x, operand(other)));
+        return map(x -> Functions.atan2(beside(other), operand(other)));
     }
 
     @Override
@@ -289,22 +304,22 @@ abstract class ElementwiseArray extends ManagedArray {
 
     @Override
     public NDArray floor() {
-        return whole(x -> x.floor());
+        return map(x -> x.floor());
     }
 
     @Override
     public NDArray ceil() {
-        return whole(x -> x.ceil());
+        return map(x -> x.ceil());
     }
 
     @Override
     public NDArray round() {
-        return whole(x -> x.round());
+        return map(followsMxnet() ? Functions::round : Functions::roundToEven);
     }
 
     @Override
     public NDArray trunc() {
-        return whole(Functions::trunc);
+        return map(Functions::trunc);
     }
 
     @Override
@@ -319,12 +334,12 @@ abstract class ElementwiseArray extends ManagedArray {
 
     @Override
     public NDArray toDegrees() {
-        return map(x -> x.mul(180 / Math.PI));
+        return map(x -> beside(Math.PI).mul(180 / Math.PI));
     }
 
     @Override
     public NDArray toRadians() {
-        return map(x -> x.mul(Math.PI / 180));
+        return map(x -> beside(Math.PI).mul(Math.PI / 180));
     }
 
     @Override
@@ -426,7 +441,7 @@ abstract class ElementwiseArray extends ManagedArray {
 
     @Override
     public NDArray isInfinite() {
-        return map(x -> x.abs().eq(Double.POSITIVE_INFINITY));
+        return map(x -> Elementwise.asReal(x).abs().eq(Double.POSITIVE_INFINITY));
     }
 
     @Override
@@ -451,14 +466,21 @@ abstract class ElementwiseArray extends ManagedArray {
 
     @Override
     public NDArray oneHot(int depth, float onValue, float offValue, DataType dataType) {
-        return map(x ->
-                        onValue == 1 && offValue == 0
-                                ? x.oneHot(depth)
-                                : x.oneHot(
-                                        depth,
-                                        onValue,
-                                        offValue,
-                                        dev.trainbridge.ndarray.types.DataType.FLOAT32))
-                .toType(dataType, false);
+        // To DJL's PyTorch engine, -1 asks for as many classes as the labels have.
+        int classes = depth == -1 ? ours().max().getInt() + 1 : depth;
+        NDArray made =
+                map(
+                        x -> {
+                            dev.trainbridge.ndarray.NDArray labels =
+                                    x.toType(Types.ours(DataType.INT64), false);
+                            return onValue == 1 && offValue == 0
+                                    ? labels.oneHot(classes)
+                                    : labels.oneHot(
+                                            classes,
+                                            onValue,
+                                            offValue,
+                                            Types.ours(DataType.FLOAT32));
+                        });
+        return made.toType(dataType, false);
     }
 }

@@ -6,6 +6,7 @@ import ai.djl.Device;
 import ai.djl.ndarray.NDArray;
 import ai.djl.ndarray.NDList;
 import ai.djl.ndarray.types.DataType;
+import dev.trainbridge.internal.array.Recording;
 import dev.trainbridge.internal.ops.Functions;
 import dev.trainbridge.internal.ops.Rearranging;
 import dev.trainbridge.internal.ops.Reductions;
@@ -33,6 +34,26 @@ abstract class ReducingArray extends ElementwiseArray {
         return axes.length == 0 ? Reductions.allAxes(ours()) : axes;
     }
 
+    /** On PyTorch, the first of equal extremes along an axis takes all the gradient. */
+    private boolean favoursFirst() {
+        return Recording.isDifferentiating()
+                && !followsMxnet()
+                && Recording.current().needsGradient(ours());
+    }
+
+    private NDArray extreme(boolean greatest, int[] axes, boolean keepDims) {
+        if (axes.length != 1 || !favoursFirst()) {
+            return map(x -> greatest ? x.max(orAll(axes), keepDims) : x.min(orAll(axes), keepDims));
+        }
+        int axis = axes[0];
+        return map(
+                x -> {
+                    dev.trainbridge.ndarray.NDArray picked =
+                            Reductions.pick(x, greatest ? x.argMax(axis) : x.argMin(axis), axis);
+                    return keepDims ? picked.expandDims(axis) : picked;
+                });
+    }
+
     @Override
     public NDArray max() {
         return map(x -> x.max());
@@ -40,7 +61,7 @@ abstract class ReducingArray extends ElementwiseArray {
 
     @Override
     public NDArray max(int[] axes, boolean keepDims) {
-        return map(x -> x.max(orAll(axes), keepDims));
+        return extreme(true, axes, keepDims);
     }
 
     @Override
@@ -50,7 +71,7 @@ abstract class ReducingArray extends ElementwiseArray {
 
     @Override
     public NDArray min(int[] axes, boolean keepDims) {
-        return map(x -> x.min(orAll(axes), keepDims));
+        return extreme(false, axes, keepDims);
     }
 
     @Override
@@ -128,7 +149,7 @@ abstract class ReducingArray extends ElementwiseArray {
 
     @Override
     public NDArray cumSum() {
-        return map(x -> x.flatten().cumSum(0));
+        return map(x -> (followsMxnet() || isScalar() || isEmpty() ? x.flatten() : x).cumSum(0));
     }
 
     @Override
@@ -187,7 +208,9 @@ abstract class ReducingArray extends ElementwiseArray {
 
     @Override
     public NDArray argSort(int axis, boolean ascending) {
-        return along(x -> x.argSort(axis, ascending));
+        return ascending || followsMxnet()
+                ? along(x -> x.argSort(axis, ascending))
+                : along(x -> x.argSort(axis, true).flip(axis));
     }
 
     @Override

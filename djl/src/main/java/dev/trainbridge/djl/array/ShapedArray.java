@@ -53,9 +53,15 @@ abstract class ShapedArray extends ReducingArray {
 
     @Override
     public NDArray squeeze(int[] axes) {
-        return view(
-                now(),
-                move(x -> isScalar() && Arrays.equals(axes, new int[] {0}) ? x : x.squeeze(axes)));
+        if (isScalar() && Arrays.equals(axes, new int[] {0})) {
+            return view(now(), move(x -> x));
+        }
+        // PyTorch passes over an axis that is not of size 1.
+        int[] dropped =
+                followsMxnet()
+                        ? axes
+                        : IntStream.of(axes).filter(axis -> ours().size(axis) == 1).toArray();
+        return view(now(), move(x -> x.squeeze(dropped)));
     }
 
     @Override

@@ -15,8 +15,10 @@ import ai.djl.ndarray.NDManager;
 import ai.djl.ndarray.index.NDIndex;
 import ai.djl.ndarray.types.DataType;
 import ai.djl.ndarray.types.Shape;
+import ai.djl.nn.Activation;
 import ai.djl.nn.convolutional.Conv1d;
 import ai.djl.nn.convolutional.Conv1dTranspose;
+import ai.djl.training.GradientCollector;
 import dev.trainbridge.internal.array.Values;
 import dev.trainbridge.internal.ops.ColorJitter;
 import java.awt.Color;
@@ -29,6 +31,7 @@ import java.util.List;
 import java.util.Map;
 import java.util.Random;
 import java.util.Set;
+import java.util.function.UnaryOperator;
 import java.util.stream.Collectors;
 import java.util.stream.DoubleStream;
 import java.util.stream.IntStream;
@@ -140,6 +143,38 @@ class DjlArrayTest {
     }
 
     @Test
+    void halvesTiesAndAxesAreAsOnDjlsPyTorchEngine() {
+        NDArray halves = manager.create(new float[] {.5f, 1.5f, 2.5f, -3.5f, 2.6f});
+        assertArrayEquals(new float[] {0, 2, 2, -4, 3}, halves.round().toFloatArray());
+        NDArray x = manager.create(new float[][] {{1, 1}, {2, 0}});
+        assertArrayEquals(new long[] {1, 0, 0, 1}, x.argSort(-1, false).toLongArray());
+        assertEquals(manager.create(new float[][] {{1, 1}, {3, 1}}), x.cumSum());
+        assertEquals(x, x.squeeze(-1));
+        assertEquals(manager.eye(2), manager.create(new float[] {.5f, 1}).oneHot(-1));
+    }
+
+    @Test
+    void resultsHaveTheTypesOfDjlsPyTorchEngine() {
+        NDArray ints = manager.create(new int[] {-1, 1_700_000_001});
+        assertArrayEquals(new double[] {-.5, 850_000_000.5}, ints.div(2.0).toDoubleArray());
+        assertArrayEquals(new float[] {.5f, 1.5f}, ints.clip(.5, 1.5).toFloatArray());
+        assertArrayEquals(new int[] {0, 1_700_000_001}, Activation.relu(ints).toIntArray());
+        assertEquals(DataType.FLOAT32, manager.create(.5).mul(manager.arange(2f)).getDataType());
+    }
+
+    @Test
+    void tiesHaveTheGradientsOfDjlsPyTorchEngine() {
+        assertGradient(x -> x.maximum(0), .5f, .5f, 1);
+        assertGradient(x -> x.minimum(x.zerosLike()), .5f, .5f, 0);
+        assertGradient(x -> x.clip(0, 6), 1, 1, 1);
+        assertGradient(Activation::relu6, 0, 0, .5f);
+        assertGradient(x -> Activation.elu(x, 2), 2, 2, 1);
+        assertGradient(x -> x.min(new int[] {-1}, true), 1, 0, 0);
+        assertGradient(x -> x.neg().max(new int[] {0}), -1, 0, 0);
+        assertGradient(NDArray::min, .5f, .5f, 0);
+    }
+
+    @Test
     void sparseArraysHoldTheirElements() {
         Buffer values = FloatBuffer.wrap(new float[] {5, 6});
         Shape shape = new Shape(3, 2);
@@ -225,6 +260,15 @@ class DjlArrayTest {
         assertEquals(
                 Conv1d.conv1d(x, weight, null, one, none, one, 2),
                 Conv1dTranspose.conv1dTranspose(x, weight, null, one, none, none, one, 2));
+    }
+
+    private void assertGradient(UnaryOperator<NDArray> function, float... expected) {
+        NDArray x = manager.create(new float[] {0, 0, 6});
+        x.setRequiresGradient(true);
+        try (GradientCollector collector = manager.getEngine().newGradientCollector()) {
+            collector.backward(function.apply(x).sum());
+        }
+        assertArrayEquals(expected, x.getGradient().toFloatArray(), 1e-6f);
     }
 
     private static void assertMoments(double mean, double variance, NDArray drawn) {

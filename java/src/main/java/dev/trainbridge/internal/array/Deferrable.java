@@ -13,13 +13,14 @@ final class Deferrable {
 
     private static final Set<String> ON_ANY_TYPE =
             words("reshape transpose broadcast narrow concat flip copy detach cast where");
-    private static final Set<String> ON_WHOLE_NUMBERS = words("add sub mul eq neq gt gte lt lte");
+    private static final Set<String> ON_WHOLE_NUMBERS =
+            words("add sub mul eq neq gt gte lt lte maximum minimum");
     private static final Set<String> ON_REALS =
             words(
                     "add sub mul div pow mod eq neq gt gte lt lte sign floor ceil neg abs square"
                         + " sqrt exp log relu sigmoid tanh softplus sin cos tan asin acos atan sinh"
                         + " cosh asinh acosh atanh erf erfinv lgamma sum max min prod argmax"
-                        + " argsort cumsum softmax log_softmax matmul linear");
+                        + " argsort cumsum softmax log_softmax matmul linear maximum minimum");
 
     private Deferrable() {}
 

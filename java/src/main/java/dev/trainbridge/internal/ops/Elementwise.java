@@ -12,6 +12,7 @@ import java.util.List;
 import java.util.Map;
 import java.util.function.Function;
 import java.util.function.Supplier;
+import java.util.function.UnaryOperator;
 
 /**
  * The shapes and types of elementwise operations. Broadcasting is NumPy's, and promotion PyTorch's.
@@ -27,6 +28,8 @@ public final class Elementwise {
                     DataType.FLOAT32,
                     DataType.FLOAT64);
 
+    private static final long LARGEST_EXACT_DOUBLE = 1L << 53;
+
     private Elementwise() {}
 
     /** Applies an operation that keeps the type. */
@@ -39,15 +42,28 @@ public final class Elementwise {
         return unary(operation, asReal(x));
     }
 
-    /** Applies an operation on an array and an array or a number. */
+    /** Rounds reals. Integers are whole already, and would lose digits as reals. */
+    public static NDArray rounded(NDArray x, UnaryOperator<NDArray> rounding) {
+        return x.getDataType().isFloating() ? fused(() -> rounding.apply(x)) : x.duplicate();
+    }
+
+    /** Applies an operation on an array and an array or a number. Integers wrap round. */
     public static NDArray arithmetic(String operation, NDArray x, Object y) {
         DataType type = commonType(x, y);
         return binary(operation, x, y, type, type);
     }
 
+    /** Does the same in a type that holds the number, where wrapping it would make no sense. */
+    public static NDArray widening(String operation, NDArray x, Number n) {
+        DataType type = typeHolding(x, n);
+        return binary(operation, x, n, type, type);
+    }
+
     /** Compares an array with an array or a number. */
     public static NDArray comparison(String operation, NDArray x, Object y) {
-        return binary(operation, x, y, commonType(x, y), DataType.BOOLEAN);
+        boolean exact = y instanceof Double && x.getDataType().isInteger();
+        return binary(
+                operation, x, y, exact ? DataType.FLOAT64 : typeHolding(x, y), DataType.BOOLEAN);
     }
 
     /** Chooses between two arrays. */
@@ -94,9 +110,9 @@ public final class Elementwise {
         return rate;
     }
 
-    /** Returns a number as an array that combines with x as the number would. */
+    /** Returns a number as an array of x's type, or of a wider one if that cannot hold it. */
     public static NDArray scalarLike(NDArray x, Number n) {
-        DataType type = commonType(x, n);
+        DataType type = typeHolding(x, n);
         return type == DataType.INT64
                 ? x.getManager().create(n.longValue()) // A double cannot hold every long.
                 : Creation.computed(x.getManager(), new Shape(), type, i -> n.doubleValue());
@@ -125,10 +141,7 @@ public final class Elementwise {
         return x.getDataType().isFloating() ? x : cast(x, DataType.FLOAT32);
     }
 
-    /**
-     * Returns the type that holds both operands. A number widens only integers, and only to hold
-     * it.
-     */
+    /** Returns the type of a result. A number widens only truth values, and integers to reals. */
     public static DataType commonType(NDArray x, Object y) {
         DataType type = x.getDataType();
         if (y instanceof NDArray other) {
@@ -138,6 +151,21 @@ public final class Elementwise {
             return wider(type, DataType.FLOAT32);
         }
         return type.isBoolean() ? DataType.INT64 : type;
+    }
+
+    /** Tells whether a number is an integer outside the range of an array of integers. */
+    static boolean isOutOfRange(NDArray x, Number n) {
+        long value = n.longValue();
+        return switch (commonType(x, n)) {
+            case UINT8 -> value != (value & 0xff);
+            case INT8 -> value != (byte) value;
+            case INT32 -> value != (int) value;
+            default -> false;
+        };
+    }
+
+    private static DataType typeHolding(NDArray x, Object y) {
+        return y instanceof Number n && isOutOfRange(x, n) ? DataType.INT64 : commonType(x, y);
     }
 
     /** Returns the type that holds both. */
@@ -176,6 +204,16 @@ public final class Elementwise {
             return Dispatch.apply(
                     operation, shape, result, Map.of(), cast(x, operands), cast(other, operands));
         }
+        if (operands.isInteger() && y instanceof Number n && needsArray(x, n)) {
+            try (NDArray number = scalarLike(x, n)) {
+                return binary(operation, x, number, operands, result);
+            }
+        }
         return Dispatch.apply(operation, x.getShape(), result, Map.of(), cast(x, operands), y);
+    }
+
+    /** MXNet takes a number as a double, and each engine narrows it in its own way. */
+    private static boolean needsArray(NDArray x, Number n) {
+        return isOutOfRange(x, n) || Math.abs(n.doubleValue()) >= LARGEST_EXACT_DOUBLE;
     }
 }

@@ -15,24 +15,53 @@ public final class Functions {
 
     /** Rounds towards zero. */
     public static NDArray trunc(NDArray x) {
-        return Elementwise.fused(() -> x.abs().floor().mul(x.sign()));
+        return Elementwise.rounded(x, real -> real.abs().floor().mul(real.sign()));
     }
 
     /** Rounds halves away from zero. */
     public static NDArray round(NDArray x) {
         // With a whole half, the sum would itself be rounded up for 0.49999997f or 8388609f.
         double half = x.getDataType() == DataType.FLOAT64 ? Math.nextDown(.5) : Math.nextDown(.5f);
-        return Elementwise.fused(() -> x.abs().add(half).floor().mul(x.sign()));
+        return Elementwise.rounded(x, real -> real.abs().add(half).floor().mul(real.sign()));
     }
 
-    /** Returns the greater of each pair, or NaN if either is. */
-    public static NDArray maximum(NDArray x, NDArray y) {
-        return Elementwise.fused(() -> firstWhere(x.gte(y), x, y));
+    /** Rounds halves to the even neighbour. */
+    public static NDArray roundToEven(NDArray x) {
+        return Elementwise.rounded(
+                x,
+                real -> {
+                    NDArray away = round(real);
+                    NDArray isHalf = away.sub(real).abs().eq(0.5);
+                    return Elementwise.where(isHalf, round(real.div(2)).mul(2), away);
+                });
     }
 
-    /** Returns the lesser of each pair, or NaN if either is. */
-    public static NDArray minimum(NDArray x, NDArray y) {
-        return Elementwise.fused(() -> firstWhere(x.lte(y), x, y));
+    /** Returns the greater of each element and a number, or NaN if either is. */
+    public static NDArray maximum(NDArray x, Number n) {
+        return isBelowRange(x, n) ? x.duplicate() : x.maximum(Elementwise.scalarLike(x, n));
+    }
+
+    /** Returns the lesser of each element and a number, or NaN if either is. */
+    public static NDArray minimum(NDArray x, Number n) {
+        return isAboveRange(x, n) ? x.duplicate() : x.minimum(Elementwise.scalarLike(x, n));
+    }
+
+    /** Clips from below. Unlike in a maximum, an element at the bound keeps all its gradient. */
+    public static NDArray atLeast(NDArray x, Number n) {
+        if (!x.getDataType().isFloating()) {
+            return maximum(x, n);
+        }
+        NDArray bound = Elementwise.scalarLike(x, n);
+        return Elementwise.where(x.lt(bound), bound, x);
+    }
+
+    /** Clips from above, as {@link #atLeast} does from below. */
+    public static NDArray atMost(NDArray x, Number n) {
+        if (!x.getDataType().isFloating()) {
+            return minimum(x, n);
+        }
+        NDArray bound = Elementwise.scalarLike(x, n);
+        return Elementwise.where(x.gt(bound), bound, x);
     }
 
     /** Returns the angle of each point (x, y). */
@@ -57,13 +86,12 @@ public final class Functions {
     /** Returns {@code x * log(y)}, and 0 where x is 0. */
     public static NDArray xlogy(NDArray x, NDArray y) {
         return Elementwise.fused(
-                () ->
-                        x.mul(
-                                Elementwise.where(
-                                                x.eq(0).logicalAnd(y.lte(0)),
-                                                Elementwise.scalarLike(y, 1),
-                                                y)
-                                        .log()));
+                () -> {
+                    NDArray wide = Elementwise.cast(y, Elementwise.commonType(x, y));
+                    NDArray vanishes = x.eq(0).logicalAnd(y.lte(0));
+                    return x.mul(
+                            Elementwise.where(vanishes, Elementwise.scalarLike(y, 1), wide).log());
+                });
     }
 
     /** Returns the p-norm over axes. */
@@ -155,13 +183,21 @@ public final class Functions {
         return Elementwise.real("inverse", x);
     }
 
-    /** A NaN fails every comparison, so one in y is taken anyhow, and one in x is looked for. */
-    private static NDArray firstWhere(NDArray wins, NDArray x, NDArray y) {
-        return Elementwise.where(x.getDataType().isFloating() ? wins.neq(x.isNaN()) : wins, x, y);
+    private static boolean isBelowRange(NDArray x, Number n) {
+        return Elementwise.isOutOfRange(x, n) && n.longValue() < 0;
     }
 
+    private static boolean isAboveRange(NDArray x, Number n) {
+        return Elementwise.isOutOfRange(x, n) && n.longValue() > 0;
+    }
+
+    /** Values among which there is a NaN have no order, so they all become NaN. */
     private static NDArray sortedLast(NDArray x, int[] axes) {
-        NDArray moved = Rearranging.toEnd(x, axes);
-        return Rearranging.flatten(moved, -axes.length, -1).sort();
+        NDArray rows = Rearranging.flatten(Rearranging.toEnd(x, axes), -axes.length, -1);
+        if (!x.getDataType().isFloating()) {
+            return rows.sort();
+        }
+        NDArray hasNan = rows.isNaN().sum(new int[] {-1}, true).gt(0);
+        return Elementwise.where(hasNan, Elementwise.scalarLike(x, Float.NaN), rows.sort());
     }
 }

@@ -14,7 +14,7 @@ public final class Ordering {
 
     /** Returns the positions that would sort an axis. Equal values keep their order. */
     public static NDArray argSort(NDArray x, int axis, boolean ascending) {
-        NDArray keys = x.getDataType().isFloating() ? x : x.toType(DataType.FLOAT64, false);
+        NDArray keys = x.getDataType().isFloating() ? x : x.toType(DataType.INT64, false);
         return Dispatch.apply(
                 "argsort",
                 x.getShape(),

@@ -25,11 +25,16 @@ public final class Reductions {
 
     /** Sums along axes. Integers and truth values are summed as INT64. */
     public static NDArray sum(NDArray x, int[] axes, boolean keepDims) {
-        return reduce(
-                "sum",
-                x.getDataType().isFloating() ? x : Elementwise.cast(x, DataType.INT64),
-                axes,
-                keepDims);
+        return reduce("sum", widened(x), axes, keepDims);
+    }
+
+    /** Multiplies along axes, in the type of a sum. */
+    public static NDArray prod(NDArray x, int[] axes, boolean keepDims) {
+        return reduce("prod", widened(x), axes, keepDims);
+    }
+
+    private static NDArray widened(NDArray x) {
+        return x.getDataType().isFloating() ? x : Elementwise.cast(x, DataType.INT64);
     }
 
     /** Averages along axes. */
@@ -82,7 +87,7 @@ public final class Reductions {
 
     /** Returns running sums. */
     public static NDArray cumSum(NDArray x, int axis) {
-        NDArray terms = x.getDataType().isFloating() ? x : Elementwise.cast(x, DataType.INT64);
+        NDArray terms = widened(x);
         return Dispatch.apply(
                 "cumsum",
                 x.getShape(),
