@@ -188,7 +188,11 @@ def softplus(x: Tensor) -> Tensor:
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:
-    return nd.cast(x != 0, "uint8") if dtype == "bool" else nd.cast(x, dtype)
+    if np.dtype(dtype).kind == "f":
+        return nd.cast(x, dtype)
+    # MXNet would pass a gradient back through integers, cut to whole numbers.
+    with mx.autograd.pause():
+        return nd.cast(x != 0, "uint8") if dtype == "bool" else nd.cast(x, dtype)
 
 
 def sum(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:

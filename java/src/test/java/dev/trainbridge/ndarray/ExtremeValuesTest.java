@@ -11,6 +11,7 @@ import dev.trainbridge.OnBothEngines;
 import dev.trainbridge.internal.ops.Functions;
 import dev.trainbridge.ndarray.index.NDIndex;
 import dev.trainbridge.ndarray.types.DataType;
+import dev.trainbridge.training.GradientCollector;
 
 /** Operations that Java makes of others are right for large integers, infinities and NaN. */
 class ExtremeValuesTest {
@@ -64,6 +65,18 @@ class ExtremeValuesTest {
             assertEquals(255, bytes.mod(256).getInt(2));
             assertEquals(1.5f, NDArrays.div(300, bytes).getFloat(1));
             assertEquals(200 * 255, bytes.prod().getInt());
+        }
+    }
+
+    @OnBothEngines
+    void noGradientPassesThroughIntegers(String engine) {
+        try (NDManager manager = NDManager.newBaseManager(engine)) {
+            NDArray x = manager.create(new float[] {2.5f, -4});
+            x.setRequiresGradient(true);
+            try (GradientCollector collector = manager.getEngine().newGradientCollector()) {
+                collector.backward(x.mul(x.toType(DataType.INT32, false)).sum());
+            }
+            assertArrayEquals(new float[] {2, -4}, x.getGradient().toFloatArray());
         }
     }
 
