@@ -29,6 +29,7 @@ _SAY_WHICH = (
     "Batches would combine differently as a sum and as a mean, and this one has no rows to tell "
     "which it is. Have a loss function return (sum, count) for a mean, or (sum, None) for a sum."
 )
+_Ruled = Sequence[tuple[Term, TermRule | str]]  # A text is a doubt.
 
 
 class _Earlier(NamedTuple):
@@ -59,11 +60,13 @@ def ruled_without_rows(
         history.plain_passes = 0
     ruled = [(t, _rule_or_doubt(t, rows, earlier)) for t in terms if _site_of(t) is None]
     for site, alike in sites.items():
-        known = history.sites.setdefault(site, Site(_length_of(alike)))
+        length = max(Counter(term.lineage.weights for term in alike if term.lineage).values())
+        known = history.sites.setdefault(site, Site(length))
         if site in penalties:
             ruled += [(term, TermRule("same")) for term in alike]
         else:
-            ruled += _ruled_at(known, alike, rows, earlier)
+            is_loop = known.is_loop or length != known.length or _is_loop(alike, earlier)
+            ruled += (_as_a_loop if is_loop else _one_by_one)(known, alike, rows, earlier)
     doubts = [rule for _, rule in ruled if isinstance(rule, str)]
     if doubts and not any(rule.is_averaged for _, rule in ruled if isinstance(rule, TermRule)):
         raise TrainBridgeError(f"{doubts[0]}. {_SAY_WHICH}")
@@ -92,19 +95,19 @@ def _penalties_among(sites: Mapping[int, Sequence[Term]], history: LossHistory) 
     return history.penalties & sites.keys() if sites.keys() - history.penalties else set()
 
 
-def _ruled_at(
-    site: Site, alike: Sequence[Term], rows: list[int], earlier: _Earlier
-) -> Sequence[tuple[Term, TermRule | str]]:
+def _as_a_loop(site: Site, alike: Sequence[Term], rows: list[int], earlier: _Earlier) -> _Ruled:
     """Batches are combined by their weights, so a site must be weighed in one way on them all."""
-    if site.is_loop or _is_loop(site, alike, earlier):
-        total = _as_one(alike, rows, earlier)
-        rule = _rule_or_doubt(total, rows, earlier)
-        is_as_before = rule == TermRule("sum") or (total.origin == "sum" and site.length == 1)
-        if site.is_loop is False and isinstance(rule, TermRule) and not is_as_before:
-            return [(total, "The loss is a loop over items, which earlier batches did not show")]
-        site.is_loop = True
-        return [(total, rule)]
+    total = _as_one(alike, rows, earlier)
+    rule = _rule_or_doubt(total, rows, earlier)
+    is_as_before = rule == TermRule("sum") or (total.origin == "sum" and site.length == 1)
+    if site.is_loop is False and isinstance(rule, TermRule) and not is_as_before:
+        return [(total, "The loss is a loop over items, which earlier batches did not show")]
+    site.is_loop = True
+    return [(total, rule)]
 
+
+def _one_by_one(site: Site, alike: Sequence[Term], rows: list[int], earlier: _Earlier) -> _Ruled:
+    """Only a term that may be a loop's only item is weighed as a loop."""
     each = [(term, _rule_or_doubt(term, rows, earlier)) for term in alike]
     weight = _weight_before_division_by_one(each, rows) if site.is_loop is None else None
     if weight is None and site.lone_weight in (None, 1):
@@ -117,9 +120,7 @@ def _ruled_at(
     return [(total, _rule_or_doubt(total, rows, earlier))]
 
 
-def _weight_before_division_by_one(
-    each: Sequence[tuple[Term, TermRule | str]], rows: list[int]
-) -> float | None:
+def _weight_before_division_by_one(each: _Ruled, rows: list[int]) -> float | None:
     """Return None for anything but one mean that was then divided by 1, as an only item is."""
     match each:
         case [(term, TermRule(is_averaged=True) as rule)] if _is_divided_by_one(term):
@@ -127,14 +128,8 @@ def _weight_before_division_by_one(
     return None
 
 
-def _length_of(alike: Sequence[Term]) -> int:
-    return max(Counter(term.lineage.weights for term in alike if term.lineage).values())
-
-
-def _is_loop(site: Site, alike: Sequence[Term], earlier: _Earlier) -> bool:
+def _is_loop(alike: Sequence[Term], earlier: _Earlier) -> bool:
     """A mask picks an item if the term is then divided by a count that was computed."""
-    if site.length != _length_of(alike):
-        return True
     if len(alike) == 1:
         return False
     lineages = [
