@@ -1,5 +1,6 @@
 """A loss may have other terms on other batches, and is still weighed in one unit on them all."""
 
+from itertools import permutations
 from types import SimpleNamespace
 
 import numpy as np
@@ -88,6 +89,99 @@ def two_tasks(h, k):
 def test_batches_whose_means_differ_count_by_rows(loss, counts, devices, has_rows):
     weights = np.array(ROWS if has_rows else (1, 1, 1))
     assert_weighed(loss, counts, weights / weights.sum(), devices, has_rows)
+
+
+def padded(h, k):
+    """A mean over the marked rows, and a second term if the rows are long."""
+    return h[k].square().mean() + (h.abs().mean() if h.ndim > 2 else 0)
+
+
+def padded_data(*counts):
+    """A batch with seven marks has long rows."""
+    each = (marked(8, [*range(count)], seed) for seed, count in enumerate(counts))
+    return [((x[:, None] if marks.sum() == 7 else x, marks), None) for x, marks in each]
+
+
+def by_rows(model, data):
+    """Return the plain loop's loss over batches of one size, and its weights after one step."""
+    loss = sum(model(*x) for x, _ in data) / len(data)
+    return loss.item(), model.weight.detach() - torch.autograd.grad(loss, model.weight)[0]
+
+
+@pytest.mark.parametrize("devices", [cpus(1), cpus(2)])
+@pytest.mark.parametrize("counts", [(3, 7, 2), (3, 3, 7), (7, 2, 3)])
+def test_batches_of_one_padding_before_the_first_other_one_count_by_rows_too(counts, devices):
+    model, data = Model(padded), padded_data(*counts)
+    loss, stepped = by_rows(model, data)
+    with tb.Trainer(model, None, tb.SGD(1.0), devices) as trainer:
+        (epoch,) = trainer.fit(data, accumulate=3, progress=False)
+    assert epoch["train_loss"] == pytest.approx(loss, 1e-5)
+    torch.testing.assert_close(model.weight.detach(), stepped, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.gpu
+def test_counts_that_stay_on_a_card_are_checked_too(gpus):
+    def loss(h, k):
+        return cross_entropy(h, k.long() * 100 - 100) + (h.abs().mean() if len(h) < 8 else 0)
+
+    last = (marked(6, [0]), None)
+    with tb.Trainer(model := Model(loss), None, tb.SGD(0.0), gpus(1)) as trainer:
+        data = [*padded_data(8, 8), last]
+        each = [model(*(x.to(model.weight.device) for x in xs)).item() for xs, _ in data]
+        (epoch,) = trainer.fit(data, accumulate=3, progress=False)
+    assert epoch["train_loss"] == pytest.approx(np.average(each, weights=(8, 8, 6)), 1e-5)
+    with (
+        tb.Trainer(Model(loss), None, tb.SGD(0.0), gpus(1)) as trainer,
+        pytest.raises(tb.TrainBridgeError, match="made unequal"),
+    ):
+        trainer.fit([*padded_data(8, 3), last], accumulate=3, progress=False)
+
+
+@pytest.mark.parametrize("devices", [cpus(1), cpus(2)])
+def test_a_step_that_has_pooled_unequal_counts_is_refused_and_exact_when_made_again(devices):
+    model, data = Model(padded), padded_data(2, 5, 7)
+    loss, stepped = by_rows(model, data)
+    with tb.Trainer(model, None, tb.SGD(1.0), devices) as trainer:
+        for order in permutations(data):
+            assert trainer.evaluate([*order])["loss"] == pytest.approx(loss, 1e-5)
+        with pytest.raises(tb.TrainBridgeError, match=r"made unequal.*\(loss \* n, n\)"):
+            trainer.fit(data, accumulate=3, progress=False)
+        trainer.fit(data, accumulate=3, progress=False)
+    torch.testing.assert_close(model.weight.detach(), stepped, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("devices", [cpus(1), cpus(2)])
+def test_an_epochs_loss_goes_by_rows_if_its_steps_differ(devices):
+    model, data = Model(padded), padded_data(2, 5, 7, 1)
+    wanted, _ = by_rows(model, data)
+    with tb.Trainer(model, None, tb.SGD(0.0), devices) as trainer:
+        (epoch,) = trainer.fit(data, progress=False)
+    assert epoch["train_loss"] == pytest.approx(wanted, 1e-5)
+
+
+def test_a_sum_that_gains_a_mean_is_refused_where_a_step_has_several_batches():
+    def fit(accumulate):
+        model = Model(lambda h, k: h.square().sum() + (h[k].mean() if k.any() else 0))
+        with tb.Trainer(model, None, tb.SGD(0.0), "cpu:0") as trainer:
+            (epoch,) = trainer.fit(data, accumulate=accumulate, progress=False)
+        return epoch["train_loss"] / np.mean([model(*x).item() for x, _ in data])
+
+    data = padded_data(0, 0, 3, 0)
+    assert fit(1) == pytest.approx(1)
+    with pytest.raises(tb.TrainBridgeError, match="was a sum"):
+        fit(2)
+
+
+def test_a_resumed_run_weighs_its_batches_as_it_did(tmp_path):
+    def fit(**more):
+        torch.manual_seed(0)
+        with tb.Trainer(model := Model(padded), None, tb.SGD(0.1), "cpu:0") as trainer:
+            trainer.fit(data, accumulate=2, progress=False, **more)
+        return model.weight.detach()
+
+    data = padded_data(2, 7, 1, 5, 4, 2)
+    fit(max_steps=1, checkpoint_dir=tmp_path)
+    torch.testing.assert_close(fit(epochs=1, checkpoint_dir=tmp_path), fit())
 
 
 @pytest.mark.parametrize("devices", [cpus(1), cpus(2)])

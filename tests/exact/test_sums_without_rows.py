@@ -17,6 +17,7 @@ from reference import classifier_weights, classify, rows
 from trainbridge.engines.torch.ops import operations
 
 GRAPHS = [((g.nodes, g.edges), g.y) for g in (graph(0), graph(1))]
+SCRIPTED = torch.jit.CompilationUnit("def total(x):\n    return x.sum()\n")
 
 
 def summed(p, y):
@@ -58,6 +59,13 @@ def test_two_graphs_give_what_their_nodes_would_together(loss):
         lambda p, y: p[:, 0] @ p[:, 0],
         lambda p, y: torch.einsum("ij,ij", p, p),
         lambda p, y: p.norm(1),
+        lambda p, y: p.norm() ** 2,
+        lambda p, y: torch.linalg.vector_norm(p).square() / 2,
+        lambda p, y: torch.dist(p, p * 0).pow(2) + summed(p, y),
+        lambda p, y: (p @ p.T).trace(),
+        lambda p, y: torch.linalg.vecdot(p[:, 0], p[:, 1]),
+        lambda p, y: torch.where(y.sum() > 0, summed(p, y), 0),
+        lambda p, y: SCRIPTED.total(p),
         lambda p, y: summed(p, y) * float(np.float32(1 / len(y))),
         lambda p, y: p[:10, 0].square().sum() * (1 / len(p[:10])),
         lambda p, y: sum(cross_entropy(p[i], y[i]) for i in range(len(y))),
@@ -79,10 +87,16 @@ def test_what_may_be_a_sum_or_a_mean_is_refused(loss):
         lambda p, y: sum(p[:count].square().mean() for count in (2, 3, 5)),
         lambda p, y: sum((1e-4 * p[0].sum() for _ in range(80)), cross_entropy(p, y)),
         lambda p, y: sum(cross_entropy(p * head, y) for head in range(len(GRAPHS[1][1]))),
+        lambda p, y: cross_entropy(p, y).sqrt(),
+        lambda p, y: (p.square().sum() / len(y)).sqrt(),
+        lambda p, y: p.norm() ** 2 / len(y),
+        lambda p, y: (p - 1).norm() / p.detach().norm(),
+        lambda p, y: p.abs().max(),
+        lambda p, y: -p.log_softmax(1)[0, y[0]],
+        lambda p, y: cross_entropy(p, y) + 0.1 * p.norm(),
     ],
-    ids=["several means", "a long penalty", "as many heads as a later batch has nodes"],
 )
-def test_a_loss_of_several_terms_is_weighed_by_its_labels(loss):
+def test_a_loss_that_is_no_sum_and_no_plain_mean_is_weighed_by_its_labels(loss):
     model = Network()
     wanted = np.average([loss(model(*x), y).item() for x, y in GRAPHS], weights=[6, 7])
     with tb.Trainer(model, loss, None, "cpu:0") as trainer:

@@ -274,9 +274,10 @@ def whole_batches_whose_losses_are_weighed_in_other_ways_are_refused(_, rank):
         wanted = trainer.evaluate([own])["loss"]
         assert train(trainer, *own).loss == pytest.approx(wanted)
     with tb.Trainer(Model(optional), None, None, "cpu:0") as trainer:
-        for call in (lambda: trainer.evaluate([own]), lambda: train(trainer, *own)):
-            with pytest.raises(tb.TrainBridgeError, match="terms are of different kinds"):
-                call()
+        each = trainer._core.world.exchange("losses", trainer.model(own[0]).item())
+        assert trainer.evaluate([own])["loss"] == pytest.approx(np.mean(each))
+        with pytest.raises(tb.TrainBridgeError, match="terms are of different kinds"):
+            train(trainer, *own)
 
 
 def a_good_step_has_two_exchanges_and_its_reduction_begins_in_backward(kit, rank):

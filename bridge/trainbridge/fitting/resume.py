@@ -63,6 +63,8 @@ class Resume:
             self._state.progress.stopped = False
         if changes.has_other_loss or (changes.has_other_batches and position["batch"]):
             self._state.totals = {}
+        if not changes.has_other_loss:
+            vars(core.weighing).update(state_in(contents, "weighing") or {})
         if changes.has_other_batches:  # The epoch begins again.
             self._state.progress.batch = 0
             self._place = replace(self._place.without_marks(), taken=0)

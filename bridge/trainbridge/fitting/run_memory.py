@@ -16,6 +16,7 @@ from trainbridge.step.core import Core
 from trainbridge.storage.packing import gathered
 
 RankState = dict[str, Any]  # What each rank has for itself: its data and its random streams.
+_OF_WEIGHING = "way", "is_mixed", "is_empty"
 
 
 class RunMemory:
@@ -31,7 +32,7 @@ class RunMemory:
         listeners: Sequence[Any],
     ) -> None:
         self._world, self._store, self._programs = core.world, core.group.store, programs
-        self.state, self.feed = state, feed
+        self.state, self.feed, self._weighing = state, feed, core.weighing
         self.listeners = ListenerStates(listeners)
         self.identity = RunIdentity(plan, programs.definition, state.best)
         self.validation = ValidationWitness(plan.validation, programs.read)
@@ -80,4 +81,5 @@ class RunMemory:
             "definition": self._definition,
             "recipes": self.recipes,
             "request": self.request,
+            "weighing": {name: getattr(self._weighing, name) for name in _OF_WEIGHING},
         }

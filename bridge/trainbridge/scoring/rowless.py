@@ -212,6 +212,8 @@ def _is_same(factor: Factor, own: Factor, term: Term) -> bool:
 def _rule_or_doubt(term: Term, rows: list[int], earlier: _Earlier) -> TermRule | str:
     if term.origin == UNSEEN:
         return "The loss is one number, and MXNet does not show how it was made"
+    if not term.origin and _may_hide_a_sum(term, rows):
+        return "The loss may be a sum in another form, such as a squared norm, or from TorchScript"
     if term.origin in ("", "number"):
         return TermRule("same" if term.origin else "rows")
     sizes: set[float] = {term.size, term.length, *rows}
@@ -232,6 +234,11 @@ def _rule_or_doubt(term: Term, rows: list[int], earlier: _Earlier) -> TermRule |
     return (
         "The loss is a norm or a product of vectors" if term.origin == PRODUCT else TermRule("sum")
     )
+
+
+def _may_hide_a_sum(term: Term, rows: list[int]) -> bool:
+    is_divided = any(f.divides and (f.is_computed or _number_of(f) in rows) for f in term.factors)
+    return bool(term.lineage and term.lineage.may_be_sum) and not is_divided
 
 
 def _may_undo(factor: Factor, sizes: Container[float], earlier: _Earlier) -> bool:

@@ -19,11 +19,12 @@ from trainbridge.audit.term_rules import (
 from trainbridge.engines.contract.operations import Tensor
 from trainbridge.engines.contract.program import PassContext
 from trainbridge.engines.contract.scores import Score
-from trainbridge.engines.contract.terms import BY_ROWS, SUMMED, ByTerms, Term, TermRule, form_of
+from trainbridge.engines.contract.terms import ByTerms, Term, TermRule, Weighed, form_of
 from trainbridge.errors import UnsplittableError
 from trainbridge.scoring.named_losses import Loss
 from trainbridge.scoring.rowless import ruled_without_rows
 from trainbridge.scoring.steady_weights import IsZero, steady_weight
+from trainbridge.values.totals import BY_ROWS, SUMMED
 
 Ruled = Sequence[tuple[Term, TermRule]]
 
@@ -35,7 +36,7 @@ def weigh_whole(context: PassContext, loss: Loss, rows: int) -> dict[str, Score]
     """
     ops, audited = context.ops, _as_audited(context, context.plan.findings.loss, loss.total)
     ruled = audited or _guessed(context, loss.total)
-    weight = _weight(context, ruled, rows, lambda _: not number(ops, loss.total))
+    weight = _weight(context, loss, ruled, rows, lambda _: not number(ops, loss.total))
 
     def score(value: Tensor) -> Score:
         value = ops.widened(value) if ops.is_tensor(value) else value
@@ -54,7 +55,7 @@ def weigh_shard(context: PassContext, loss: Loss) -> dict[str, Score]:
         own = [abs(number(context.ops, loss.total))]
         return not (context.all_sum("whether the loss is zero", own) if of_all else own)[0]
 
-    weight = _weight(context, ruled, rows, is_zero)
+    weight = _weight(context, loss, ruled, rows, is_zero)
     ruled, places = _by_name(context, ruled, loss.named) if loss.named else (ruled, {})
     if findings.loss and findings.loss.needs_peers:
         shares, total = _shares(context, ruled, "the loss", weight)
@@ -108,8 +109,10 @@ def _one_mean(ruled: Ruled) -> tuple[Term, TermRule] | None:
     return means[0] if is_shared else None
 
 
-def _weight(context: PassContext, ruled: Ruled, rows: int, is_zero: IsZero) -> Any:
-    return steady_weight(context.plan, way_of(ruled), pass_weight(ruled, rows), rows, is_zero)
+def _weight(context: PassContext, loss: Loss, ruled: Ruled, rows: int, is_zero: IsZero) -> Any:
+    own = Weighed(way_of(ruled), pass_weight(ruled, rows), rows, ("loss", *loss.named))
+    context.plan.weighed[id(context.shard)], weight = steady_weight(context.plan, own, is_zero)
+    return weight
 
 
 def _by_name(

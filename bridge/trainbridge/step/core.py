@@ -14,12 +14,13 @@ from trainbridge.engines.contract.checkpoint import Restore
 from trainbridge.engines.contract.program import Peers
 from trainbridge.engines.contract.step import Decision, Measurement, Purpose, Update
 from trainbridge.errors import DeviceError, GradientError
+from trainbridge.scoring.steady_weights import way_in_use
 from trainbridge.step.gradient_check import Verdict
 from trainbridge.step.out_of_memory import PassesThatFit
 from trainbridge.step.rank_sync import Agreed
 from trainbridge.step.records import LaunchedStep, PendingStep, StepRequest
 from trainbridge.step.training import timed
-from trainbridge.values.totals import Stepped, Total, Totals, add_up
+from trainbridge.values.totals import SUMMED, Stepped, Total, Totals, add_up, as_one_batch
 from trainbridge.values.trees import Array
 
 
@@ -52,8 +53,9 @@ class Core(PassesThatFit):
                     self.drop_pending_step()
                     return None
                 rule = self.check.rule(self._divisor() or 1.0, request.allows_zeros)
-                of_all = agreed.rows, agreed.signal, agreed.totals, [0.0] * len(self.devices)
-                step = LaunchedStep(request, update, rule, self.pending, *of_all, began)
+                of_all = agreed.rows, agreed.signal, agreed.totals, way_in_use(self.weighing)
+                waits = [0.0] * len(self.devices)
+                step = LaunchedStep(request, update, rule, self.pending, *of_all, waits, began)
                 if request.edit is not None:
                     self._edit_gradients(step)
                 self._on_all(self._measure_decide_apply, step)
@@ -77,7 +79,7 @@ class Core(PassesThatFit):
         self.check.require_good(step.judged)
         self.notices.give()
         updated = step.judged.verdict is Verdict.UPDATE
-        return Stepped(step.totals, step.rows, updated, step.update.rate, step.judged.norm)
+        return Stepped(_marked(step), step.rows, updated, step.update.rate, step.judged.norm)
 
     def settle(self) -> None:
         """Wait for the last step, and count it. One rank may do so alone."""
@@ -188,3 +190,10 @@ class Core(PassesThatFit):
         self.drop_pending_step()
         with suppress(DeviceError):
             self.settle()
+
+
+def _marked(step: LaunchedStep) -> Totals:
+    """An epoch's steps may be weighed in other ways, as a step's batches may."""
+    way = SUMMED if step.totals["loss"].weight is None else step.way
+    of_loss = step.totals.keys() - step.request.names[1:]
+    return as_one_batch(step.totals, of_loss, way, step.rows) if way else step.totals

@@ -11,12 +11,13 @@ from trainbridge.engines.contract.program import Divisible, Pass, Program, Progr
 from trainbridge.engines.contract.step import Purpose
 from trainbridge.errors import DeviceError, TrainBridgeError, UnsplittableError, is_out_of_memory
 from trainbridge.ranks.world import World, is_known_to_all
+from trainbridge.scoring.steady_weights import for_shards
 from trainbridge.step.options import Options
 from trainbridge.step.pieces import OTHER_RESULT, Counts, NoPiecesError, Pieces
 from trainbridge.step.records import FailedPass, PendingStep
 from trainbridge.step.training import TrainingPasses
 from trainbridge.values.batch import Batch
-from trainbridge.values.totals import Totals, add_up
+from trainbridge.values.totals import Totals, of_shards
 
 _ALONE = ProgramTraits(graph_key=None, needs_peers=False)
 _WITH_RANKS = (
@@ -110,7 +111,7 @@ class PassesThatFit(TrainingPasses):
         self.group.sync(batch, Purpose.INFERENCE)
         program = program.in_pieces(self.world.size > 1)
         rounds, plan, counts = self._prepare(self._evaluated_pieces, batch, [batch], program, False)
-        totals = add_up(own for shards in rounds for own in self._infer(shards, plan()))
+        totals = of_shards(own for shards in rounds for own in self._infer(shards, plan()))
         if counts:
             counts.end_pass()
         return totals
@@ -120,12 +121,16 @@ class PassesThatFit(TrainingPasses):
     ) -> tuple[list[list[Batch]], Callable[..., Pass], Counts | None]:
         """Return the rounds of pieces, what plans one, and any counts that the loss needs."""
         findings = pieces.proof(self.group, batch, program)
+        weighing = self.weighing if training else None
+        findings = for_shards(weighing, findings) if weighing else findings
         counts = Counts() if program.traits(findings).needs_peers else None
         if counts and self.world.size > 1:
             raise UnsplittableError(_WITH_RANKS)
         rounds = pieces.rounds(batch, left, findings.least_rows)
         where = batch, training, findings, self.notices
-        plan = partial(Pass, program, _ALONE, *where, is_split=True, all_sum=counts)
+        plan = partial(
+            Pass, program, _ALONE, *where, is_split=True, all_sum=counts, weighing=weighing
+        )
         if counts:
             for shards in rounds:
                 self._infer(shards, plan())

@@ -3,7 +3,6 @@
 import threading
 import warnings
 import weakref
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -15,21 +14,20 @@ from trainbridge.engines.contract.audit import Findings
 from trainbridge.engines.contract.engine import Engine
 from trainbridge.engines.contract.program import Pass, Peers, Program
 from trainbridge.engines.contract.step import Purpose, Replica
-from trainbridge.engines.contract.terms import Weighing
 from trainbridge.errors import DeviceError, TrainBridgeError, UnsplittableError
 from trainbridge.ranks.world import World
 from trainbridge.scoring.forecast import Forecast
-from trainbridge.scoring.steady_weights import for_shards, settle, unit_of
+from trainbridge.scoring.steady_weights import for_shards
 from trainbridge.step.collectives import LocalCollective
 from trainbridge.step.counters import Counters
 from trainbridge.step.first_weights import FirstWeights
 from trainbridge.step.options import Options
-from trainbridge.step.rank_sync import RankSync, require_one_unit
+from trainbridge.step.rank_sync import RankSync
 from trainbridge.step.splitter import Cut, Splitter
 from trainbridge.step.workers import Workers, never_free
 from trainbridge.values.batch import Batch
 from trainbridge.values.scopes import NOTHING
-from trainbridge.values.totals import Totals, add_up, from_plain, to_plain
+from trainbridge.values.totals import Totals, add_up, as_one_batch, from_plain, of_shards, to_plain
 from trainbridge.values.trees import Array, Tree
 
 Result = TypeVar("Result")
@@ -42,7 +40,6 @@ class PassRunner:
     def __init__(self, engine: Engine, options: Options, world: World) -> None:
         self.world, self.devices, self.operations = world, options.devices, engine.operations
         self._turn = threading.RLock()
-        self._weighings = {training: Weighing() for training in (False, True)}
         self._workers = Workers(self.devices, engine.keeps_threads)
         self._stop_workers = weakref.finalize(self, self._workers.close)
         try:
@@ -119,10 +116,9 @@ class PassRunner:
             if program is not None:
                 own = self._evaluate_own(batch, program)
         if self.world.size > 1:
-            report = to_plain(own), self._unit(batch, training=False)
-            totals, units = zip(*self.world.exchange("an evaluation", report), strict=True)
-            require_one_unit(units)
-            own = add_up(map(from_plain, totals))
+            report = to_plain(own), batch is not None and not batch.has_rows
+            totals, are_whole = zip(*self.world.exchange("an evaluation", report), strict=True)
+            own = (add_up if any(are_whole) else of_shards)(map(from_plain, totals))
         self.notices.give()
         return own
 
@@ -184,13 +180,7 @@ class PassRunner:
             return {}
         self.group.sync(batch, Purpose.INFERENCE)
         cut = self._cut(batch, program, training=False)
-        return add_up(self._pass(batch, program, cut, False, self._infer))
-
-    def _unit(self, batch: Batch | None, training: bool) -> int:
-        """Mark how this rank weighs batches that it runs whole. Zero goes with any other mark."""
-        if self.world.size == 1 or batch is None or batch.has_rows or self.setup.always_splits:
-            return 0
-        return zlib.crc32(unit_of(self._weighings[training]).encode())
+        return of_shards(self._pass(batch, program, cut, False, self._infer))
 
     def _end_work(self) -> None:
         """Called before the replicas close."""
@@ -269,14 +259,16 @@ class PassRunner:
         with_ranks: bool,
         hints: dict[str, Any],
     ) -> Pass:
-        weighing = self._weighings[training]
-        findings = for_shards(weighing, cut.findings) if cut.is_split else cut.findings
+        weighing, findings = hints.get("weighing"), cut.findings
+        findings = for_shards(weighing, findings) if weighing and cut.is_split else findings
         traits = program.traits(findings)
+        if weighing and weighing.is_mixed:  # A graph has the weights of its capture.
+            traits = traits._replace(graph_key=None)
         normalises = training and self.group.traits.synchronises
         needs_it = traits.needs_peers or normalises or hints.get("waits_for_all", False)
         gathers = needs_it if cut.is_split else with_ranks and normalises
         where = findings, self.notices, cut.is_split, gathers, cut.cause
-        hints = {**hints, "loss_history": cut.schedule.loss_history, "weighing": weighing}
+        hints = {**hints, "loss_history": cut.schedule.loss_history}
         return Pass(program, traits, batch, training, *where, **hints)
 
     def _run_pass(
@@ -292,8 +284,6 @@ class PassRunner:
 
         results = self._run_together(tasks, describe, world)
         self.group.finish_pass([shard.rows for shard in shards], plan)
-        if plan.weighing and plan.program.has_own_loss:
-            settle(plan.weighing, plan)
         return results
 
     def _run_together(
@@ -315,5 +305,10 @@ class PassRunner:
     def _infer(
         self, shards: Sequence[Batch], plan: Pass, world: World | None = None
     ) -> list[Totals]:
+        def marked(shard: Batch, totals: Totals) -> Totals:
+            own = plan.weighed.get(id(shard))
+            return as_one_batch(totals, own.names, own.way, own.rows) if own else totals
+
         pairs = zip(self.group.replicas, shards, strict=False)
-        return self._run_pass([partial(r.evaluate, s, plan) for r, s in pairs], shards, plan, world)
+        tasks = [partial(replica.evaluate, shard, plan) for replica, shard in pairs]
+        return [*map(marked, shards, self._run_pass(tasks, shards, plan, world))]

@@ -4,7 +4,7 @@ import io
 import json
 import math
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -173,11 +173,6 @@ def _combined(reached: Sequence[Array]) -> Array:
 
 def _ways(heads: Sequence[_Head]) -> int:
     return max(len({h.way for h in heads if h.rows}), len({h.unit for h in heads} - {0}))
-
-
-def require_one_unit(units: Iterable[int]) -> None:
-    if len({*units} - {0}) > 1:
-        raise known_to_all(refusal_between_ranks(_OTHER_KINDS))
 
 
 def _require_alike(heads: Sequence[_Head]) -> None:

@@ -61,6 +61,7 @@ class LaunchedStep:
     rows: int  # Of all the ranks.
     signal: int  # That any rank has had.
     totals: Totals  # Of all the ranks, as soon as they are known.
+    way: str  # Of weighing its batches, unless the loss gives their weights.
     waits: list[float]  # Each device's seconds in waiting for its card.
     began: float  # This and the next two are times.
     decided: float = 0.0

@@ -1,5 +1,6 @@
 """Adding batches' gradients to the pending step."""
 
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from copy import deepcopy
@@ -8,11 +9,14 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
+from trainbridge.audit.term_rules import number
 from trainbridge.engines.contract.engine import Engine
 from trainbridge.engines.contract.program import Pass, Program
 from trainbridge.engines.contract.step import Purpose, Replica
+from trainbridge.engines.contract.terms import Weighing
 from trainbridge.errors import DeviceError
 from trainbridge.ranks.world import World
+from trainbridge.scoring import steady_weights
 from trainbridge.step.options import Options
 from trainbridge.step.passes import PassRunner, Result
 from trainbridge.step.records import FailedPass, LaunchedStep, PendingStep
@@ -25,7 +29,7 @@ class TrainingPasses(PassRunner):
     def __init__(self, engine: Engine, options: Options, world: World) -> None:
         super().__init__(engine, options, world)
         self.check = options.gradient_check(self.notices)
-        self.pending = PendingStep()
+        self.pending, self.weighing = PendingStep(), Weighing()
         self.unsettled: LaunchedStep | None = None
         self._failed_here = False
 
@@ -43,6 +47,8 @@ class TrainingPasses(PassRunner):
         """
         if is_last is None:
             is_last = self.pending.passes + 1 == self.counters.passes_a_step
+        if not self.pending.rows:
+            steady_weights.begin_step(self.weighing)
         with self._adding(batch):
             self._first_weights.take(batch)
             self.group.sync(batch, Purpose.TRAINING)
@@ -74,7 +80,7 @@ class TrainingPasses(PassRunner):
         if accumulates and self._splitter.goes_side_by_side(cut):
             # The data may refill its arrays for the next batch.
             pending.waiting.append((deepcopy(batch), program, cut))
-            weighing = self._weighings[True]  # Batches cannot set it side by side.
+            weighing = self.weighing  # Batches cannot set it side by side.
             goes_first = program.has_own_loss and weighing.is_in_use and not weighing.way
             if is_last or goes_first or len(pending.waiting) == len(self.devices):
                 self._train_waiting(is_last, is_late)
@@ -106,7 +112,22 @@ class TrainingPasses(PassRunner):
         pending.launching += self.counters.time_pass(seconds)
         pending.way = plan.is_split, plan.findings.loss_on_shards, plan.traits.needs_peers
         pending.way += (bool(plan.findings.loss and plan.findings.loss.is_sum),)
-        pending.unit = self._unit(plan.batch, training=True)
+        if plan.program.has_own_loss:
+            self._follow_weights(plan)
+
+    def _follow_weights(self, plan: Pass) -> None:
+        known, pending, was_mixed = self.weighing, self.pending, self.weighing.is_mixed
+        steady_weights.learn_from(plan, known)
+        if self.setup.always_splits:
+            return
+        if known.is_mixed and not was_mixed:
+            self.pending_totals()  # That waits for the cards, so their counts can be read.
+            steady_weights.require_counts_to_fit_rows(known, partial(number, self.operations))
+        has_several = pending.passes > 1 or (self.world.size > 1 and not plan.batch.has_rows)
+        if has_several:
+            steady_weights.require_a_sum_to_stay_one(known)
+            if known.is_mixed or not plan.batch.has_rows:
+                pending.unit = zlib.crc32(steady_weights.unit_of(known).encode())
 
     def _train_waiting(self, is_last: bool, is_late: bool) -> None:
         """Run whole batches side by side, one on each device."""
@@ -122,6 +143,7 @@ class TrainingPasses(PassRunner):
     def _hints(self, is_last: bool, is_late: bool) -> dict[str, Any]:
         is_on_device = self.unsettled and self.check.loss_scale
         return {
+            "weighing": self.weighing,
             "adds_gradients": True,
             "follows_others": self.pending.rows > 0,
             "is_last": is_last,

@@ -2,11 +2,23 @@
 
 import math
 from base64 import b64decode, b64encode
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from trainbridge.values.tallies import Tally, pack, unpack
+
+SUMMED, BY_ROWS = "sum", "rows"  # Ways of weighing a batch. Any other names a mean's count.
+
+
+class Batches(NamedTuple):
+    """Those that a loss is of. Beside any that are weighed in another way, they count by rows."""
+
+    way: str
+    rows: int
+    by_rows: float  # The sum of each one's value times its rows.
+    is_zero: bool
 
 
 @dataclass(frozen=True)
@@ -16,8 +28,11 @@ class Total:
     sum: float
     weight: float | None
     tally: Tally | None = None  # Of a metric that is no mean.
+    batches: Batches | None = None  # Of a loss whose terms may differ from batch to batch.
 
     def __add__(self, other: "Total") -> "Total":
+        if self.batches and other.batches:
+            return _of_both(self, self.batches, other, other.batches)
         # A resumed run may have given the name to another metric.
         if (self.tally or other.tally) and self._key != other._key:
             return other
@@ -50,6 +65,25 @@ class Total:
 Totals = dict[str, Total]
 
 
+def as_one_batch(totals: Totals, names: Container[str], way: str, rows: int) -> Totals:
+    """Mark the loss and its named terms as one batch's, or one step's."""
+
+    def marked(total: Total) -> Total:
+        by_rows = total.sum * total.scale * rows
+        return replace(total, batches=Batches(way, rows, by_rows, not totals["loss"].sum))
+
+    return {name: marked(total) if name in names else total for name, total in totals.items()}
+
+
+def of_shards(parts: Iterable[Totals]) -> Totals:
+    """Add up the parts of one batch."""
+    totals = add_up(parts)
+    if (batches := totals["loss"].batches if "loss" in totals else None) is None:
+        return totals
+    names = [name for name, total in totals.items() if total.batches]
+    return as_one_batch(totals, names, batches.way, batches.rows)
+
+
 def add_up(parts: Iterable[Totals]) -> Totals:
     combined: Totals = {}
     for part in parts:
@@ -59,23 +93,44 @@ def add_up(parts: Iterable[Totals]) -> Totals:
 
 
 def to_plain(totals: Totals) -> dict[str, Any]:
-    return {
-        name: [t.sum, t.weight, *([b64encode(pack(t.tally)).decode()] if t.tally else ())]
-        for name, t in totals.items()
-    }
+    def more(total: Total) -> list[Any]:
+        if total.tally:
+            return [b64encode(pack(total.tally)).decode()]
+        return [[*total.batches]] if total.batches else []
+
+    return {name: [total.sum, total.weight, *more(total)] for name, total in totals.items()}
 
 
 def from_plain(plain: dict[str, Any]) -> Totals:
     totals = {}
-    for name, (summed, weight, *packed) in plain.items():
-        tally = unpack(b64decode(packed[0])) if packed else None
-        if tally or not packed:  # Else the run no longer has that metric.
-            totals[name] = Total(summed, weight, tally)
+    for name, (summed, weight, *more) in plain.items():
+        match more:
+            case [str(packed)]:
+                if tally := unpack(b64decode(packed)):  # Else the run no longer has that metric.
+                    totals[name] = Total(summed, weight, tally)
+            case _:
+                totals[name] = Total(summed, weight, None, Batches(*more[0]) if more else None)
     return totals
 
 
 def values(totals: Totals) -> dict[str, float]:
     return {name: total.value for name, total in totals.items()}
+
+
+def _of_both(first: Total, ours: Batches, second: Total, theirs: Batches) -> Total:
+    rows, by_rows = ours.rows + theirs.rows, ours.by_rows + theirs.by_rows
+    both = partial(Batches, rows=rows, by_rows=by_rows, is_zero=ours.is_zero and theirs.is_zero)
+    if ours.way == theirs.way != BY_ROWS:
+        return replace(replace(first, batches=None) + second, batches=both(ours.way))
+    # A batch with nothing to learn from may give 0 * x.sum(), or a plain zero, in place of a mean.
+    pairs = (first, ours, second, theirs.way), (second, theirs, first, ours.way)
+    for total, batches, rest, way in pairs:
+        if batches.is_zero and batches.way == SUMMED:
+            return rest
+        is_padding = batches.way == BY_ROWS or way == SUMMED or not total.weight
+        if batches.is_zero and is_padding and way != BY_ROWS:
+            return replace(rest, batches=both(way))
+    return Total(by_rows, rows, None, both(BY_ROWS))
 
 
 @dataclass(frozen=True)

@@ -95,9 +95,9 @@ class Pass:
     # For pieces, in place of the peers' ``all_sum``.
     all_sum: Callable[[str, Sequence[float]], Sequence[float]] | None = None
     loss_history: LossHistory = field(default_factory=LossHistory)
-    weighing: Weighing | None = None
+    weighing: Weighing | None = None  # For a pass that is to add to a step.
     # The replicas set these three.
-    weighed: list[Weighed | None] = field(default_factory=list)  # None was left out.
+    weighed: dict[int, Weighed] = field(default_factory=dict)  # By the id of the shard.
     has_begun_backward: bool = False
     has_new_terms: bool = False
 

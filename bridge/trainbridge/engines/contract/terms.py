@@ -8,7 +8,6 @@ from trainbridge.engines.contract.operations import Tensor
 
 PRODUCT = "product"  # Of vectors. It adds up, but either may have been divided by a count.
 UNSEEN = "unseen"  # The origin of every term, on an engine that does not show its operations.
-SUMMED, BY_ROWS = "sum", "rows"  # Ways of weighing a batch. Any other names a mean's count.
 
 
 class Factor(NamedTuple):
@@ -33,6 +32,7 @@ class Lineage(NamedTuple):
     masks: int = 0  # Comparisons that pick the elements which equal one number.
     order: int = 0  # Of the highest derivative that was taken.
     site: int | None = None  # For a scalar, the place in the user's code that made it.
+    may_be_sum: bool = False  # A scalar of many numbers, which nothing is known to have averaged.
     is_partial: bool = False  # Only the site was followed, and the value counts as data.
 
 
@@ -59,20 +59,22 @@ class Weighed(NamedTuple):
     """How one shard's loss would be weighed by itself."""
 
     way: str
-    weight: float | None  # If the host knows it.
+    weight: Tensor | float | None
     rows: int
-    is_empty: bool  # Its loss was looked at, and was zero.
+    names: tuple[str, ...]  # Of the scores that have this weight.
+    is_empty: bool = False  # Its loss was looked at, and was zero.
 
 
 @dataclass
 class Weighing:
-    """How the batches so far have been weighed."""
+    """How the training batches so far have been weighed."""
 
     way: str = ""  # The first one's.
-    per_row: float = 1.0  # The last one's weight in that way.
     is_mixed: bool = False  # Another way has come since.
     is_empty: bool = True  # Every loss has been zero.
     is_in_use: bool = True  # False for a loss that gives its weight itself.
+    per_row: float = 1.0  # What a row is to weigh beside the pending step's counts.
+    counted: list[list[Weighed]] = field(default_factory=list)  # That step's batches, in shards.
 
 
 class Term(NamedTuple):

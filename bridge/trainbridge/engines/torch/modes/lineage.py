@@ -2,9 +2,10 @@
 
 import inspect
 import itertools
+import re
 import threading
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Integral
 from types import FrameType
@@ -29,6 +30,14 @@ _CONSTANTS = frozenset(
 _FROM_PYTHON = "tensor", "as_tensor", "new_tensor"
 _COPIES = "clone", "float", "to"
 _EQUALITIES = "eq", "__eq__"
+# Any other way to make one number of many is taken to add them up.
+_NOT_ADDING = re.compile(
+    r"getitem|select|take|unbind|iter|a?m(ax|in)|(nan)?(mean|median|quantile)|(std|var)(_mean)?"
+    r"|logsumexp|cosine_similarity|.*(_loss|cross_entropy|kl_div).*"
+)
+_KEEPING_SUMS = re.compile(
+    r"i?pow|square|[ir]?mul|neg|abs|clamp.*|clip|relu|where|m(ax|in)(imum)?|clone|float|to"
+)
 
 
 class _ThreadState(threading.local):
@@ -57,7 +66,9 @@ def lineage_of(x: Any) -> Lineage | None:
     if not (tracer and isinstance(x, Tensor)):
         return None
     lineage = tracer.of(x)
-    return lineage if tracer.saw_all else Lineage(pieces=1, site=lineage.site, is_partial=True)
+    if tracer.saw_all:
+        return lineage
+    return Lineage(pieces=1, site=lineage.site, may_be_sum=lineage.may_be_sum, is_partial=True)
 
 
 class _Tracer(compat.FunctionMode):
@@ -72,7 +83,9 @@ class _Tracer(compat.FunctionMode):
         reference, lineage = self._known.get(id(x), (None, Lineage()))
         if not (reference and reference() is x):
             bit = self._bit(object())
-            lineage = Lineage(weights=bit) if isinstance(x, nn.Parameter) else Lineage(pieces=bit)
+            is_unseen_scalar = self.saw_all and x.ndim == 0 and x.is_floating_point()
+            data = Lineage(pieces=bit, may_be_sum=is_unseen_scalar)
+            lineage = Lineage(weights=bit) if isinstance(x, nn.Parameter) else data
             self._known[id(x)] = weakref.ref(x), lineage
         return lineage
 
@@ -88,12 +101,13 @@ class _Tracer(compat.FunctionMode):
         name = getattr(func, "__name__", "")
         if made := _tensors([args[0] if name == "__setitem__" else result]):
             with compat.without_function_modes():
-                self._record(name, args, _tensors([*args, *(kwargs or {}).values()]), made)
+                self._record(name, args, kwargs or {}, made)
         return result
 
     def _record(
-        self, name: str, args: Sequence[Any], given: Sequence[Tensor], made: Sequence[Tensor]
+        self, name: str, args: Sequence[Any], named: Mapping[str, Any], made: Sequence[Tensor]
     ) -> None:
+        given = _tensors([*args, *named.values()])
         is_number = name in _FROM_PYTHON and args and isinstance(args[-1], (int, float))
         common = Lineage() if name in _CONSTANTS or is_number else self._joined(given)
         if name in _EQUALITIES and (picked := _number_in(args[1:])) is not None:
@@ -106,11 +120,18 @@ class _Tracer(compat.FunctionMode):
             lineage = self._selected(common, args, x) if name in _SELECTIONS and args else common
             if x.ndim == 0 and x.is_floating_point():
                 copied = self.of(given[0]).site if name in _COPIES else None
-                lineage = lineage._replace(site=copied or _call_site())
+                may_be_sum = named.get("reduction") == "sum" or self._may_make_a_sum(name, given)
+                lineage = lineage._replace(site=copied or _call_site(), may_be_sum=may_be_sum)
             self._known[id(x)] = weakref.ref(x), lineage
             is_written = given and x is given[0] and name.endswith("_")
             if is_written and (base := compat.base_of(x)) is not None:
                 self._known[id(base)] = weakref.ref(base), self._joined([base, x])
+
+    def _may_make_a_sum(self, name: str, given: Sequence[Tensor]) -> bool:
+        name = name.strip("_")
+        if any(x.numel() > 1 for x in given):
+            return not (name in _CONSTANTS or _NOT_ADDING.fullmatch(name))
+        return bool(_KEEPING_SUMS.fullmatch(name)) and any(self.of(x).may_be_sum for x in given)
 
     def _joined(self, given: Sequence[Tensor]) -> Lineage:
         """Values from no tensor, such as random ones, are data."""
