@@ -14,6 +14,7 @@ import trainbridge as tb
 from commands import run
 from oracle import assert_exact, assert_runs_whole, batch, cpus, flat
 from reference import train
+from trainbridge.audit.comparison import Comparison, GradientsDifferError
 
 X, Y = batch()
 SHARED = {}
@@ -368,6 +369,37 @@ def test_a_write_through_numpy_is_taken_back_and_seen(view):
     assert_exact(writing("kept", lambda _: 1), devices=1)
     assert_exact(writing("bias", lambda _: 0.1))
     assert_runs_whole("writes kept", writing("kept", lambda output: output.mean(0).numpy()))
+
+
+def test_an_audit_takes_back_what_a_hook_writes_in_backward():
+    class Counting(nn.Linear):
+        def forward(self, x):
+            output = super().forward(x)
+            if output.requires_grad:
+                output.register_hook(self.count)
+            return output
+
+        def count(self, gradient):
+            self.seen.add_(len(gradient))
+
+    model = Counting(8, 4)
+    model.register_buffer("seen", torch.zeros(()), persistent=False)
+    with tb.Trainer(model, lambda p, _: p.square().mean(), tb.SGD(0.1), "cpu:0,cpu:1") as trainer:
+        train(trainer, X, Y)
+    assert model.seen == len(X) // 2  # The first device's rows.
+
+
+def test_rounding_that_flips_a_relu_in_two_audits_does_not_end_the_split(monkeypatch):
+    check, checks = Comparison.check_gradients, itertools.count()
+
+    def flipping(comparison, joins):
+        if comparison.sample.rows < len(X) and next(checks) in (0, 2):
+            raise GradientsDifferError("a flip")
+        check(comparison, joins)
+
+    monkeypatch.setattr(Comparison, "check_gradients", flipping)
+    assert_exact(lambda: (nn.Linear(8, 4), nn.CrossEntropyLoss()), [(X, Y)] * 3)
+    assert next(checks) == 4
 
 
 def test_an_audit_leaves_no_trace_in_the_generators():

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from trainbridge.audit.comparison import Comparison, Subject, other_layers
+from trainbridge.audit.comparison import Comparison, GradientsDifferError, Subject, other_layers
 from trainbridge.audit.samples import Sample, as_cut, few_rows
 from trainbridge.engines.contract.audit import Findings, Join, Manner, Rehearsal
 from trainbridge.engines.contract.program import PassContext
@@ -140,16 +140,16 @@ class Auditor:
                 return audit(rehearsal)
 
     def _prove(self, rehearsal: Rehearsal, is_full: bool) -> Findings:
-        least_rows = self.earlier.least_rows
+        batch, earlier, least_rows = self.batch, self.earlier, self.earlier.least_rows
         try:
-            findings = self._check(rehearsal, few_rows(self.batch, least_rows), self.earlier, True)
+            findings = self._check(rehearsal, few_rows(batch, least_rows), earlier, True)
         except Exception as error:
-            if least_rows > 1 or is_fatal_to_card(error) or is_out_of_memory(error):
-                raise
             # A bare squeeze() loses the axis of one row. And rounding may have flipped a ReLU.
-            least_rows = 2
-            findings = self._check(rehearsal, few_rows(self.batch, least_rows), self.earlier, True)
-        batch, earlier = self.batch, self.earlier
+            may_pass = least_rows == 1 or isinstance(error, GradientsDifferError)
+            if not may_pass or is_fatal_to_card(error) or is_out_of_memory(error):
+                raise
+            sample, least_rows = few_rows(batch, 2, others=least_rows > 1), 2
+            findings = self._check(rehearsal, sample, earlier, True)
         is_full |= (findings.loss, findings.joins) != (earlier.loss, earlier.joins)
         while is_full and len((sample := as_cut(batch, self.devices, least_rows)).sizes) > 1:
             try:

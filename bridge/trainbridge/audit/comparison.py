@@ -25,6 +25,10 @@ LOSS = object()  # The paths of the loss begin with it.
 _MERGES: dict[str, Callable[..., Array]] = {"pooled": np.sum, "min": np.min, "max": np.max}
 
 
+class GradientsDifferError(UnsplittableError):
+    """The model mixes rows, unless rounding has flipped a ReLU."""
+
+
 class Subject(Protocol):
     def forward(self, context: PassContext, rows: range) -> Tree: ...
 
@@ -125,7 +129,7 @@ class Comparison:
             own = wanted.get(name, np.zeros(1))
             gap = np.linalg.norm(sum(each.get(name, 0) for each in found) - own)
             if gap > bound * max(floor, float(np.linalg.norm(own))):
-                raise UnsplittableError(
+                raise GradientsDifferError(
                     f"the shards' gradients of {name} do not add up to the whole batch's, so the "
                     "model mixes rows"
                 )

@@ -18,10 +18,10 @@ class Sample(NamedTuple):
     sizes: list[int]
 
 
-def few_rows(batch: Batch, least_rows: int) -> Sample:
+def few_rows(batch: Batch, least_rows: int, others: bool = False) -> Sample:
     """On a few rows, what one row does to another is large. The last shard is the smallest."""
     count = _FEW if least_rows > 1 else max(_LEAST, min(_FEW, batch.rows))
-    sample = spread_rows(batch, count, spare=least_rows - 1)
+    sample = spread_rows(batch, count, spare=least_rows - 1 + others)
     if batch.rows == 1:  # Equal rows would hide their mixing.
         for x in leaves((sample.inputs, sample.labels)):
             for row in range(1, count) if is_array(x) and x.ndim > 1 else ():
