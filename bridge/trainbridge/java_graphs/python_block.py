@@ -30,6 +30,7 @@ class Call(NamedTuple):
     training: bool
     run: str = "only"  # Or "first" or "again", which have a ticket, or "look".
     given: list[int] | None = None  # The weights that Java has, unless it has all.
+    firsts: list[int] | None = None  # If an array is given twice, each input's first place.
     generate: dict[str, Any] | None = None
     sharded: bool = False  # A trainer has shards of the block on its device.
 

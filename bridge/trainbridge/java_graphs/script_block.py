@@ -30,12 +30,13 @@ class ScriptBlock(PythonBlock):
         return partial(engines.by_name("PyTorch").load_script, self.source)
 
     def _arrange(self, call: Call, inputs: Sequence[Tensor]) -> tuple[Tree, Run | None]:
-        return tuple(inputs), partial(self._run, call.names)
+        return tuple(inputs), partial(self._run, call)
 
-    def _run(self, names: Sequence[str], script: Any, inputs: Sequence[Tensor]) -> Tree:
+    def _run(self, call: Call, script: Any, inputs: Sequence[Tensor]) -> Tree:
         method = "forward"
+        inputs = [inputs[i] for i in call.firsts] if call.firsts else inputs
         groups: dict[str | int, tuple[str, list[tuple[str, Tensor]]]] = {}
-        for position, (name, x) in enumerate(zip(names, inputs, strict=True)):
+        for position, (name, x) in enumerate(zip(call.names, inputs, strict=True)):
             if name.startswith(_METHOD):
                 method = name.removeprefix(_METHOD)
                 continue

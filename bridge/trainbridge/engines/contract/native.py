@@ -10,7 +10,7 @@ from trainbridge.values.trees import Array, Tree
 Forward = Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[Tensor, ...]]
 # From a native model and its inputs to its outputs.
 Run = Callable[[Any, Tree], Tree]
-# Outside training, a script also returns each input that it has edited, as this and its index.
+# A script also returns each input that it has edited, as this and its index.
 EDITED = "edited_input:"
 
 

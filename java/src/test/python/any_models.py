@@ -138,6 +138,28 @@ class Streaming(Scaled):
         return x * self.w * self.calls
 
 
+class Editing(Scaled):
+    """Each method edits its first input."""
+
+    def forward(self, x):
+        return x.relu_() * self.w
+
+    @torch.jit.export
+    def carry(self, state, x):
+        state.mul_(2)
+        return (state + x) * self.w
+
+    @torch.jit.export
+    def widen(self, x):
+        return x.unsqueeze_(1) * self.w
+
+
+class Hiding(Scaled):
+    def forward(self, x):
+        x.data.clamp_(min=0)
+        return x * self.w
+
+
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
@@ -152,6 +174,8 @@ def scripts(folder):
     torch.jit.script(stack).save(f"{folder}/stack.pt")
     torch.jit.freeze(torch.jit.script(Scaled().eval())).save(f"{folder}/frozen.pt")
     torch.jit.script(Streaming()).save(f"{folder}/streaming.pt")
+    torch.jit.script(Editing()).save(f"{folder}/editing.pt")
+    torch.jit.script(Hiding()).save(f"{folder}/hiding.pt")
     models = {"scaled.pt": Scaled(), "half.bin": Scaled().half(), "brain": Scaled().bfloat16()}
     for name, model in (models | {"grouped.pt": Grouped(), "listing.pt": Listing()}).items():
         torch.jit.script(model).save(f"{folder}/{name}", _extra_files={"note.txt": "héllo"})

@@ -42,6 +42,7 @@ class NativeFunction:
         self._types = InputTypes(model)
         self._is_script = isinstance(model, torch.jit.ScriptModule)
         self._keeps_types = self._is_script and not has_reals
+        self._hides_edits = isinstance(model, torch.jit.ScriptModule) and _writes_data(model)
         # A call rebinds a module's weights, so each device thread has a copy to rebind.
         self._per_thread = threading.local()
         self._idle: dict[tuple[str, torch.device], list[_Copy]] = {}  # Those for bare devices.
@@ -108,8 +109,8 @@ class NativeFunction:
         for table, name, index in copy.slots:
             table[name] = weights[index]
         copy.aliases.bind(weights)
-        if self._is_script and not training:
-            run = partial(_with_edits, run)
+        if self._is_script:
+            run = partial(_with_edits, run, self._hides_edits)
         with in_mode(copy.module, copy.modules, training), _intercepting(copy, training):
             outputs = run(copy.module, self._on(copy.device, inputs))
         for table, name, index in copy.slots:
@@ -184,12 +185,28 @@ class _Copy:
         ]
 
 
-def _with_edits(run: Run, module: nn.Module, inputs: Tree) -> Tree:
-    given = leaves(inputs)
+def _with_edits(run: Run, are_hidden: bool, module: nn.Module, inputs: Tree) -> Tree:
+    """The script gets copies, since the graph may yet need its values as they were."""
+    given = tuple(x.clone() for x in leaves(inputs))
     before = list(map(compat.version, given))
-    outputs = run(module, inputs)
-    edited = {f"{EDITED}{i}": x for i, x in enumerate(given) if compat.version(x) != before[i]}
+    outputs = run(module, given)
+    edited = {
+        f"{EDITED}{i}": x
+        for i, x in enumerate(given)
+        if x.numel() and (are_hidden or compat.version(x) != before[i])
+    }
     return (outputs, edited) if edited else outputs
+
+
+def _writes_data(script: torch.jit.ScriptModule) -> bool:
+    """Tell whether it may edit an input through ``.data``, which no version counts."""
+    for graph in (method.inlined_graph for method in compat.methods_of(script)):
+        taken = [node.input() for node in graph.findAllNodes("prim::data")]
+        for x in (x for x in taken if x.node().kind() != "prim::GetAttr"):
+            aliases, (_, *inputs) = graph.alias_db(), graph.inputs()
+            if aliases.has_writers(x) and any(aliases.may_contain_alias(x, y) for y in inputs):
+                return True
+    return False
 
 
 @contextmanager

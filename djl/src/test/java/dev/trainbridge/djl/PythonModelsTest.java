@@ -17,11 +17,14 @@ import ai.djl.ndarray.NDManager;
 import ai.djl.ndarray.types.DataType;
 import ai.djl.ndarray.types.Shape;
 import ai.djl.nn.Block;
+import ai.djl.nn.Parameter;
 import ai.djl.nn.SequentialBlock;
 import ai.djl.nn.core.Linear;
 import ai.djl.training.DefaultTrainingConfig;
 import ai.djl.training.GradientCollector;
+import ai.djl.training.ParameterStore;
 import ai.djl.training.Trainer;
+import ai.djl.training.initializer.Initializer;
 import ai.djl.training.loss.Loss;
 import ai.djl.translate.NoopTranslator;
 import java.io.ByteArrayInputStream;
@@ -283,6 +286,78 @@ class PythonModelsTest {
         }
     }
 
+    @ParameterizedTest
+    @CsvSource({"editing,1,8", "editing,2,8", "hiding,2,4"})
+    void inTrainingAScriptsEditReachesALayersOutput(String script, int devices, float rows)
+            throws Exception {
+        model.load(scripts, script, Map.of("trainParam", "true"));
+        Block head = model.getBlock();
+        Block layer = Linear.builder().setUnits(1).optBias(false).build();
+        layer.setInitializer(Initializer.ONES, Parameter.Type.WEIGHT);
+        model.setBlock(new SequentialBlock().add(layer).add(head));
+        NDArray x = manager.create(new float[] {-1, 2, -3, 6}, new Shape(4, 1));
+        try (Trainer trainer = trainer(devices)) {
+            trainer.initialize(x.getShape());
+            ParameterStore store = new ParameterStore(manager, false);
+            try (GradientCollector collector = trainer.newGradientCollector()) {
+                NDArray h = layer.forward(store, new NDList(x), true).head();
+                NDArray earlier = h.mul(3);
+                NDArray y = h.add(head.forward(store, new NDList(h), true).singletonOrThrow());
+                collector.backward(y.sum());
+                assertArrayEquals(new float[] {0, 4, 0, 12}, y.toFloatArray());
+                assertArrayEquals(new float[] {-3, 6, -9, 18}, earlier.toFloatArray());
+            }
+            // Autograd does not see an edit through .data, so there the negative rows count too.
+            assertArrayEquals(new float[] {2 * rows}, gradient());
+            assertEquals(8, head.getParameters().valueAt(0).getArray().getGradient().getFloat(0));
+        }
+    }
+
+    @ParameterizedTest
+    @ValueSource(booleans = {false, true})
+    void aScriptCarriesAStateFromStepToStep(boolean isParameter) throws Exception {
+        model.load(scripts, "editing");
+        NDArray state = manager.ones(new Shape(4, 1));
+        if (isParameter) {
+            Parameter.Builder frozen = Parameter.builder().setType(Parameter.Type.OTHER);
+            DjlNetwork.adopt(frozen.setName("state").optArray(state).build());
+        }
+        try (Trainer trainer = trainer(2)) {
+            for (int doubled = 2; doubled <= 8; doubled *= 2) {
+                try (GradientCollector collector = trainer.newGradientCollector()) {
+                    collector.backward(carry(trainer, state, state.zerosLike()).sum());
+                }
+                assertEquals(4 * doubled, gradient()[0]);
+                trainer.step();
+            }
+        }
+        assertArrayEquals(new float[] {8, 8, 8, 8}, state.toFloatArray());
+    }
+
+    @Test
+    void aScriptsEditShowsInTheInputsThatShareItsElementsOrIsRefused() throws Exception {
+        model.load(scripts, "editing");
+        NDArray x = manager.ones(new Shape(2, 1));
+        NDArray copy = x.duplicate();
+        try (Trainer trainer = trainer(2);
+                GradientCollector collector = trainer.newGradientCollector()) {
+            assertEquals(2 + 1, carry(trainer, x, copy).getFloat(0, 0));
+            assertEquals(4 + 4, carry(trainer, x, x).getFloat(0, 0));
+            NDArray y = carry(trainer, x.get("0:1"), x.get("1:2"));
+            collector.backward(y.sum());
+            assertEquals(8 + 4, y.getFloat(0, 0));
+            assertArrayEquals(new float[] {8, 4}, x.toFloatArray());
+            assertArrayEquals(new float[] {1, 1}, copy.toFloatArray());
+
+            assertRefused("same elements", () -> carry(trainer, x, x.get("0:1")));
+            assertRefused("same elements", () -> carry(trainer, x.get("0:1"), x.transpose()));
+            NDArray widen = named("module_method:widen", manager.create(""));
+            assertRefused("its shape", () -> trainer.forward(new NDList(x, widen)));
+            copy.setRequiresGradient(true);
+            assertRefused("takes a gradient", () -> carry(trainer, copy, x));
+        }
+    }
+
     @Test
     void aScriptIsLoadedFromParametersAsDjlsPyTorchEngineSavesThem() throws Exception {
         model.load(scripts, "scaled");
@@ -350,6 +425,11 @@ class PythonModelsTest {
         try (Predictor<NDList, NDList> predictor = model.newPredictor(new NoopTranslator())) {
             return predictor.predict(new NDList(inputs));
         }
+    }
+
+    private NDArray carry(Trainer trainer, NDArray state, NDArray x) {
+        NDArray method = named("module_method:carry", manager.create(""));
+        return trainer.forward(new NDList(state, x, method)).singletonOrThrow();
     }
 
     private float[] gradient() {

@@ -26,6 +26,16 @@ public final class Sharing {
         }
     }
 
+    /** Tells whether an edit of the array could show in another. */
+    public boolean overlaps(HostArray other) {
+        View own = view;
+        View theirs = other.sharing.view;
+        if (own != null && theirs != null) {
+            return own.overlaps(theirs);
+        }
+        return own != null ? own.isOf(other) : theirs != null && theirs.isOf(array);
+    }
+
     /** Has the array share its elements with no other from now on. */
     public void stop() {
         View left;

@@ -93,6 +93,26 @@ public final class View {
         return whole.stamp().equals(seen);
     }
 
+    boolean isOf(HostArray whole) {
+        return original.array() == whole;
+    }
+
+    /** Tells whether two views have an element in common. */
+    boolean overlaps(View other) {
+        if (original != other.original) {
+            return false;
+        }
+        try (NDManager scratch = new Manager(array.getManager().getEngine(), null)) {
+            Supplier<NDArray> common =
+                    () -> {
+                        NDArray ones = scratch.ones(array.getShape());
+                        NDArray marked = selection.restore(scratch.zeros(original.shape), ones);
+                        return other.selection.select(marked).max();
+                    };
+            return Dispatch.atOnce(() -> new NDList(common.get())).head().getFloat() > 0;
+        }
+    }
+
     /** Gives the view the original's present values, if it lacks them. */
     void follow() {
         boolean isDone = false;

@@ -8,6 +8,8 @@ import dev.trainbridge.internal.array.Dispatch;
 import dev.trainbridge.internal.array.HostArray;
 import dev.trainbridge.internal.array.Manager;
 import dev.trainbridge.internal.array.Randomness;
+import dev.trainbridge.internal.array.Recording;
+import dev.trainbridge.internal.array.Sharing;
 import dev.trainbridge.internal.ops.Assignment;
 import dev.trainbridge.internal.remote.RemoteBlock;
 import dev.trainbridge.internal.remote.RemoteBlock.Layout;
@@ -130,13 +132,26 @@ public sealed class PythonFunction permits PretrainedFunction {
     /** Runs it on these weights. If it moves them, its batch statistics are written back. */
     public NDList call(
             NDList inputs, List<? extends NDArray> values, boolean training, boolean moves) {
+        Map<String, Object> how = new HashMap<>(Map.of("training", training, "moves", moves));
+        List<Integer> firsts = inputs.stream().map(inputs::indexOf).toList();
+        if (Set.copyOf(firsts).size() < inputs.size()) {
+            how.put("firsts", firsts);
+        }
+        NDList given = new NDList();
+        inputs.forEach(input -> given.add(standInFor(input)));
         NDList outputs = new NDList();
-        for (NDArray output : call(inputs, values, Map.of("training", training, "moves", moves))) {
-            if (isAnEdit(output.getName())) {
-                int index = Integer.parseInt(output.getName().substring(EDITED.length()));
-                Assignment.overwrite(inputs.get(index), output);
-            } else {
+        for (NDArray output : call(given, values, how)) {
+            if (!isAnEdit(output.getName())) {
                 outputs.add(output);
+                continue;
+            }
+            int index = Integer.parseInt(output.getName().substring(EDITED.length()));
+            if (firsts.get(index) == index) {
+                requireExactEdit(inputs, index, output);
+                if (given.get(index) != inputs.get(index)) {
+                    HostArray.of(given.get(index)).payload(); // While it can still be computed.
+                }
+                Assignment.overwrite(inputs.get(index), output);
             }
         }
         return outputs;
@@ -198,6 +213,42 @@ public sealed class PythonFunction permits PretrainedFunction {
 
     private static boolean isAnEdit(String output) {
         return output != null && output.startsWith(EDITED);
+    }
+
+    /** Backward needs a frozen parameter as it was before a script's edit. */
+    private NDArray standInFor(NDArray input) {
+        if (recipe.kind() != RemoteBlock.Kind.SCRIPT
+                || !isVariableOfAPass(input)
+                || Recording.current().needsGradient(input)) {
+            return input;
+        }
+        NDArray copy = input.duplicate();
+        copy.setName(input.getName());
+        return copy;
+    }
+
+    private static boolean isVariableOfAPass(NDArray array) {
+        return Recording.isDifferentiating() && HostArray.of(array).followsVariable();
+    }
+
+    private void requireExactEdit(NDList inputs, int index, NDArray edited) {
+        HostArray input = HostArray.of(inputs.get(index));
+        Sharing sharing = Sharing.of(input);
+        String obstacle;
+        if (!edited.getShape().equals(input.getShape())) {
+            obstacle = "an array cannot change its shape, here to " + edited.getShape();
+        } else if (isVariableOfAPass(input) && Recording.current().needsGradient(input)) {
+            obstacle = "that array takes a gradient";
+        } else if (inputs.stream().anyMatch(x -> x != input && sharing.overlaps(HostArray.of(x)))) {
+            obstacle = "another input is a view of the same elements, and would miss the edit";
+        } else {
+            return;
+        }
+        throw new DataException(
+                String.format(
+                        "The model of %s edits its input %d in place, but %s. Have the script edit"
+                                + " a clone() of that input.",
+                        this, index, obstacle));
     }
 
     private void note(List<?> inputs, List<Layout> outputs) {
