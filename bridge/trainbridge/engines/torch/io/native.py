@@ -110,7 +110,7 @@ class NativeFunction:
             table[name] = weights[index]
         copy.aliases.bind(weights)
         if self._is_script:
-            run = partial(_with_edits, run, self._hides_edits)
+            run = partial(_as_djl_calls_it, run, training, self._hides_edits)
         with in_mode(copy.module, copy.modules, training), _intercepting(copy, training):
             outputs = run(copy.module, self._on(copy.device, inputs))
         for table, name, index in copy.slots:
@@ -185,15 +185,18 @@ class _Copy:
         ]
 
 
-def _with_edits(run: Run, are_hidden: bool, module: nn.Module, inputs: Tree) -> Tree:
-    """The script gets copies, since the graph may yet need its values as they were."""
+def _as_djl_calls_it(
+    run: Run, training: bool, hides_edits: bool, script: nn.Module, inputs: Tree
+) -> Tree:
+    """Also return the inputs that it edits. They are copies, since a graph may yet need its own."""
     given = tuple(x.clone() for x in leaves(inputs))
     before = list(map(compat.version, given))
-    outputs = run(module, given)
+    with torch.set_grad_enabled(training and torch.is_grad_enabled()):
+        outputs = run(script, given)
     edited = {
         f"{EDITED}{i}": x
         for i, x in enumerate(given)
-        if x.numel() and (are_hidden or compat.version(x) != before[i])
+        if x.numel() and (hides_edits or compat.version(x) != before[i])
     }
     return (outputs, edited) if edited else outputs
 

@@ -313,6 +313,19 @@ class PythonModelsTest {
         }
     }
 
+    @Test
+    void aScriptThatIsNotTrainingPassesNoGradientBack() throws Exception {
+        model.load(scripts, "editing", Map.of("trainParam", "true"));
+        NDList x = new NDList(manager.ones(new Shape(4, 1)));
+        try (Trainer trainer = trainer(2);
+                GradientCollector collector = trainer.newGradientCollector()) {
+            ParameterStore store = new ParameterStore(manager, false);
+            NDArray fixed = model.getBlock().forward(store, x, false).head();
+            collector.backward(trainer.forward(x).head().add(fixed).sum());
+            assertEquals(4, gradient()[0]);
+        }
+    }
+
     @ParameterizedTest
     @ValueSource(booleans = {false, true})
     void aScriptCarriesAStateFromStepToStep(boolean isParameter) throws Exception {
