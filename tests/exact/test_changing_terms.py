@@ -137,6 +137,24 @@ def test_counts_that_stay_on_a_card_are_checked_too(gpus):
         trainer.fit([*padded_data(8, 3), last], accumulate=3, progress=False)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [1, 2])
+def test_so_are_those_of_a_replayed_graph(gpus, count):
+    def loss(h, k):
+        return cross_entropy(h, k.long() * 100 - 100) + (h.abs().mean() if len(h) < 4 else 0)
+
+    def fit(graphs, *counts):
+        torch.manual_seed(0)
+        data = [*padded_data(*[8] * 12, *counts), (marked(3, [0, 1, 2]), None)]
+        with tb.Trainer(model := Model(loss), None, tb.SGD(0.1), gpus(count), graphs=graphs) as t:
+            t.fit(data, accumulate=3, progress=False)
+        return model.weight.detach()
+
+    torch.testing.assert_close(fit(True, 8, 8), fit(False, 8, 8))
+    with pytest.raises(tb.TrainBridgeError, match="made unequal"):
+        fit(True, 5, 8)
+
+
 @pytest.mark.parametrize("devices", [cpus(1), cpus(2)])
 def test_a_step_that_has_pooled_unequal_counts_is_refused_and_exact_when_made_again(devices):
     model, data = Model(padded), padded_data(2, 5, 7)

@@ -57,7 +57,7 @@ def learn_from(plan: Pass, known: Weighing) -> None:
     if was_mixed or known.way in ("", SUMMED, BY_ROWS):
         return
     counted = [each for each in shards if each.way in ("", known.way) and each.weight is not None]
-    if not shards or (counted and plan.is_split):  # A replayed graph shows no weight.
+    if not shards or (counted and plan.is_split):  # A loss may give its weight itself.
         known.counted.append(counted)
     else:
         known.counted += ([each] for each in counted)

@@ -55,7 +55,8 @@ def capture_pass(
         raise RuntimeError(_REACHES_FIRST)
     if len(context.sources) != len(sources):
         raise RuntimeError("the pass does not take the same path every time")
-    return Captured(context.sources, inputs, scores, reached, context.divisor, launch)
+    weighed = plan.weighed.pop(id(shard), None)
+    return Captured(context.sources, inputs, scores, reached, context.divisor, launch, weighed)
 
 
 class _KeepingToOwn(compat.FunctionMode):

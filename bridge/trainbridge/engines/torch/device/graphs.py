@@ -12,6 +12,7 @@ from torch import Tensor
 
 from trainbridge.engines.contract.program import Pass
 from trainbridge.engines.contract.scores import Score
+from trainbridge.engines.contract.terms import Weighed
 from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.device.inputs import Input, make_input
 from trainbridge.engines.torch.device.rng import ReplicaRng
@@ -39,16 +40,20 @@ class Captured:
     reached: Sequence[int]
     divisor: Callable[[Pass], float]
     launch: Callable[[], None]
+    weighed: Weighed | None
 
     def replay(self, shard: Batch, plan: Pass, streams: DeviceStreams) -> dict[str, Score]:
         fresh = [make_input(source, shard, plan, streams) for source in self.sources]
         compat.foreach_copy_(list(self.inputs), fresh)
         self.launch()
         # The next replay of any graph may write over them.
-        return {
+        scores = {
             name: Score(*(x.clone() if isinstance(x, Tensor) else x for x in score))
             for name, score in self.scores.items()
         }
+        if self.weighed:
+            plan.weighed[id(shard)] = self.weighed._replace(weight=scores["loss"].weight)
+        return scores
 
 
 def _refuse(function: str) -> None:
