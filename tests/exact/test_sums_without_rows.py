@@ -18,6 +18,7 @@ from trainbridge.engines.torch.ops import operations
 
 GRAPHS = [((g.nodes, g.edges), g.y) for g in (graph(0), graph(1))]
 SCRIPTED = torch.jit.CompilationUnit("def total(x):\n    return x.sum()\n")
+ZERO, HALF = torch.tensor(0.0), torch.tensor(0.5)
 
 
 def summed(p, y):
@@ -66,6 +67,8 @@ def test_two_graphs_give_what_their_nodes_would_together(loss):
         lambda p, y: torch.linalg.vecdot(p[:, 0], p[:, 1]),
         lambda p, y: torch.where(y.sum() > 0, summed(p, y), 0),
         lambda p, y: SCRIPTED.total(p),
+        lambda p, y: SCRIPTED.total(p).type_as(p).clamp(max=HALF),
+        lambda p, y: torch.tensor(0.5) * p.norm() ** 2,
         lambda p, y: summed(p, y) * float(np.float32(1 / len(y))),
         lambda p, y: p[:10, 0].square().sum() * (1 / len(p[:10])),
         lambda p, y: sum(cross_entropy(p[i], y[i]) for i in range(len(y))),
@@ -94,6 +97,11 @@ def test_what_may_be_a_sum_or_a_mean_is_refused(loss):
         lambda p, y: p.abs().max(),
         lambda p, y: -p.log_softmax(1)[0, y[0]],
         lambda p, y: cross_entropy(p, y) + 0.1 * p.norm(),
+        lambda p, y: cross_entropy(p, y).sqrt().type_as(p),
+        lambda p, y: HALF * cross_entropy(p, y).sqrt().to(p),
+        lambda p, y: cross_entropy(p, y).clamp(min=HALF),
+        lambda p, y: torch.where(y.sum() > 0, cross_entropy(p, y), p.new_tensor(0.0)),
+        lambda p, y: -p[0].log_softmax(0).gather(0, y[0]),
     ],
 )
 def test_a_loss_that_is_no_sum_and_no_plain_mean_is_weighed_by_its_labels(loss):

@@ -35,6 +35,10 @@ class Lineage(NamedTuple):
     may_be_sum: bool = False  # A scalar of many numbers, which nothing is known to have averaged.
     is_partial: bool = False  # Only the site was followed, and the value counts as data.
 
+    @property
+    def is_predicted(self) -> bool:
+        return bool(self.weights and self.pieces)
+
 
 @dataclass
 class Site:

@@ -32,12 +32,13 @@ _COPIES = "clone", "float", "to"
 _EQUALITIES = "eq", "__eq__"
 # Any other way to make one number of many is taken to add them up.
 _NOT_ADDING = re.compile(
-    r"getitem|select|take|unbind|iter|a?m(ax|in)|(nan)?(mean|median|quantile)|(std|var)(_mean)?"
-    r"|logsumexp|cosine_similarity|.*(_loss|cross_entropy|kl_div).*"
+    r"getitem|select|take|gather|unbind|iter|(a?m(ax|in))+|kthvalue|(nan)?(mean|median|quantile)"
+    r"|(std|var)(_mean)?|.*logsumexp|cosine_similarity|new_.*|.*(_loss|cross_entropy|kl_div).*"
 )
 _KEEPING_SUMS = re.compile(
-    r"i?pow|square|[ir]?mul|neg|abs|clamp.*|clip|relu|where|m(ax|in)(imum)?|clone|float|to"
+    r"i?pow|square|[ir]?mul|neg|abs|clamp.*|clip|relu|where|m(ax|in)(imum)?|clone|float"
 )
+_CASTS = "to", "type_as"  # A second tensor lends only its type.
 
 
 class _ThreadState(threading.local):
@@ -129,9 +130,14 @@ class _Tracer(compat.FunctionMode):
 
     def _may_make_a_sum(self, name: str, given: Sequence[Tensor]) -> bool:
         name = name.strip("_")
+        if name in _CASTS:
+            return self.of(given[0]).may_be_sum
         if any(x.numel() > 1 for x in given):
             return not (name in _CONSTANTS or _NOT_ADDING.fullmatch(name))
-        return bool(_KEEPING_SUMS.fullmatch(name)) and any(self.of(x).may_be_sum for x in given)
+        # Beside what the model has made of the data, another scalar is a coefficient or a bound.
+        each = [self.of(x) for x in given if x.is_floating_point()]
+        deciding = [own for own in each if own.is_predicted] or each
+        return bool(_KEEPING_SUMS.fullmatch(name)) and any(own.may_be_sum for own in deciding)
 
     def _joined(self, given: Sequence[Tensor]) -> Lineage:
         """Values from no tensor, such as random ones, are data."""

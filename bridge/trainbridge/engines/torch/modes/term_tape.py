@@ -257,10 +257,11 @@ def _negated(terms: Sequence[Term]) -> list[Term]:
     return [term._replace(factors=(*term.factors, Factor(-1.0, False))) for term in terms]
 
 
-def _rank(x: Any, noted: Callable[[Tensor], Any]) -> tuple[bool, bool]:
+def _rank(x: Any, noted: Callable[[Tensor], Any]) -> tuple[bool, bool, bool]:
     """Of a product's two sides, the higher is the term and the other its coefficient."""
     terms = noted(x) if isinstance(x, Tensor) and x.is_floating_point() else None
-    return bool(terms and any(term.origin for term in terms)), _needs_gradient(x)
+    is_predicted = bool((made_of := lineage.lineage_of(x)) and made_of.is_predicted)
+    return bool(terms and any(term.origin for term in terms)), _needs_gradient(x), is_predicted
 
 
 def _is_scalar(x: Any) -> bool:
