@@ -14,6 +14,7 @@ from oracle import assert_exact, batch, compare, cpus
 
 pytestmark = pytest.mark.filterwarnings("ignore::trainbridge.SplitWarning")
 ROWS = 12, 10, 8
+ZERO = torch.zeros(())
 
 
 class Model(nn.Linear):
@@ -61,11 +62,27 @@ WHERE = pytest.mark.parametrize(
         (or_else(lambda h: h.sum() * 0), (3, 0, 5), (3 / 8, 0, 5 / 8)),
         (or_else(lambda h: h[:0].sum()), (0, 3, 5), (0, 3 / 8, 5 / 8)),
         (or_else(lambda h: h.new_zeros(())), (3, 0, 5), (3 / 8, 0, 5 / 8)),
+        (or_else(lambda h: h.new_tensor(0.0)), (3, 0, 5), (3 / 8, 0, 5 / 8)),
+        (or_else(lambda h: h.norm() * 0), (3, 0, 5), (3 / 8, 0, 5 / 8)),
+        (or_else(lambda h: h.mean() * 0), (3, 0, 5), (3 / 8, 0, 5 / 8)),
+        (lambda h, k: h[k].square().mean() if k.any() else 0 * h.mean(), (3, 0, 3), (0.5, 0, 0.5)),
+        (or_else(lambda _: ZERO), (3, 0, 5), (3 / 8, 0, 5 / 8)),
         (or_else(lambda h: h.new_zeros(()), "sum"), (0, 3, 5), (1, 1, 1)),
     ],
 )
 def test_a_zero_in_place_of_the_loss_counts_as_padding(loss, counts, weights, devices, has_rows):
     assert_weighed(loss, counts, weights, devices, has_rows)
+
+
+@pytest.mark.parametrize("devices", [cpus(1), cpus(2)])
+def test_a_first_step_of_plain_zeros_leaves_the_later_ones_their_counts(devices):
+    model, data = Model(or_else(lambda h: h.mean() * 0)), padded_data(0, 0, 2, 6)
+    wanted = (2 * model(*data[2][0]) + 6 * model(*data[3][0])) / 8
+    stepped = model.weight.detach() - torch.autograd.grad(wanted, model.weight)[0]
+    with tb.Trainer(model, None, tb.SGD(1.0), devices) as trainer:
+        (epoch,) = trainer.fit(data, accumulate=2, progress=False)
+    assert epoch["train_loss"] == pytest.approx(wanted.item(), 1e-5)
+    torch.testing.assert_close(model.weight.detach(), stepped, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.gpu

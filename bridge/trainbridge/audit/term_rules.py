@@ -105,6 +105,11 @@ def may_be_clamped(factor: Factor, value: float) -> bool:
     return value == 1 or not math.isfinite(value)
 
 
+def is_zeroed(term: Term) -> bool:
+    """Tell whether it is multiplied by a plain zero, as in ``0 * x.mean()``."""
+    return any(not (f.divides or f.is_computed) and f.value == 0 for f in term.factors)
+
+
 def guess(term: Term) -> TermRule:
     """Judge by the operations alone, where no shards can be compared."""
     each = ((index, f) for index, f in enumerate(term.factors) if not f.has_gradient)
@@ -124,7 +129,9 @@ def find_rules(
     form: Hashable = form_of(whole.terms)
     is_lone = False  # What only one shard has adds up whatever it is, be it a mean or a norm.
     if any(form_of(part.terms) != form for part in parts):  # As with a loop over the rows.
-        is_lone = sum(any(map(_is_no_sum, part.terms)) for part in parts) == 1
+        others = [[term for term in part.terms if _is_no_sum(term)] for part in parts]
+        with_values = [terms for terms in others if not all(map(is_zeroed, terms))]
+        is_lone = 1 in (sum(map(bool, others)), len(with_values))
         form, (whole, *parts) = (
             None,
             [Scalar(x.value, (_as_one(x.terms),)) for x in (whole, *parts)],

@@ -8,7 +8,7 @@ from itertools import pairwise
 from numbers import Real
 from typing import NamedTuple
 
-from trainbridge.audit.term_rules import weight_of
+from trainbridge.audit.term_rules import is_zeroed, weight_of
 from trainbridge.engines.contract.audit import Findings
 from trainbridge.engines.contract.terms import (
     PRODUCT,
@@ -67,10 +67,16 @@ def ruled_without_rows(
         else:
             is_loop = known.is_loop or length != known.length or _is_loop(alike, earlier)
             ruled += (_as_a_loop if is_loop else _one_by_one)(known, alike, rows, earlier)
-    doubts = [rule for _, rule in ruled if isinstance(rule, str)]
-    if doubts and not any(rule.is_averaged for _, rule in ruled if isinstance(rule, TermRule)):
-        raise TrainBridgeError(f"{doubts[0]}. {_SAY_WHICH}")
+    if not any(rule.is_averaged for _, rule in ruled if isinstance(rule, TermRule)):
+        for term, rule in ruled:
+            if isinstance(rule, str) and not _is_a_plain_zero(term):
+                raise TrainBridgeError(f"{rule}. {_SAY_WHICH}")
     return [(term, TermRule("rows") if isinstance(rule, str) else rule) for term, rule in ruled]
+
+
+def _is_a_plain_zero(term: Term) -> bool:
+    """It may stand in for the loss of a batch with nothing to learn from. This waits for a card."""
+    return not term.origin and (is_zeroed(term) or not term.core)
 
 
 def _site_of(term: Term) -> int | None:

@@ -41,6 +41,8 @@ def steady_weight(plan: Pass, own: Weighed, is_zero: IsZero) -> tuple[Weighed, A
 
 def begin_step(known: Weighing) -> None:
     known.counted = []
+    if known.is_empty and known.way == BY_ROWS:  # Plain zeros have shown nothing of the loss.
+        known.way, known.is_mixed = "", False
     if known.is_mixed:
         known.per_row = 1.0
 

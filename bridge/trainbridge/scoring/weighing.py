@@ -9,6 +9,7 @@ import numpy as np
 
 from trainbridge.audit.term_rules import (
     guess,
+    is_zeroed,
     matched,
     may_be_clamped,
     number,
@@ -100,6 +101,8 @@ def _one_mean(ruled: Ruled) -> tuple[Term, TermRule] | None:
     """Sums that were added up, and then divided by one count, are one mean too."""
     means = [pair for pair in ruled if pair[1].kind == "mean"]
     if not means or any(rule.kind in ("sum", "rows") for _, rule in ruled):
+        return None
+    if all(is_zeroed(term) for term, _ in ruled):  # It stands in for a mean, and counts nothing.
         return None
     first, *others = ([term.factors[index] for index in rule.counts] for term, rule in means)
     is_shared = all(
