@@ -273,8 +273,8 @@ def whole_batches_whose_losses_are_weighed_in_other_ways_are_refused(_, rank):
         own = data(*range(3 * rank))
         wanted = trainer.evaluate([own])["loss"]
         assert train(trainer, *own).loss == pytest.approx(wanted)
-    with tb.Trainer(Model(optional), None, None, "cpu:0") as trainer:
-        each = trainer._core.world.exchange("losses", trainer.model(own[0]).item())
+    with tb.Trainer(model := Model(optional), None, None, "cpu:0") as trainer:
+        each = trainer._core.world.exchange("losses", model(own[0]).item())
         assert trainer.evaluate([own])["loss"] == pytest.approx(np.mean(each))
         with pytest.raises(tb.TrainBridgeError, match="terms are of different kinds"):
             train(trainer, *own)
