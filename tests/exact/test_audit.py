@@ -371,7 +371,11 @@ def test_a_write_through_numpy_is_taken_back_and_seen(view):
     assert_runs_whole("writes kept", writing("kept", lambda output: output.mean(0).numpy()))
 
 
-def test_an_audit_takes_back_what_a_hook_writes_in_backward():
+@pytest.mark.parametrize("is_scripted", [False, True])
+def test_an_audit_takes_back_what_a_hook_writes_in_backward(is_scripted):
+    script = torch.jit.CompilationUnit("def add(x, n: int):\n    return x.add_(n)\n")
+    add = script.add if is_scripted else lambda x, n: x.add_(n)
+
     class Counting(nn.Linear):
         def forward(self, x):
             output = super().forward(x)
@@ -380,7 +384,7 @@ def test_an_audit_takes_back_what_a_hook_writes_in_backward():
             return output
 
         def count(self, gradient):
-            self.seen.add_(len(gradient))
+            add(self.seen, len(gradient))
 
     model = Counting(8, 4)
     model.register_buffer("seen", torch.zeros(()), persistent=False)

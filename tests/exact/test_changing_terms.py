@@ -74,6 +74,38 @@ def test_a_zero_in_place_of_the_loss_counts_as_padding(loss, counts, weights, de
     assert_weighed(loss, counts, weights, devices, has_rows)
 
 
+def masked(h, k):
+    return (h.square().sum(1) * k).sum()
+
+
+@pytest.mark.parametrize("devices", [cpus(1), cpus(2)])
+@pytest.mark.parametrize("counts", [(3, 0, 5), (0, 1, 5), (1, 4, 0)])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda h, k: masked(h, k) / max(k.sum().item(), 1),
+        lambda h, k: masked(h, k) / max(int(k.sum()), 1),
+        lambda h, k: masked(h, k) / max(k.sum(), 1),
+        lambda h, k: masked(h, k) / max(1.0, k.float().sum()),
+        lambda h, k: mse_loss(h[k], h[k] * 0, reduction="sum") / max(len(h[k]), 1),
+    ],
+)
+def test_a_count_of_nothing_that_python_has_raised_to_one_is_nothing(loss, counts, devices):
+    assert_weighed(loss, counts, np.divide(counts, sum(counts)), devices)
+
+
+@pytest.mark.parametrize("devices", [cpus(1), cpus(2)])
+def test_one_item_with_no_loss_is_still_one(devices):
+    def loss(h, k):
+        return masked(h, k > 1) / max((k > 0).sum().item(), 1)
+
+    model, x = Model(loss), batch(8)[0]
+    marks = torch.tensor([[2, 0, 0, 2, 0, 2, 0, 0], [0, 0, 0, 0, 0, 1, 0, 0]])
+    with tb.Trainer(model, None, tb.SGD(1.0), devices) as trainer:
+        found = trainer.evaluate([((x, k), None) for k in marks])["loss"]
+    assert found == pytest.approx(model(x, marks[0]).item() * 3 / 4, 1e-5)
+
+
 @pytest.mark.parametrize("devices", [cpus(1), cpus(2)])
 def test_a_first_step_of_plain_zeros_leaves_the_later_ones_their_counts(devices):
     model, data = Model(or_else(lambda h: h.mean() * 0)), padded_data(0, 0, 2, 6)

@@ -171,8 +171,7 @@ class TorchRehearsal:
                         stack.callback(hook.remove)
                 self._state.set_gradients_aside()
                 seed = torch.ones_like(scalar)
-            with self._state.stillness.in_backward():
-                compat.backward((scalar,), (seed,))
+            compat.backward((scalar,), (seed,))
         with self.unwatched(), compat.without_function_modes():
             for name, x in trained:
                 take(name, x)

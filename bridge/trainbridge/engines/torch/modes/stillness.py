@@ -1,7 +1,6 @@
 """Holding PyTorch's random draws still, and saving a tensor just before it is written."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -36,7 +35,6 @@ class Stillness(compat.DispatchMode):
 
     def begin(self, rows: range, of: int, coin: float) -> None:
         self._rows, self._of, self._coin, self._draws = rows, of, coin, 0
-        self._met_a_seed = False
         if len(rows) == of:
             self._lengths.clear()
 
@@ -56,22 +54,6 @@ class Stillness(compat.DispatchMode):
     @property
     def wrote(self) -> bool:
         return bool(self._saved)
-
-    @contextmanager
-    def in_backward(self) -> Iterator[None]:
-        """Autograd's own nodes neither draw nor write, and are far quicker unwatched.
-
-        A checkpoint may repeat what forward did in TorchScript, which only this mode sees.
-        """
-        if self._saved or self._met_a_seed:
-            yield
-            return
-        self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
-        try:
-            with _AroundPythonsCalls(self):
-                yield
-        finally:
-            self.__enter__()  # type: ignore[no-untyped-call]
 
     def restore(self) -> None:
         self.find_unseen_writes()
@@ -102,7 +84,6 @@ class Stillness(compat.DispatchMode):
         return self._draw(op, name, given, arguments[: len(args)])
 
     def _draw(self, op: Any, name: str, given: dict[str, Any], positional: Sequence[str]) -> Any:
-        self._met_a_seed = True
         rates = [given[each] for each in _TURNED_OFF if each in given]
         is_draw = any(rates) or not ("attention" in name or "rnn" in name or "lstm" in name)
         if (generator := given.get("generator")) is not None:
@@ -144,18 +125,6 @@ class Stillness(compat.DispatchMode):
         each = [self._coin if row == self._of - 1 else _ROW_QUANTILES[row % 4] for row in rows]
         by_row = torch.tensor(each, device=drawn.device).repeat_interleave(length // len(rows))
         return by_row.view(-1, *[1] * (drawn.ndim - 1))
-
-
-class _AroundPythonsCalls(compat.FunctionMode):
-    def __init__(self, stillness: Stillness) -> None:
-        super().__init__()
-        self._stillness = stillness
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        with self._stillness:
-            return func(*args, **(kwargs or {}))
 
 
 def memory_of(x: Tensor) -> int:

@@ -34,6 +34,7 @@ _OPERATIONS = {
     "norm": "norm",
     "product": "dot vdot inner matmul __matmul__ tensordot einsum",
     "clamp": "clamp clamp_min clip",
+    "read": "item __int__ __float__ __lt__ __gt__ lt gt",  # As by ``max(count, 1)``.
     "same": "to float double type type_as clone contiguous squeeze view reshape flatten nan_to_num",
 }
 _KINDS: dict[Any, str] = {
@@ -64,6 +65,7 @@ class TermTape(compat.FunctionMode):
         # By id: a scalar's terms, or what an array has been divided by.
         self._notes: dict[int, tuple[weakref.ref[Tensor], int, Any]] = {}
         self._clamped: dict[int, tuple[Tensor, Tensor]] = {}  # A count after and before its clamp.
+        self._last_read: Tensor | None = None  # Of the plain sums, which may be counts.
         # A compiled graph then breaks at the loss, and nowhere before it.
         self._run = torch.compiler.disable(TermTape._record) if is_compiled else TermTape._record
 
@@ -93,6 +95,8 @@ class TermTape(compat.FunctionMode):
             return False
         if kind == "loss" or x.ndim == 0:
             return True
+        if kind == "read":
+            return False
         if not self._follows_arrays:
             return kind in ("mean", "sum") and not (args[1:] or (kwargs and "dim" in kwargs))
         if kind in ("mean", "sum", "div") or id(x) in self._notes:
@@ -106,6 +110,9 @@ class TermTape(compat.FunctionMode):
     def _record(self, kind: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         x, other = args[0], args[1] if len(args) > 1 else None
         note: Any = None
+        if kind == "read":
+            self._last_read = x if self._is_plain_sum(x) else self._last_read
+            return func(*args, **kwargs)
         if kind == "stack":
             note = _Stacked([term for each in x for term in self._kept_terms(each)])
         elif kind in ("product", "norm"):
@@ -202,7 +209,17 @@ class TermTape(compat.FunctionMode):
             count = float(self._clamped[id(other)][1])
             if count == float(other) or not (count or x):  # The clamp has changed nothing.
                 return factor._replace(value=count, is_unclamped=True)
+        if divides and not is_tensor and other == 1 and self._has_counted_nothing(x):
+            return factor._replace(value=0.0, is_unclamped=True)
         return factor
+
+    def _has_counted_nothing(self, total: Tensor) -> bool:
+        """Python may have raised the count of an empty sum to 1."""
+        terms = self._kept_terms(total)
+        if any(not term.origin or any(f.divides for f in term.factors) for term in terms):
+            return False
+        has_read_zero = self._last_read is not None and not self._last_read
+        return (has_read_zero or not any(term.size for term in terms)) and not total
 
     def _kept_terms(self, x: Any) -> Sequence[Term]:
         if not isinstance(x, Tensor):
