@@ -89,7 +89,8 @@ def load_script(file: str) -> torch.nn.Module:
             f"{file} is not TorchScript that this PyTorch can read: {error} Save the model with "
             "torch.jit.save, and not with torch.save."
         ) from error
-    return script
+    # DJL switches all the layers, also one that was saved in eval mode by itself.
+    return script.train() if getattr(script, "training", False) else script
 
 
 def entropy() -> int:

@@ -176,6 +176,8 @@ def scripts(folder):
     torch.jit.script(Streaming()).save(f"{folder}/streaming.pt")
     torch.jit.script(Editing()).save(f"{folder}/editing.pt")
     torch.jit.script(Hiding()).save(f"{folder}/hiding.pt")
+    fixed = nn.Sequential(Scaled(), nn.BatchNorm1d(1).eval()).requires_grad_(False)
+    torch.jit.script(fixed).save(f"{folder}/fixed.pt")
     models = {"scaled.pt": Scaled(), "half.bin": Scaled().half(), "brain": Scaled().bfloat16()}
     for name, model in (models | {"grouped.pt": Grouped(), "listing.pt": Listing()}).items():
         torch.jit.script(model).save(f"{folder}/{name}", _extra_files={"note.txt": "héllo"})

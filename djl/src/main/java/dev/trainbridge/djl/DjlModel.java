@@ -247,8 +247,13 @@ final class DjlModel extends BaseModel {
                 Faults.asDjls(
                         () -> new PythonModel(RemoteBlock.Kind.SCRIPT, file.toString(), Map.of()));
         Faults.run(() -> script.initialize(manager, dataType));
-        if (!isToBeTrained(options)) {
-            script.freezeParameters(true);
+        script.freezeParameters(true);
+        if (isToBeTrained(options)) { // Also those that were saved frozen, as in DJL.
+            script.freezeParameters(
+                    false,
+                    parameter ->
+                            !DjlNetwork.isStatistic(parameter)
+                                    && parameter.getArray().getDataType().isFloating());
         }
         modelDir = file.getParent();
         block = script;

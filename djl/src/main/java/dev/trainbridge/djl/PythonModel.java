@@ -80,6 +80,7 @@ sealed class PythonModel extends AbstractBlock permits PretrainedModel {
                 }
             }
         }
+        adoptCounts();
         parameters.values().forEach(parameter -> parameter.initialize(manager, dataType));
     }
 
@@ -90,6 +91,7 @@ sealed class PythonModel extends AbstractBlock permits PretrainedModel {
         Path script = Scripts.keepSaved(is, manager);
         if (script == null) {
             super.loadParameters(manager, is);
+            adoptCounts();
             return;
         }
         String file = script.toString();
@@ -181,6 +183,14 @@ sealed class PythonModel extends AbstractBlock permits PretrainedModel {
 
     boolean staysInPython(RemoteBlock.Weight weight) {
         return false;
+    }
+
+    /** Buffers of integers are parameters here, and must bear {@code freezeParameters(false)}. */
+    private void adoptCounts() {
+        parameters.values().stream()
+                .filter(parameter -> parameter.isInitialized() && DjlNetwork.isStatistic(parameter))
+                .filter(parameter -> !parameter.getArray().getDataType().isFloating())
+                .forEach(DjlNetwork::adopt);
     }
 
     private static PairList<String, Shape> describe(NDList arrays) {

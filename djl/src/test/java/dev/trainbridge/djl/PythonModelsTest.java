@@ -270,6 +270,32 @@ class PythonModelsTest {
         }
     }
 
+    @ParameterizedTest
+    @ValueSource(strings = {"trainParam", "thawed", "reloaded"})
+    void aScriptThatWasSavedFrozenAndPartlyInEvalModeTrains(String how) throws Exception {
+        model.load(scripts, "fixed", Map.of("trainParam", how.equals("trainParam")));
+        Block script = model.getBlock();
+        if (how.equals("reloaded")) {
+            model.save(folder, "saved");
+            model.load(folder, "saved");
+        }
+        if (!how.equals("trainParam")) {
+            script.freezeParameters(false);
+        }
+        try (Model outer = Model.newInstance("outer")) {
+            outer.setBlock(new SequentialBlock().add(script));
+            try (Trainer trainer = outer.newTrainer(new DefaultTrainingConfig(Loss.l2Loss()));
+                    GradientCollector collector = trainer.newGradientCollector()) {
+                NDArray x = manager.create(new float[] {1, 3}, new Shape(2, 1));
+                NDArray y = trainer.forward(new NDList(x)).head();
+                collector.backward(y.sum());
+                assertArrayEquals(new float[] {-1, 1}, y.toFloatArray(), 1e-4f);
+                NDArray bias = script.getParameters().get("1.bias").getArray();
+                assertEquals(2, bias.getGradient().getFloat(0));
+            }
+        }
+    }
+
     @Test
     void aFrozenScriptRuns() throws Exception {
         model.load(scripts, "frozen");

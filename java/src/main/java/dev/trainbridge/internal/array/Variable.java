@@ -98,6 +98,9 @@ public final class Variable {
 
     void setRequiresGradient(boolean requires) {
         if (requires && !array.getDataType().isFloating()) {
+            if (role == Role.STATISTIC) {
+                return; // Thawing a block asks this of its count of batches too.
+            }
             throw new IllegalArgumentException(
                     "An array of "
                             + array.getDataType()
