@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainbridge.engines.contract.native import SHARED
 from trainbridge.engines.contract.operations import Operations, Tensor
 from trainbridge.errors import DataError
 from trainbridge.values.trees import Array, Tree
@@ -77,7 +78,8 @@ def _tensors_in(
         yield name, value
     elif isinstance(value, Mapping):
         for key, part in value.items():
-            yield from _tensors_in(ops, part, name or str(key))
+            is_mark = str(key).startswith(SHARED)
+            yield from _tensors_in(ops, part, key + (name or "") if is_mark else name or str(key))
     elif isinstance(value, (tuple, list)):
         for part in value:
             yield from _tensors_in(ops, part, name)

@@ -12,6 +12,8 @@ Forward = Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[Tensor, ...]]
 Run = Callable[[Any, Tree], Tree]
 # A script also returns each input that it has edited, as this and its index.
 EDITED = "edited_input:"
+# An output that shares an input's elements is under this key, with "INDEX:whole:" or "INDEX:part:".
+SHARED = "shared_input:"
 
 
 class FunctionalModel(Protocol):

@@ -84,6 +84,11 @@ def methods_of(script: torch.jit.ScriptModule) -> list[Any]:
     return list(map(compiled(script)._get_method, compiled(script)._method_names()))
 
 
+def share_memory(x: torch.Tensor, y: torch.Tensor) -> bool:
+    native: Any = torch._C
+    return x.layout == y.layout == torch.strided and native._is_alias_of(x, y)
+
+
 def schema_of(op: Any) -> tuple[str, list[Any]]:
     return op._opname, op._schema.arguments
 

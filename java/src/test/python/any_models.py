@@ -153,6 +153,10 @@ class Editing(Scaled):
     def widen(self, x):
         return x.unsqueeze_(1) * self.w
 
+    @torch.jit.export
+    def share(self, x):
+        return {"same": x.relu_(), "flat": x.view(-1), "column": x[:, 0]}
+
 
 class Hiding(Scaled):
     def forward(self, x):

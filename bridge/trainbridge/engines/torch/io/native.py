@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainbridge.engines.contract.native import EDITED, NativeWeight, Run
+from trainbridge.engines.contract.native import EDITED, SHARED, NativeWeight, Run
 from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.copies import lending, scripts
 from trainbridge.engines.torch.copies.aliases import Aliases
@@ -192,13 +192,27 @@ def _as_djl_calls_it(
     given = tuple(x.clone() for x in leaves(inputs))
     before = list(map(compat.version, given))
     with torch.set_grad_enabled(training and torch.is_grad_enabled()):
-        outputs = run(script, given)
+        outputs = map_tensors(partial(_marked, given), run(script, given), is_tensor)
     edited = {
         f"{EDITED}{i}": x
         for i, x in enumerate(given)
         if x.numel() and (hides_edits or compat.version(x) != before[i])
     }
     return (outputs, edited) if edited else outputs
+
+
+def _marked(inputs: Sequence[Tensor], output: Tensor) -> Tree:
+    """Say which input it is a view of, if any, so that Java has later edits reach both."""
+    for index, x in enumerate(inputs):
+        if compat.share_memory(x, output):
+            is_whole = output is x or (
+                compat.base_of(output) is x
+                and output.numel() == x.numel()
+                and x.is_contiguous()
+                and output.stride() == x.view(output.shape).stride()
+            )
+            return {f"{SHARED}{index}:{'whole' if is_whole else 'part'}:": output}
+    return output
 
 
 def _writes_data(script: torch.jit.ScriptModule) -> bool:

@@ -397,6 +397,25 @@ class PythonModelsTest {
         }
     }
 
+    @ParameterizedTest
+    @ValueSource(booleans = {false, true})
+    void anOutputThatIsAnInputSharesItsLaterEditsOrRefusesThem(boolean inTrainer) throws Exception {
+        model.load(scripts, "editing");
+        NDArray x = manager.create(new float[] {-1, 2, 3, -4}, new Shape(2, 2));
+        NDArray share = named("module_method:share", manager.create(""));
+        try (Trainer trainer = inTrainer ? trainer(2) : null) {
+            NDList y = inTrainer ? trainer.evaluate(new NDList(x, share)) : predict(x, share);
+            assertArrayEquals(new float[] {0, 3}, y.get("column").toFloatArray());
+            assertRefused("a view of an input", () -> y.get("column").addi(1));
+            y.get("same").addi(1);
+            x.muli(2);
+            for (NDArray each : List.of(x, y.get("same"), y.get("flat"))) {
+                assertArrayEquals(new float[] {2, 6, 8, 2}, each.toFloatArray());
+            }
+            assertRefused("a view of an input", () -> y.get("column").toFloatArray());
+        }
+    }
+
     @Test
     void aScriptIsLoadedFromParametersAsDjlsPyTorchEngineSavesThem() throws Exception {
         model.load(scripts, "scaled");

@@ -160,6 +160,15 @@ public final class Layout implements View.Selection {
                                 : part.duplicate());
     }
 
+    /** For elements that were selected elsewhere. An edit that they would share is refused. */
+    public Layout unknown(Shape target, String refusal) {
+        UnaryOperator<NDArray> refuse =
+                x -> {
+                    throw new UnsupportedOperationException(refusal);
+                };
+        return then(target, whole(target).strides, refuse, (x, part) -> refuse.apply(x));
+    }
+
     Shape shape() {
         return shape;
     }

@@ -10,6 +10,7 @@ import dev.trainbridge.internal.array.Manager;
 import dev.trainbridge.internal.array.Randomness;
 import dev.trainbridge.internal.array.Recording;
 import dev.trainbridge.internal.array.Sharing;
+import dev.trainbridge.internal.array.View;
 import dev.trainbridge.internal.ops.Assignment;
 import dev.trainbridge.internal.remote.RemoteBlock;
 import dev.trainbridge.internal.remote.RemoteBlock.Layout;
@@ -29,6 +30,8 @@ import java.util.Objects;
 import java.util.Optional;
 import java.util.Set;
 import java.util.concurrent.ConcurrentHashMap;
+import java.util.regex.Matcher;
+import java.util.regex.Pattern;
 import java.util.stream.IntStream;
 import java.util.stream.Stream;
 
@@ -42,6 +45,7 @@ public sealed class PythonFunction permits PretrainedFunction {
     private static final int MOST_LAYOUTS = 1024;
     private static final int MOST_GUESSED_INPUTS = 6;
     private static final String EDITED = "edited_input:"; // As Python names such an output.
+    private static final Pattern SHARED = Pattern.compile("(?s)shared_input:(\\d+):(\\w+):(.*)");
 
     private final RemoteBlock.Recipe recipe;
     private final List<String> files;
@@ -154,6 +158,7 @@ public sealed class PythonFunction permits PretrainedFunction {
                 Assignment.overwrite(inputs.get(index), output);
             }
         }
+        outputs.forEach(output -> linkIfShared(inputs, output));
         return outputs;
     }
 
@@ -213,6 +218,27 @@ public sealed class PythonFunction permits PretrainedFunction {
 
     private static boolean isAnEdit(String output) {
         return output != null && output.startsWith(EDITED);
+    }
+
+    /** A script's output may be a view of an input, which Python says before its name. */
+    private void linkIfShared(NDList inputs, NDArray output) {
+        Matcher mark = SHARED.matcher(Objects.toString(output.getName(), ""));
+        if (!mark.matches()) {
+            return;
+        }
+        output.setName(mark.group(3).isEmpty() ? null : mark.group(3));
+        HostArray input = HostArray.of(inputs.get(Integer.parseInt(mark.group(1))));
+        Shape shape = output.getShape();
+        boolean isWhole = mark.group(2).equals("whole") && output.size() == input.size();
+        String refusal =
+                "The model of "
+                        + this
+                        + " has returned a view of an input, and an edit of one cannot reach the"
+                        + " other. Edit a duplicate, or have the script return a clone().";
+        dev.trainbridge.internal.ops.Layout.link(
+                new View.Source(input),
+                HostArray.of(output),
+                layout -> isWhole ? layout.reshape(shape) : layout.unknown(shape, refusal));
     }
 
     /** Backward needs a frozen parameter as it was before a script's edit. */
