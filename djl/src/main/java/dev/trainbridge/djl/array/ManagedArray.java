@@ -344,14 +344,13 @@ abstract class ManagedArray implements NDArray {
 
     @Override
     public void set(Buffer buffer) {
-        Assignment.overwrite(
-                values, Types.read(values.getManager(), buffer, values.getShape(), type));
+        refill(values, Types.read(values.getManager(), buffer, values.getShape(), type));
     }
 
     @Override
     public void copyTo(NDArray array) {
         if (array instanceof DjlArray other) {
-            ours().copyTo(other.ours());
+            refill(HostArray.of(other.ours()), ours().duplicate());
         } else {
             array.set(toByteBuffer());
         }
@@ -455,5 +454,13 @@ abstract class ManagedArray implements NDArray {
             values.moveTo(next.ours());
             manager = next;
         }
+    }
+
+    /** DJL's PyTorch engine gives the array new memory for this, and its views keep the old. */
+    private void refill(HostArray array, dev.trainbridge.ndarray.NDArray made) {
+        if (!followsMxnet()) {
+            Sharing.of(array).leaveViews();
+        }
+        Assignment.overwrite(array, made);
     }
 }

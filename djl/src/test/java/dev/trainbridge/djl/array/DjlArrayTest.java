@@ -90,6 +90,22 @@ class DjlArrayTest {
     }
 
     @Test
+    void viewsKeepTheirValuesWhenTheirSourceIsFilledAnew() {
+        for (boolean learns : new boolean[] {false, true}) {
+            NDArray buffer = manager.ones(new Shape(2));
+            buffer.setRequiresGradient(learns);
+            NDArray first = buffer.reshape(1, 2);
+            buffer.muli(2);
+            buffer.set(new float[] {3, 4});
+            NDArray second = buffer.reshape(1, 2);
+            manager.create(new float[] {5, 6}).copyTo(buffer);
+            buffer.get("1:").set(new float[] {7});
+            assertArrayEquals(new float[] {2, 2, 3, 4}, first.concat(second).toFloatArray());
+            assertArrayEquals(new float[] {5, 7}, buffer.toFloatArray());
+        }
+    }
+
+    @Test
     void anEditOfACropOrOfARowThatAnArrayNamesReachesItsSource() {
         NDArray image = manager.zeros(new Shape(2, 2, 1));
         NDImageUtils.crop(image, 1, 0, 1, 1).addi(1);

@@ -52,6 +52,12 @@ final class Original {
         array = isStandIn ? array.standIn() : null;
     }
 
+    /** Does the same for an array whose values lie elsewhere, so that nothing can stand in. */
+    void handValuesToViews() {
+        views().forEach(View::follow);
+        array = null;
+    }
+
     /** Throws if an edit would have to reach a parameter, which has values of its own. */
     void requireNoParameter() {
         for (WeakReference<HostArray> reference : parameters) {

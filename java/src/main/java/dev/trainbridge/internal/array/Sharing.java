@@ -54,6 +54,20 @@ public final class Sharing {
         }
     }
 
+    /** Leaves the views that were taken from the array with the values that it has now. */
+    public void leaveViews() {
+        Original original;
+        synchronized (this) {
+            original = viewed;
+            viewed = null;
+        }
+        if (original != null && (array.isVariable() || array.isGradient())) {
+            original.handValuesToViews();
+        } else if (original != null) {
+            original.outliveArray();
+        }
+    }
+
     boolean isView() {
         return view != null;
     }
