@@ -95,6 +95,61 @@ def test_a_count_of_nothing_that_python_has_raised_to_one_is_nothing(loss, count
 
 
 @pytest.mark.parametrize("devices", [cpus(1), cpus(2)])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda h, k: masked(h, k) / (k.sum() or 1),
+        lambda h, k: masked(h, k) / (1 if k.sum() == 0 else k.sum()),
+        lambda h, k: masked(h, k) / max(k.sum().item(), 1) / 1,
+        lambda h, k: masked(h, k) * (1 / max(k.sum().item(), 1)),
+        lambda h, k: masked(h, k) / k.sum().clamp(min=1).item(),
+        lambda h, k: masked(h, k) / k.count_nonzero().clamp_(min=1).float(),
+        lambda h, k: masked(h, k) / torch.maximum(k.sum(), torch.tensor(1)),
+        lambda h, k: masked(h, k) / (4 * k.sum().clamp(min=1)),
+    ],
+)
+def test_so_it_is_however_it_was_raised(loss, devices):
+    assert_weighed(loss, (0, 1, 5), (0, 1 / 6, 5 / 6), devices)
+
+
+@pytest.mark.parametrize(
+    "count", [lambda k: 4 * k.sum().clamp(min=1), lambda k: 4 * max(k.sum().item(), 1)]
+)
+def test_an_empty_shard_that_no_audit_saw_adds_nothing_to_a_scaled_count(count):
+    data = [(marked(8, marks), None) for marks in ([*range(8)], [*range(8)], [0, 1])]
+    data = [((x, k * 1.0), None) for (x, k), _ in data]  # Such a mask asks for no audit.
+    assert compare(lambda: (Model(lambda h, k: masked(h, k) / count(k)), None), data).error < 1e-4
+
+
+def by_items(h, k):
+    """Each row has a mean of its own, over all of its columns or none."""
+    each = zip(h, k[:, None].expand_as(h), strict=True)
+    return sum((row.square() * own).sum() / max(own.sum().item(), 1) for row, own in each)
+
+
+@pytest.mark.parametrize("devices", [cpus(1), cpus(2)])
+@pytest.mark.parametrize(
+    ("loss", "counts", "weights"),
+    [
+        (lambda h, k: h[k].square().sum() / 1, (3, 0, 5), (1, 1, 1)),
+        (lambda h, k: h[k].square().sum() / 1, (0, 3, 5), (1, 1, 1)),
+        (lambda h, k: h[k].square().sum() / 1 / len(h), (0, 3, 5), np.divide(ROWS, 30)),
+        (lambda h, k: by_items(h, k) / len(h), (9, 0, 5), np.divide(ROWS, 30)),
+        (by_items, (9, 0, 5), (1, 1, 1)),
+    ],
+)
+def test_a_one_that_is_not_the_batchs_count_stays_one(loss, counts, weights, devices):
+    assert_weighed(loss, counts, weights, devices)
+
+
+@pytest.mark.parametrize("devices", [cpus(1), cpus(2)])
+def test_a_smoothed_mean_that_only_one_shard_has_is_no_sum(devices):
+    assert_weighed(
+        lambda h, k: masked(h, k) / (k.sum() + 1), (2, 3, 2), np.divide(ROWS, 30), devices
+    )
+
+
+@pytest.mark.parametrize("devices", [cpus(1), cpus(2)])
 def test_one_item_with_no_loss_is_still_one(devices):
     def loss(h, k):
         return masked(h, k > 1) / max((k > 0).sum().item(), 1)

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from trainbridge.audit.comparison import Comparison, GradientsDifferError, Subject, other_layers
 from trainbridge.audit.samples import Sample, as_cut, few_rows
+from trainbridge.audit.term_rules import with_earlier_rules
 from trainbridge.engines.contract.audit import Findings, Join, Manner, Rehearsal
 from trainbridge.engines.contract.program import PassContext
 from trainbridge.engines.contract.terms import ByTerms
@@ -67,7 +68,9 @@ class Auditor:
                 return findings if first is None else replace(findings, coefficients=first)
             try:
                 findings = describe(rehearsal, few_rows(self.batch, 1))
-                if findings.loss and findings.loss.is_open and self.batch.rows > 1:
+                # A loop's terms show nothing if they all fell into one shard.
+                is_open = findings.loss.is_open if findings.loss else bool(findings.way)
+                if is_open and self.batch.rows > 1:
                     findings = describe(rehearsal, as_cut(self.batch, 2, 1))
                 if "never" not in findings.joins.values():
                     return findings
@@ -76,10 +79,13 @@ class Auditor:
             return replace(describe(rehearsal, few_rows(self.batch, 2)), least_rows=2)
 
         try:
-            return self._rehearsing(survey)
+            findings = self._rehearsing(survey)
         except Exception as error:
             _raise_if_final(error)
             return Findings()
+        if findings.loss and self.earlier.loss:
+            return replace(findings, loss=with_earlier_rules(findings.loss, self.earlier.loss))
+        return findings
 
     def prove(self, is_full: bool) -> Findings:
         try:
@@ -189,7 +195,7 @@ def _together(earlier: Findings, now: Findings) -> Findings:
 
     def merged(before: Join | None, join: Join | None) -> Join | None:
         if isinstance(before, ByTerms) and isinstance(join, ByTerms):
-            return ByTerms({**before.rules, **join.rules})
+            return ByTerms({**before.rules, **with_earlier_rules(join, before).rules})
         return join
 
     if not earlier.is_proven:

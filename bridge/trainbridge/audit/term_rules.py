@@ -100,9 +100,39 @@ def may_be_clamped(factor: Factor, value: float) -> bool:
     """A count of 1 may stand for none. Only a plain division can be undone if it was by zero."""
     if factor.is_exact or factor.is_unclamped:
         return False
+    if factor.may_be_raised:
+        return True
     if factor.divides:
         return value <= 1 and (factor.is_inside or value > _NEGLIGIBLE)
     return value == 1 or not math.isfinite(value)
+
+
+def with_empty_counts(ruled: Sequence[tuple[Term, TermRule]]) -> list[tuple[Term, TermRule]]:
+    """Take a raised 1 for the nothing that it stands for. Only a rule tells it from a constant."""
+    nothings: dict[int, float] = {}  # Terms that share a count still do, and no others.
+
+    def emptied(factor: Factor) -> Factor:
+        if not (factor.may_be_raised and factor.value == 1):
+            return factor
+        nothing = factor.value * (0.0 if factor.divides else math.inf)
+        value = nothings.setdefault(id(factor.value), nothing)
+        return factor._replace(value=value, is_unclamped=True)
+
+    def counted(term: Term, rule: TermRule) -> Term:
+        each = enumerate(term.factors)
+        return term._replace(factors=tuple(emptied(f) if i in rule.counts else f for i, f in each))
+
+    return [(counted(term, rule), rule) for term, rule in ruled]
+
+
+def with_earlier_rules(join: ByTerms, earlier: ByTerms) -> ByTerms:
+    """Return ``join``, with what was known before of the terms that its sample left open."""
+
+    def better(form: Hashable, rules: tuple[TermRule, ...]) -> tuple[TermRule, ...]:
+        pairs = zip(rules, earlier.rules.get(form, rules), strict=True)
+        return tuple(old if new.is_blind and not old.is_blind else new for new, old in pairs)
+
+    return ByTerms({form: better(form, rules) for form, rules in join.rules.items()})
 
 
 def is_zeroed(term: Term) -> bool:
@@ -156,6 +186,11 @@ def _rule(
         if not all(_adds_up([part.factors[index].value], factor.value, 1e-6) for part in parts)
         or _may_count_nothing(whole, factor)
     )
+    if not (varied or whole.core):  # Python may have raised a count to 1.
+        varied = tuple(i for i, f in enumerate(whole.factors) if _is_a_plain_one(f))[:1]
+    is_blind = not abs(whole.core) > 0
+    if not varied and (varied := _count_of_one(whole, parts)):
+        is_blind = True
     ones = tuple(
         index
         for index, factor in enumerate(whole.factors)
@@ -167,7 +202,7 @@ def _rule(
     if is_counted:
         wanted, *sums = (numerator_of(ops, x, mean, scaled=False) for x in (whole, *parts))
         counts_rows = [weight_of(part, mean, 0) for part in parts] == list(rows)
-        mean = mean._replace(counts_rows=counts_rows)
+        mean = mean._replace(counts_rows=counts_rows, is_blind=is_blind)
         if _adds_up(sums, wanted, tolerance):
             return mean, True
     # A coefficient that is zero today must not hide what it multiplies.
@@ -177,11 +212,16 @@ def _rule(
     )
     sums_rows = not varied and all(part.size < whole.size for part in parts)
     if not (wanted or any(values)):
-        return TermRule("sum" if sums_rows else "zero", ones=ones), True
+        return TermRule("sum" if sums_rows else "zero", ones=ones, is_blind=True), True
     # If only one shard has any, it takes the operations to show a sum, and one over the rows.
     is_lone = sum(map(bool, values)) == 1
-    if _adds_up(values, wanted, tolerance) and (whole.origin or not is_lone):
+    # Then a count that it is divided by must also be one that it is multiplied by.
+    is_counted_once = len({whole.factors[index].divides for index in varied}) == 1
+    shows_a_sum = whole.origin and not is_counted_once
+    if _adds_up(values, wanted, tolerance) and (shows_a_sum or not is_lone):
         is_over_columns = whole.size and all(part.size == whole.size for part in parts)
+        each = enumerate(whole.factors)  # A 1.0 may also be the reciprocal of a count.
+        ones += tuple(i for i, f in each if i not in varied and not f.divides and f.value == 1)
         return TermRule("sum", ones=ones), not (is_lone and is_over_columns)
     if all(_adds_up([value], wanted, min(tolerance, 1e-5)) for value in values):
         return TermRule("same", ones=ones), True
@@ -194,8 +234,20 @@ def _may_count_nothing(term: Term, factor: Factor) -> bool:
     """A count that is empty on the whole sample does not vary. It is 0, tiny, or clamped to 1."""
     if not factor.divides or (factor.is_exact and factor.is_inside and factor.value):
         return False
-    is_one = factor.value == 1 and (factor.is_computed or not term.core)
+    is_one = factor.value == 1 and factor.is_computed
     return bool(is_one or (factor.value < _NEGLIGIBLE and not abs(term.core) > 0))
+
+
+def _count_of_one(whole: Term, parts: Sequence[Term]) -> tuple[int, ...]:
+    """A count of one item does not vary, since the other shards raise theirs to 1."""
+    for index, factor in enumerate(whole.factors):
+        if factor.may_count_one and sum(not x.factors[index].may_be_raised for x in parts) == 1:
+            return (index,)
+    return ()
+
+
+def _is_a_plain_one(factor: Factor) -> bool:
+    return factor.divides and factor.value == 1 and not (factor.is_exact and factor.is_inside)
 
 
 def _counts_add_up(whole: Term, parts: Sequence[Term], rule: TermRule) -> bool:

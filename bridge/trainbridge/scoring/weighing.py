@@ -16,6 +16,7 @@ from trainbridge.audit.term_rules import (
     numerator_of,
     times,
     weight_of,
+    with_empty_counts,
 )
 from trainbridge.engines.contract.operations import Tensor
 from trainbridge.engines.contract.program import PassContext
@@ -161,6 +162,7 @@ def _required(context: PassContext, join: ByTerms | None, value: Tensor) -> Rule
         doubtful = [term.factors[i] for i in rule.counts if not term.factors[i].is_exact]
         values = [number(context.ops, factor.value) for factor in doubtful]
         is_of_rows = rule.counts_rows and values == [context.shard.rows]
+        is_of_rows &= not (values == [1] and doubtful[0].may_be_raised)
         if not is_of_rows and any(map(may_be_clamped, doubtful, values)):
             raise UnsplittableError("a count that the loss divides by may have been clamped to 1")
     return ruled
@@ -174,7 +176,11 @@ def _as_audited(context: PassContext, join: ByTerms | None, value: Tensor) -> Ru
 
     ruled = matched(join, context.terms_of(value)) if join else None
     if ruled is not None and not any(has_moved(*pair) for pair in ruled):
-        return ruled
+        if join and join.is_blind:
+            context.plan.has_new_terms = True
+        if context.shard.rows == 1 and any(rule.counts_rows for _, rule in ruled):
+            return ruled  # A 1 may then be the number of rows.
+        return with_empty_counts(ruled)
     context.plan.has_new_terms = True
     return None
 
@@ -182,7 +188,8 @@ def _as_audited(context: PassContext, join: ByTerms | None, value: Tensor) -> Ru
 def _guessed(context: PassContext, value: Tensor) -> Ruled:
     terms, plan, batch = context.terms_of(value), context.plan, context.plan.batch
     if batch.is_rowless:
-        return ruled_without_rows(terms, batch, plan.findings, plan.loss_history)
+        ruled = ruled_without_rows(terms, batch, plan.findings, plan.loss_history)
+        return with_empty_counts(ruled)
     return [(term, guess(term)) for term in terms]  # The next audit will tell.
 
 

@@ -20,6 +20,8 @@ class Factor(NamedTuple):
     is_computed: bool = False  # It was a tensor, and so is no constant of the program.
     is_unclamped: bool = False  # This time it is the very count that went into a clamp.
     has_gradient: bool = False  # Then it is no count, since weights are constants in backward.
+    may_be_raised: bool = False  # Its sum was empty. If it is a count, that may have been 0.
+    may_count_one: bool = False  # It is a plain 1, and its sum may have had just one item.
 
 
 class Lineage(NamedTuple):
@@ -106,7 +108,8 @@ class TermRule(NamedTuple):
     kind: Literal["mean", "rows", "sum", "same", "zero"]
     counts: tuple[int, ...] = ()  # The positions of the factors that make a mean's weight.
     counts_rows: bool = False  # That weight was the number of rows.
-    ones: tuple[int, ...] = ()  # Divisors that were 1, and may be counts that were clamped.
+    ones: tuple[int, ...] = ()  # Factors that were 1, and may be counts that were clamped.
+    is_blind: bool = False  # Its sample had too few items, so an earlier rule knows better.
 
     @property
     def is_averaged(self) -> bool:
@@ -126,9 +129,14 @@ class ByTerms:
         return "sum" in kinds and not kinds & {"mean", "rows"}
 
     @property
+    def is_blind(self) -> bool:
+        """Whether no sample has yet had items enough for any of its terms."""
+        return all(rule.is_blind for rules in self.rules.values() for rule in rules)
+
+    @property
     def is_open(self) -> bool:
         """Whether its sample may have had too few rows to show what it divides by."""
-        return any(rule.ones for rules in self.rules.values() for rule in rules)
+        return self.is_blind or any(rule.ones for rules in self.rules.values() for rule in rules)
 
     @property
     def needs_peers(self) -> bool:

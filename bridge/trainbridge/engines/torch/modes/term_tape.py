@@ -4,6 +4,7 @@ Autograd's graph holds much the same, but there is none in evaluation or for fro
 """
 
 import math
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -28,13 +29,14 @@ _OPERATIONS = {
     "neg": "neg negative __neg__",
     "mul": "mul mul_ multiply __mul__ __rmul__ __imul__",
     "div": "div div_ divide true_divide __truediv__ __itruediv__ __div__ __idiv__",
-    "sum": "sum nansum",
+    "sum": "sum nansum count_nonzero",
     "mean": "mean nanmean",
     "stack": "stack",
     "norm": "norm",
     "product": "dot vdot inner matmul __matmul__ tensordot einsum",
-    "clamp": "clamp clamp_min clip",
-    "read": "item __int__ __float__ __lt__ __gt__ lt gt",  # As by ``max(count, 1)``.
+    "clamp": "clamp clamp_ clamp_min clamp_min_ clip clip_ max maximum",
+    "compare": "__lt__ __gt__ __eq__ lt gt eq",  # As by ``max(count, 1)``.
+    "read": "item __int__ __float__ __bool__",
     "same": "to float double type type_as clone contiguous squeeze view reshape flatten nan_to_num",
 }
 _KINDS: dict[Any, str] = {
@@ -65,7 +67,8 @@ class TermTape(compat.FunctionMode):
         # By id: a scalar's terms, or what an array has been divided by.
         self._notes: dict[int, tuple[weakref.ref[Tensor], int, Any]] = {}
         self._clamped: dict[int, tuple[Tensor, Tensor]] = {}  # A count after and before its clamp.
-        self._last_read: Tensor | None = None  # Of the plain sums, which may be counts.
+        self._compared: tuple[Tensor, Tensor, bool] | None = None  # Answer, count, answer for 0.
+        self._last_read: float | None = None  # Of the plain sums, which may be counts.
         # A compiled graph then breaks at the loss, and nowhere before it.
         self._run = torch.compiler.disable(TermTape._record) if is_compiled else TermTape._record
 
@@ -95,7 +98,7 @@ class TermTape(compat.FunctionMode):
             return False
         if kind == "loss" or x.ndim == 0:
             return True
-        if kind == "read":
+        if kind in ("read", "compare", "clamp"):
             return False
         if not self._follows_arrays:
             return kind in ("mean", "sum") and not (args[1:] or (kwargs and "dim" in kwargs))
@@ -110,9 +113,10 @@ class TermTape(compat.FunctionMode):
     def _record(self, kind: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         x, other = args[0], args[1] if len(args) > 1 else None
         note: Any = None
-        if kind == "read":
-            self._last_read = x if self._is_plain_sum(x) else self._last_read
-            return func(*args, **kwargs)
+        if kind in ("read", "compare"):
+            result = func(*args, **kwargs)
+            self._follow_a_read(func, kind, x, other, result)
+            return result
         if kind == "stack":
             note = _Stacked([term for each in x for term in self._kept_terms(each)])
         elif kind in ("product", "norm"):
@@ -125,11 +129,14 @@ class TermTape(compat.FunctionMode):
             note = self._of_scalar(kind, x, other, kwargs)
         earlier = self._noted(x) if kind != "stack" and x.ndim else None
         theirs = self._noted(other) if isinstance(other, Tensor) and other.ndim else None
+        count = self._unclamped(kind, func, args, kwargs) if kind != "stack" else None
         result = func(*args, **kwargs)
         if not isinstance(result, Tensor) or kind == "stack":
             return self._with_note(result, note)
-        if x.ndim == 0 and kind == "clamp" and self._is_plain_sum(x):
-            self._clamped[id(result)] = result, x
+        if count is not None:
+            self._clamped[id(result)] = result, count
+        else:  # It may have been changed in place.
+            self._clamped.pop(id(result), None)
         if x.ndim == 0:
             is_long = kind in ("add", "sub", "rsub") and note and len(note) > _MOST_TERMS
             if is_long and not lineage.is_followed():
@@ -150,6 +157,31 @@ class TermTape(compat.FunctionMode):
         )
         note = factors if result.ndim else [Term(_copy(result), kind, x.numel(), factors, len(x))]
         return self._with_note(result, note)
+
+    def _unclamped(self, kind: str, func: Any, args: Sequence[Any], kwargs: Any) -> Tensor | None:
+        """Return what the result would be if the count that it is made of had not been clamped."""
+        x, *others = args
+        if kind == "clamp" and not x.ndim and self._is_plain_sum(x):
+            return x.clone() if func.__name__.endswith("_") else x  # type: ignore[no-any-return]
+        if id(x) not in self._clamped:
+            return None
+        is_scaled = kind in ("mul", "div") and len(others) == 1 and isinstance(others[0], Real)
+        if kind == "same" or is_scaled:
+            return func(self._clamped[id(x)][1].clone(), *others, **kwargs)  # type: ignore[no-any-return]
+        return self._clamped[id(x)][1] if kind == "clamp" else None
+
+    def _follow_a_read(self, func: Any, kind: str, x: Tensor, other: Any, result: Any) -> None:
+        """Note a count that Python has looked at, and for which it has waited in any case."""
+        if kind == "compare":
+            if isinstance(other, Real) and self._is_plain_sum(x):
+                self._compared = result, x, getattr(operator, func.__name__)(0, other)
+        elif self._compared and self._compared[0] is x:
+            _, count, for_zero = self._compared
+            self._last_read = float(count.detach()) if bool(result) == for_zero else None
+        elif id(x) in self._clamped:
+            self._last_read = float(self._clamped[id(x)][1].detach())
+        elif self._is_plain_sum(x):
+            self._last_read = None if result is True else float(result)
 
     def _factors_after(
         self, func: Any, kind: str, x: Tensor, other: Any, result: Tensor, kwargs: Any
@@ -209,17 +241,21 @@ class TermTape(compat.FunctionMode):
             count = float(self._clamped[id(other)][1])
             if count == float(other) or not (count or x):  # The clamp has changed nothing.
                 return factor._replace(value=count, is_unclamped=True)
-        if divides and not is_tensor and other == 1 and self._has_counted_nothing(x):
-            return factor._replace(value=0.0, is_unclamped=True)
-        return factor
+        if is_tensor or not (divides or other == 1):
+            return factor
+        items = self._items_in(x)
+        return factor._replace(may_be_raised=items == 0, may_count_one=items == 1 == other)
 
-    def _has_counted_nothing(self, total: Tensor) -> bool:
-        """Python may have raised the count of an empty sum to 1."""
-        terms = self._kept_terms(total)
-        if any(not term.origin or any(f.divides for f in term.factors) for term in terms):
-            return False
-        has_read_zero = self._last_read is not None and not self._last_read
-        return (has_read_zero or not any(term.size for term in terms)) and not total
+    def _items_in(self, total: Tensor) -> int | None:
+        """Return 0 or 1 for a sum that may have so few items, by its size or by a count's."""
+        terms = self._noted(total) or [Term(total)]
+        if any(not term.origin or any(f.is_inside for f in term.factors) for term in terms):
+            return None
+        if all(term.origin not in ("number", PRODUCT) and not term.size for term in terms):
+            return 0
+        if self._last_read == 0 and not total:
+            return 0
+        return 1 if self._last_read == 1 or all(term.length == 1 for term in terms) else None
 
     def _kept_terms(self, x: Any) -> Sequence[Term]:
         if not isinstance(x, Tensor):
