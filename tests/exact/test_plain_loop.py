@@ -135,6 +135,7 @@ def test_a_metric_shifts_the_labels_if_the_loss_function_does(loss, expected):
         lambda p, y: -p[:, :-1].log_softmax(2).gather(2, y[:, 1:, None]).mean(),
         lambda p, y: functional.cross_entropy(p[:, :-2].mT, y[:, 2:]),
         lambda p, y: functional.cross_entropy(p.mT, (y + 1) % 10),
+        lambda p, y: functional.cross_entropy(p.mT, y.roll(-1, 1)),
     ],
 )
 def test_it_is_refused_if_that_cannot_be_told(loss):

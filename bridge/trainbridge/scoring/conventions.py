@@ -91,6 +91,9 @@ def _are_other_classes(seen: SeenLoss, labels: Array) -> bool:
     taken, given = seen.labels.ravel(), labels.ravel()
     is_real = (taken != seen.ignored_label) & (given != PADDING)
     is_rearranged = np.array_equal(np.sort(taken), np.sort(given))  # As under mixup.
+    if labels.ndim == 2 and labels.shape[1] > 1 and not np.array_equal(taken, given):
+        # A roll along each row keeps the same labels too.
+        is_rearranged &= not np.array_equal(taken.reshape(labels.shape)[:, :-1], labels[:, 1:])
     return not (is_rearranged or np.array_equal(taken[is_real], given[is_real]))
 
 
