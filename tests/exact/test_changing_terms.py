@@ -113,12 +113,17 @@ def test_so_it_is_however_it_was_raised(loss, devices):
 
 
 @pytest.mark.parametrize(
-    "count", [lambda k: 4 * k.sum().clamp(min=1), lambda k: 4 * max(k.sum().item(), 1)]
+    "loss",
+    [
+        lambda h, k: masked(h, k) / (4 * k.sum().clamp(min=1)),
+        lambda h, k: masked(h, k) / (4 * max(k.sum().item(), 1)),
+        lambda h, k: h.square().sum() / (4 * k.sum().clamp(min=1)),
+    ],
 )
-def test_an_empty_shard_that_no_audit_saw_adds_nothing_to_a_scaled_count(count):
+def test_an_empty_shard_that_no_audit_saw_adds_nothing_to_a_scaled_count(loss):
     data = [(marked(8, marks), None) for marks in ([*range(8)], [*range(8)], [0, 1])]
     data = [((x, k * 1.0), None) for (x, k), _ in data]  # Such a mask asks for no audit.
-    assert compare(lambda: (Model(lambda h, k: masked(h, k) / count(k)), None), data).error < 1e-4
+    assert compare(lambda: (Model(loss), None), data).error < 1e-4
 
 
 def by_items(h, k):
@@ -133,12 +138,18 @@ def by_items(h, k):
     [
         (lambda h, k: h[k].square().sum() / 1, (3, 0, 5), (1, 1, 1)),
         (lambda h, k: h[k].square().sum() / 1, (0, 3, 5), (1, 1, 1)),
+        (lambda h, k: h[k].square().sum() / 4, (5, 1, 3), (1, 1, 1)),
+        (
+            lambda h, k: masked(h, k) / (4 * max(k.sum().item(), 1)),
+            (8, 1, 3),
+            (8 / 12, 1 / 12, 0.25),
+        ),
         (lambda h, k: h[k].square().sum() / 1 / len(h), (0, 3, 5), np.divide(ROWS, 30)),
         (lambda h, k: by_items(h, k) / len(h), (9, 0, 5), np.divide(ROWS, 30)),
         (by_items, (9, 0, 5), (1, 1, 1)),
     ],
 )
-def test_a_one_that_is_not_the_batchs_count_stays_one(loss, counts, weights, devices):
+def test_a_batch_with_few_items_confuses_no_constant_with_a_count(loss, counts, weights, devices):
     assert_weighed(loss, counts, weights, devices)
 
 

@@ -100,7 +100,7 @@ def may_be_clamped(factor: Factor, value: float) -> bool:
     """A count of 1 may stand for none. Only a plain division can be undone if it was by zero."""
     if factor.is_exact or factor.is_unclamped:
         return False
-    if factor.may_be_raised:
+    if factor.may_be_raised or (factor.is_clamped and value > 1):
         return True
     if factor.divides:
         return value <= 1 and (factor.is_inside or value > _NEGLIGIBLE)
@@ -189,8 +189,8 @@ def _rule(
     if not (varied or whole.core):  # Python may have raised a count to 1.
         varied = tuple(i for i, f in enumerate(whole.factors) if _is_a_plain_one(f))[:1]
     is_blind = not abs(whole.core) > 0
-    if not varied and (varied := _count_of_one(whole, parts)):
-        is_blind = True
+    if not varied and (of_one := _count_of_one(whole, parts)):
+        varied, is_blind = tuple(i for i in of_one if whole.factors[i].value == 1), True
     ones = tuple(
         index
         for index, factor in enumerate(whole.factors)
@@ -222,7 +222,7 @@ def _rule(
         is_over_columns = whole.size and all(part.size == whole.size for part in parts)
         each = enumerate(whole.factors)  # A 1.0 may also be the reciprocal of a count.
         ones += tuple(i for i, f in each if i not in varied and not f.divides and f.value == 1)
-        return TermRule("sum", ones=ones), not (is_lone and is_over_columns)
+        return TermRule("sum", ones=ones, is_blind=is_blind), not (is_lone and is_over_columns)
     if all(_adds_up([value], wanted, min(tolerance, 1e-5)) for value in values):
         return TermRule("same", ones=ones), True
     # A mean of the shards' values may fit today. But so does a mean whose count is hidden, until
@@ -235,11 +235,12 @@ def _may_count_nothing(term: Term, factor: Factor) -> bool:
     if not factor.divides or (factor.is_exact and factor.is_inside and factor.value):
         return False
     is_one = factor.value == 1 and factor.is_computed
-    return bool(is_one or (factor.value < _NEGLIGIBLE and not abs(term.core) > 0))
+    is_raised = is_one or factor.is_clamped
+    return bool(is_raised or (factor.value < _NEGLIGIBLE and not abs(term.core) > 0))
 
 
 def _count_of_one(whole: Term, parts: Sequence[Term]) -> tuple[int, ...]:
-    """A count of one item does not vary, since the other shards raise theirs to 1."""
+    """A count of one item does not vary, since the other shards raise theirs to 1 too."""
     for index, factor in enumerate(whole.factors):
         if factor.may_count_one and sum(not x.factors[index].may_be_raised for x in parts) == 1:
             return (index,)

@@ -19,9 +19,10 @@ class Factor(NamedTuple):
     is_exact: bool = False  # It is a mean's own count or a plain sum, so nobody has clamped it.
     is_computed: bool = False  # It was a tensor, and so is no constant of the program.
     is_unclamped: bool = False  # This time it is the very count that went into a clamp.
+    is_clamped: bool = False  # This time a clamp has changed it.
     has_gradient: bool = False  # Then it is no count, since weights are constants in backward.
     may_be_raised: bool = False  # Its sum was empty. If it is a count, that may have been 0.
-    may_count_one: bool = False  # It is a plain 1, and its sum may have had just one item.
+    may_count_one: bool = False  # It is a plain number, and its sum may have had just one item.
 
 
 class Lineage(NamedTuple):

@@ -133,7 +133,7 @@ class TermTape(compat.FunctionMode):
         result = func(*args, **kwargs)
         if not isinstance(result, Tensor) or kind == "stack":
             return self._with_note(result, note)
-        if count is not None:
+        if count is not None and not result.ndim:
             self._clamped[id(result)] = result, count
         else:  # It may have been changed in place.
             self._clamped.pop(id(result), None)
@@ -238,13 +238,15 @@ class TermTape(compat.FunctionMode):
         if _needs_gradient(other):
             return factor._replace(has_gradient=True)
         if divides and id(other) in self._clamped:
-            count = float(self._clamped[id(other)][1])
-            if count == float(other) or not (count or x):  # The clamp has changed nothing.
+            both = torch.stack([self._clamped[id(other)][1].to(other.device), other])
+            count, clamped = map(float, both.tolist())  # One wait for the two.
+            if count == clamped or not (count or x):  # The clamp has changed nothing.
                 return factor._replace(value=count, is_unclamped=True)
+            return factor._replace(is_clamped=True)
         if is_tensor or not (divides or other == 1):
             return factor
         items = self._items_in(x)
-        return factor._replace(may_be_raised=items == 0, may_count_one=items == 1 == other)
+        return factor._replace(may_be_raised=items == 0, may_count_one=items == 1)
 
     def _items_in(self, total: Tensor) -> int | None:
         """Return 0 or 1 for a sum that may have so few items, by its size or by a count's."""
