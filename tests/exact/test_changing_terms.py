@@ -139,6 +139,10 @@ def by_items(h, k):
         (lambda h, k: h[k].square().sum() / 1, (3, 0, 5), (1, 1, 1)),
         (lambda h, k: h[k].square().sum() / 1, (0, 3, 5), (1, 1, 1)),
         (lambda h, k: h[k].square().sum() / 4, (5, 1, 3), (1, 1, 1)),
+        (lambda h, k: h[k].square().sum() / 4, (1, 0, 5), (1, 1, 1)),
+        (lambda h, k: h[k].square().sum() / 4, (0, 1, 5), (1, 1, 1)),
+        (lambda h, k: masked(h, k) / max(k.nonzero().numel(), 1), (5, 0, 1), (5 / 6, 0, 1 / 6)),
+        (lambda h, k: masked(h, k) / (k.sum() if k.any() else 1), (3, 0, 5), (3 / 8, 0, 5 / 8)),
         (
             lambda h, k: masked(h, k) / (4 * max(k.sum().item(), 1)),
             (8, 1, 3),
@@ -151,6 +155,26 @@ def by_items(h, k):
 )
 def test_a_batch_with_few_items_confuses_no_constant_with_a_count(loss, counts, weights, devices):
     assert_weighed(loss, counts, weights, devices)
+
+
+@pytest.mark.filterwarnings("error::trainbridge.SplitWarning")
+@pytest.mark.parametrize("loss", [lambda h, k: h[k].square().sum() / 4, by_items])
+def test_a_sum_stays_a_split_sum_though_five_rows_have_hardly_any_of_it(loss):
+    model = Model(loss)
+    data = [(marked(16, marks), None) for marks in ([], [1, 2, 9], [*range(16)], [3, 12])]
+    with tb.Trainer(model, None, tb.SGD(1.0), cpus(2)) as trainer:
+        found = trainer.evaluate(data)["loss"]
+    assert found == pytest.approx(sum(model(*x) for x, _ in data).item(), 1e-5)
+
+
+@pytest.mark.parametrize("devices", [cpus(1), cpus(2)])
+def test_a_fit_may_begin_with_a_batch_that_has_no_items(devices):
+    model = Model(lambda h, k: masked(h, k) / max(k.sum().item(), 1))
+    data = padded_data(0, 3)
+    _, stepped = by_rows(model, data[1:])
+    with tb.Trainer(model, None, tb.SGD(1.0), devices) as trainer:
+        trainer.fit(data, progress=False)
+    torch.testing.assert_close(model.weight.detach(), stepped)
 
 
 @pytest.mark.parametrize("devices", [cpus(1), cpus(2)])

@@ -160,6 +160,24 @@ def test_a_metric_takes_probabilities_if_the_loss_function_does(last, loss):
     assert measured(model, loss, X, (model[0](X) > 0).float()) == 1
 
 
+@pytest.mark.parametrize("metric", ["accuracy", "f1"])
+def test_scores_that_may_be_probabilities_are_refused_however_small_the_shards(metric):
+    model, data = nn.Sequential(nn.Linear(8, 1), nn.Sigmoid()), [(X[:8], X[:8, :1] > 0)] * 2
+    with (
+        tb.Trainer(model, "l1", None, cpus(2), [metric]) as trainer,
+        pytest.raises(tb.DataError, match="between 0 and 1"),
+    ):
+        trainer.evaluate(data)
+
+
+def test_accuracy_refuses_classes_that_the_loss_function_numbers_from_one():
+    def loss(p, y):
+        return -p.log_softmax(1).gather(1, y[:, None] - 1).mean()
+
+    with pytest.raises(tb.DataError, match="label 4 is out of range"):
+        measured(nn.Linear(8, 4), loss, X, torch.arange(len(X)) % 4 + 1)
+
+
 def test_a_metric_leaves_out_the_padding_that_the_loss_function_masks():
     def loss(p, y):
         each = functional.cross_entropy(p[:, :-1].mT, y[:, 1:], reduction="none")

@@ -5,7 +5,14 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from trainbridge.audit.comparison import Comparison, GradientsDifferError, Subject, other_layers
+from trainbridge.audit.comparison import (
+    Comparison,
+    FewItemsError,
+    GradientsDifferError,
+    NoItemsError,
+    Subject,
+    other_layers,
+)
 from trainbridge.audit.samples import Sample, as_cut, few_rows
 from trainbridge.audit.term_rules import with_earlier_rules
 from trainbridge.engines.contract.audit import Findings, Join, Manner, Rehearsal
@@ -52,6 +59,7 @@ class Auditor:
     with_gradients: bool = True
     has_failed: bool = False  # It could not run, so another batch may do better.
     saw_nan: bool = False
+    saw_no_items: bool = False
     _seen: Findings = field(default_factory=Findings, init=False)
     _saw_only_part: bool = field(default=False, init=False)
 
@@ -79,19 +87,19 @@ class Auditor:
             return replace(describe(rehearsal, few_rows(self.batch, 2)), least_rows=2)
 
         try:
-            findings = self._rehearsing(survey)
+            return self._with_known_rules(self._rehearsing(survey))
         except Exception as error:
             _raise_if_final(error)
             return Findings()
-        if findings.loss and self.earlier.loss:
-            return replace(findings, loss=with_earlier_rules(findings.loss, self.earlier.loss))
-        return findings
 
     def prove(self, is_full: bool) -> Findings:
         try:
             findings = self._rehearsing(lambda rehearsal: self._prove(rehearsal, is_full))
         except UnsplittableError as error:
-            return replace(self._seen, obstacle=str(error), is_proven=False)
+            self.saw_no_items = isinstance(error, NoItemsError)
+            if self.saw_no_items and self.earlier.is_proven:
+                return self.earlier
+            return replace(self._with_known_rules(self._seen), obstacle=str(error), is_proven=False)
         except Exception as error:
             _raise_if_final(error)
             self.has_failed, line = True, str(error).strip().partition("\n")[0].rstrip(".")
@@ -124,6 +132,14 @@ class Auditor:
     def _checks_gradients(self) -> bool:
         return self.training and self.with_gradients
 
+    def _with_known_rules(self, findings: Findings) -> Findings:
+        """Whole passes are weighed as before, where this sample has shown no better."""
+        if (known := self.earlier.loss) is None:
+            return findings
+        if findings.loss is None:
+            return replace(findings, loss=known, way=self.earlier.way)
+        return replace(findings, loss=with_earlier_rules(findings.loss, known))
+
     @contextmanager
     def _rehearsal(self, in_own_precision: bool) -> Iterator[Rehearsal]:
         manner = Manner(self.training, self._checks_gradients, in_own_precision)
@@ -149,6 +165,10 @@ class Auditor:
         batch, earlier, least_rows = self.batch, self.earlier, self.earlier.least_rows
         try:
             findings = self._check(rehearsal, few_rows(batch, least_rows), earlier, True)
+        except FewItemsError:
+            if len(as_cut(batch, self.devices, least_rows).sizes) == 1:
+                raise
+            findings, is_full = earlier, True
         except Exception as error:
             # A bare squeeze() loses the axis of one row. And rounding may have flipped a ReLU.
             may_pass = least_rows == 1 or isinstance(error, GradientsDifferError)

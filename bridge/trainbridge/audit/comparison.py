@@ -29,6 +29,14 @@ class GradientsDifferError(UnsplittableError):
     """The model mixes rows, unless rounding has flipped a ReLU."""
 
 
+class FewItemsError(UnsplittableError):
+    """Too few of these rows have a loss to show how it adds up. More rows may."""
+
+
+class NoItemsError(FewItemsError):
+    """None has, which proves nothing either way."""
+
+
 class Subject(Protocol):
     def forward(self, context: PassContext, rows: range) -> Tree: ...
 

@@ -62,7 +62,9 @@ def _as_one(terms: Sequence[Term]) -> Term:
     for term, own in zip(terms, last, strict=True):
         others = tuple(f for f in term.factors if not (divisor and f is own))
         total = total + _scaled(term.core, others)
-    return Term(total, "terms", factors=(divisor or Factor(1.0, True),))
+    # Terms with counts of their own hide no common one, though on other rows theirs may be equal.
+    has_own_counts = len(marks) > 1 and all(value is not None for value in values)
+    return Term(total, "terms", factors=(divisor or Factor(1.0, True, is_exact=has_own_counts),))
 
 
 def _scaled(value: Any, factors: Sequence[Factor]) -> Any:
@@ -130,9 +132,14 @@ def with_earlier_rules(join: ByTerms, earlier: ByTerms) -> ByTerms:
 
     def better(form: Hashable, rules: tuple[TermRule, ...]) -> tuple[TermRule, ...]:
         pairs = zip(rules, earlier.rules.get(form, rules), strict=True)
-        return tuple(old if new.is_blind and not old.is_blind else new for new, old in pairs)
+        return tuple(old if _knows_better(old, new) else new for new, old in pairs)
 
     return ByTerms({form: better(form, rules) for form, rules in join.rules.items()})
+
+
+def _knows_better(old: TermRule, new: TermRule) -> bool:
+    is_count_of_one = bool(old.counts) and {*old.counts} <= {*new.ones}
+    return not old.is_blind and (new.is_blind or is_count_of_one)
 
 
 def is_zeroed(term: Term) -> bool:
@@ -169,7 +176,7 @@ def find_rules(
     columns = zip(whole.terms, *(part.terms for part in parts), strict=True)
     rules, hold = zip(*(_rule(ops, w, each, rows, tolerance) for w, *each in columns), strict=True)
     if is_lone and rules[0].kind == "sum":
-        return ByTerms({form: (TermRule("rows"),)}), False
+        return ByTerms({form: (TermRule("rows", is_blind=True),)}), False
     return ByTerms({form: rules}), all(hold)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trainbridge.audit.comparison import LOSS, Comparison
+from trainbridge.audit.comparison import LOSS, Comparison, FewItemsError, NoItemsError
 from trainbridge.audit.joins import is_close
 from trainbridge.audit.samples import kind_of
 from trainbridge.audit.term_rules import Scalar
@@ -138,10 +138,7 @@ class AuditedObjective:
         if not on_shards:
             self._require_same(comparison, function, findings)
         elif comparison.loss_writes or not _adds_up(comparison):
-            arrays = [p for p in findings.mixed if isinstance(findings.joins[p], int)]
-            raise UnsplittableError(
-                MIXES_ROWS if arrays else "the loss is no sum or mean over independent rows"
-            )
+            raise _why_not_on_shards(comparison, findings)
         elif function and shares_model and _leaves_values(comparison):
             self._require_same(comparison, function, None)
 
@@ -227,6 +224,17 @@ def _loss_values(comparison: Comparison) -> list[Any]:
 def _kinds(join: Join | None) -> set[str]:
     rules = join.rules.values() if isinstance(join, ByTerms) else ()
     return {rule.kind for each in rules for rule in each}
+
+
+def _why_not_on_shards(comparison: Comparison, findings: Findings) -> UnsplittableError:
+    if any(isinstance(findings.joins[path], int) for path in findings.mixed):
+        return UnsplittableError(MIXES_ROWS)
+    cause, join = "the loss is no sum or mean over independent rows", comparison.joins.get(_VALUE)
+    if comparison.loss_writes or not isinstance(join, ByTerms):
+        return UnsplittableError(cause)
+    if _kinds(join) - {"same"} == {"zero"} and not comparison.mixed:
+        return NoItemsError("the loss had no items on the rows that were audited")
+    return FewItemsError(cause) if join.is_blind else UnsplittableError(cause)
 
 
 def _adds_up(comparison: Comparison) -> bool:

@@ -45,6 +45,29 @@ class _ByRowOrByElement(Rule):
         return float(right / elements) if odd_rows else mean
 
 
+class _LoneScores:
+    """The loss has not said what they are, so they are taken for logits, if they may be that.
+
+    It counts over shards and batches, of which each alone may be too small to tell.
+    """
+
+    def __init__(self) -> None:
+        self._count, self._least, self._greatest = 0, math.inf, -math.inf
+
+    def choose(self, classes: Classes, scores: Array) -> Array:
+        self._count += scores.size
+        if scores.size:
+            least, greatest = float(scores.min()), float(scores.max())
+            self._least, self._greatest = min(self._least, least), max(self._greatest, greatest)
+        if self._count >= _ENOUGH_TO_DOUBT and self._least >= 0 and 0.5 < self._greatest <= 1:
+            raise DataError(
+                "The model's scores all lie between 0 and 1, and the loss does not show whether "
+                "they are probabilities or logits. Use a binary loss such as nn.BCELoss, or pass "
+                "the metric as a function of (prediction, label)."
+            )
+        return (scores > 0).reshape(classes.shape)
+
+
 _BY_ROW_OR_BY_ELEMENT = _ByRowOrByElement("accuracy")
 _EXPONENTIAL, _RANKING = _Exponential("perplexity"), counting.Ranking("auc")
 _DECISIONS = {
@@ -58,11 +81,15 @@ def named_metric(name: str) -> StockMetric | None:
     if top := re.fullmatch(r"top[_-]?([1-9]\d*)(_accuracy)?", name):
         return partial(top_k, int(top[1]))
     if decided := re.fullmatch(r"(f1|precision|recall)(?:_(macro|weighted|micro))?", name):
-        return partial(decisions, decided[1], decided[2])
-    return {each.__name__: each for each in (accuracy, auc, perplexity, mae)}.get(name)
+        return partial(decisions, _LoneScores(), decided[1], decided[2])
+    if name == "accuracy":
+        return partial(accuracy, _LoneScores())
+    return {each.__name__: each for each in (auc, perplexity, mae)}.get(name)
 
 
-def accuracy(context: PassContext, prediction: Tensor, convention: Convention) -> Score:
+def accuracy(
+    lone: _LoneScores, context: PassContext, prediction: Tensor, convention: Convention
+) -> Score:
     ops, classes = context.ops, Classes.of(prediction, context.shard, convention, columns="classes")
     if convention.is_binary and classes.axis is not None:
         readings = classes, replace(classes, axis=None)
@@ -72,13 +99,15 @@ def accuracy(context: PassContext, prediction: Tensor, convention: Convention) -
 
         return Score(prediction, on_host)
     if classes.axis is None and not convention.is_binary:
-        choose = partial(_lone_choices, classes)
 
         def total(labels: Array, found: Array) -> Total:
-            return Total(int((choose(found) == labels).sum()), int((labels >= 0).sum()))
+            chosen = lone.choose(classes, found)
+            return Total(int((chosen == labels).sum()), int((labels >= 0).sum()))
 
         return Score(prediction, lambda batch: OnHost(partial(total, classes.labels(batch))))
-    right = ops.eq(classes.chosen(ops, prediction), context.put(classes.labels))
+    are_checked = convention.is_binary or convention.class_axis is not None  # By the loss.
+    labels = context.put(classes.labels if are_checked else classes.checked_labels)
+    right = ops.eq(classes.chosen(ops, prediction), labels)
     return Score(ops.sum(ops.cast(right, "int64")), partial(_count, classes))
 
 
@@ -112,6 +141,7 @@ def perplexity(context: ScoreContext, logits: Tensor, convention: Convention) ->
 
 
 def decisions(
+    lone: _LoneScores,
     measure: str,
     average: str | None,
     context: PassContext,
@@ -124,10 +154,9 @@ def decisions(
     has_two = classes.columns <= 2 and not is_multi_label
     rule = _DECISIONS[measure, average or ("binary" if has_two else "macro")]
     are_scores = classes.axis is None and not convention.is_binary
-    choose = partial(_lone_choices, classes)
 
     def total(labels: Array, found: Array) -> Total:
-        found = choose(found) if are_scores else found
+        found = lone.choose(classes, found) if are_scores else found
         chosen, real = found.astype(np.int64).reshape(labels.shape), labels >= 0
         if is_multi_label:
             table = counting.count_columns(chosen, labels)
@@ -172,17 +201,6 @@ def _of_many_labels(classes: Classes, labels: list[Array], found: Array) -> Tota
     odd_rows = ((bits == 1).sum(classes.axis) != 1) & real.any(classes.axis)
     tally = Tally(_BY_ROW_OR_BY_ELEMENT, (np.array([right.sum(), real.sum(), odd_rows.sum()]),))
     return Total(int((scores.argmax(classes.axis) == numbers).sum()), numbers.size, tally)
-
-
-def _lone_choices(classes: Classes, scores: Array) -> Array:
-    """The loss has not said what a lone score is, so it is taken for a logit, if it may be one."""
-    if len(scores) >= _ENOUGH_TO_DOUBT and scores.min() >= 0 and 0.5 < scores.max() <= 1:
-        raise DataError(
-            "The model's scores all lie between 0 and 1, and the loss does not show whether they "
-            "are probabilities or logits. Use a binary loss such as nn.BCELoss, or pass the metric "
-            "as a function of (prediction, label)."
-        )
-    return (scores > 0).reshape(classes.shape)
 
 
 def _odds(probabilities: Array) -> Array:

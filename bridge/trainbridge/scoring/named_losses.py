@@ -35,6 +35,8 @@ def own_loss(context: PassContext, output: Tree) -> Loss:
     remedy = "Put the labels in the batch's dict, or give the trainer a loss."
     if isinstance(first, Mapping) and not context.plan.training:
         remedy = "If it has one only in training, pass validation_loss, a function of the output."
+    elif any(getattr(x, "shape", None) == (1,) for x in (output, first)):
+        remedy = "If the loss is its tensor of shape (1,), return loss.squeeze()."
     raise DataError(
         f"loss=None takes the model's own loss, but its {type(output).__name__} holds none: no "
         f'"loss", and not only scalars. {remedy}'

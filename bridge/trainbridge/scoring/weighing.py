@@ -37,7 +37,9 @@ def weigh_whole(context: PassContext, loss: Loss, rows: int) -> dict[str, Score]
     Its named terms get the same weight, so that over any batches they still add up to it.
     """
     ops, audited = context.ops, _as_audited(context, context.plan.findings.loss, loss.total)
-    ruled = audited or _guessed(context, loss.total)
+    ruled = [
+        _with_hidden_count(context, *pair) for pair in audited or _guessed(context, loss.total)
+    ]
     weight = _weight(context, loss, ruled, rows, lambda _: not number(ops, loss.total))
 
     def score(value: Tensor) -> Score:
@@ -191,6 +193,18 @@ def _guessed(context: PassContext, value: Tensor) -> Ruled:
         ruled = ruled_without_rows(terms, batch, plan.findings, plan.loss_history)
         return with_empty_counts(ruled)
     return [(term, guess(term)) for term in terms]  # The next audit will tell.
+
+
+def _with_hidden_count(context: PassContext, term: Term, rule: TermRule) -> tuple[Term, TermRule]:
+    """A zero over a count of 1 has had no items, unless the trainer has seen one."""
+    if len(rule.counts) != 1 or rule.counts_rows:
+        return term, rule
+    factors = list(term.factors)
+    count = factors[rule.counts[0]]
+    is_unseen = not (count.is_exact or count.is_computed or count.may_count_one)
+    if is_unseen and count.divides and count.value == 1 and not number(context.ops, term.core):
+        factors[rule.counts[0]] = count._replace(value=0.0)
+    return term._replace(factors=tuple(factors)), rule
 
 
 def _added(addends: Sequence[Any]) -> Any:

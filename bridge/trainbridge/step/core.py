@@ -131,7 +131,9 @@ class Core(PassesThatFit):
             self.group.finish_reduction(agreed.reached)
         # A loss that reaches no weight at all will not do better on the next batch.
         if request.allows_zeros and not (self.check.seen_non_zero or agreed.reached.any()):
-            request = request._replace(allows_zeros=False)
+            is_alone = self.world.size == 1
+            is_padding = is_alone and agreed.rows and self.pending_totals()["loss"].weight == 0
+            request = request._replace(allows_zeros=bool(is_padding))
         return request, agreed
 
     def _measure_decide_apply(self, step: LaunchedStep, index: int, peers: Peers) -> None:

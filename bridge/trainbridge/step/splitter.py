@@ -134,12 +134,13 @@ class Splitter:
         else:
             findings = self._run(partial(auditor.prove, depth != "light"))
             schedule.is_refused = bool(findings.obstacle) and not auditor.has_failed
-            if auditor.saw_nan:  # That proves nothing either way.
-                goes_on = findings.is_proven and self._setup.world.size > 1
+            is_alone = self._setup.world.size == 1  # Between ranks no pass can run whole.
+            if auditor.saw_nan or (auditor.saw_no_items and is_alone):  # That proves nothing.
+                goes_on = findings.is_proven and not is_alone
                 unproven = replace(findings, obstacle=None, is_proven=goes_on)
                 findings = earlier if earlier.is_proven else unproven
                 schedule.is_refused = False
-            if auditor.saw_nan or auditor.has_failed:
+            if auditor.saw_nan or auditor.saw_no_items or auditor.has_failed:
                 schedule.audit_soon()
         schedule.findings = findings
         return auditor
