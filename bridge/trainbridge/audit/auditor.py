@@ -13,7 +13,7 @@ from trainbridge.audit.comparison import (
     Subject,
     other_layers,
 )
-from trainbridge.audit.samples import Sample, as_cut, few_rows
+from trainbridge.audit.samples import Sample, as_cut, few_rows, twice
 from trainbridge.audit.term_rules import with_earlier_rules
 from trainbridge.engines.contract.audit import Findings, Join, Manner, Rehearsal
 from trainbridge.engines.contract.program import PassContext
@@ -80,6 +80,9 @@ class Auditor:
                 is_open = findings.loss.is_open if findings.loss else bool(findings.way)
                 if is_open and self.batch.rows > 1:
                     findings = describe(rehearsal, as_cut(self.batch, 2, 1))
+                known = self._with_known_rules(findings).loss
+                if known.has_lone_terms if known else findings.way:
+                    findings = describe(rehearsal, twice(self.batch))
                 if "never" not in findings.joins.values():
                     return findings
             except Exception as error:
@@ -179,7 +182,7 @@ class Auditor:
         is_full |= (findings.loss, findings.joins) != (earlier.loss, earlier.joins)
         while is_full and len((sample := as_cut(batch, self.devices, least_rows)).sizes) > 1:
             try:
-                findings = self._check(rehearsal, sample, findings, is_strict=False)
+                findings = self._check_all(rehearsal, sample, findings)
                 break
             except Exception as error:
                 if not is_out_of_memory(error):
@@ -187,6 +190,17 @@ class Auditor:
             batch = batch.take(slice(sample.sizes[0]))  # A batch need not fit on one device.
             self._saw_only_part = True
         return replace(findings, least_rows=least_rows)
+
+    def _check_all(self, rehearsal: Rehearsal, sample: Sample, earlier: Findings) -> Findings:
+        try:
+            earlier = self._check(rehearsal, sample, earlier, is_strict=False)
+            if not (earlier.loss and earlier.loss.has_lone_terms):
+                return earlier
+            earlier = replace(earlier, loss=earlier.loss.without_lone_terms())
+        except FewItemsError as error:
+            if isinstance(error, NoItemsError):
+                raise
+        return self._check(rehearsal, twice(sample.batch), earlier, is_strict=False)
 
     def _check(
         self, rehearsal: Rehearsal, sample: Sample, earlier: Findings, is_strict: bool

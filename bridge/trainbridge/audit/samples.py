@@ -41,6 +41,11 @@ def as_cut(batch: Batch, devices: int, least_rows: int) -> Sample:
     return Sample(batch, shard_sizes(batch.rows, max(devices, 2), least_rows))
 
 
+def twice(batch: Batch) -> Sample:
+    """A count of one item looks like a constant, until another shard has that item too."""
+    return Sample(batch.take(np.tile(np.arange(batch.rows), 2)), [batch.rows] * 2)
+
+
 def uneven_parts(batch: Batch, known: Container[Hashable]) -> set[Hashable]:
     """Name the other inputs of which some rows may have more padding than others."""
     return {name for name, counts in _fills(batch, known).items() if counts.min() != counts.max()}

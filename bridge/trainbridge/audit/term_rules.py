@@ -130,16 +130,18 @@ def with_empty_counts(ruled: Sequence[tuple[Term, TermRule]]) -> list[tuple[Term
 def with_earlier_rules(join: ByTerms, earlier: ByTerms) -> ByTerms:
     """Return ``join``, with what was known before of the terms that its sample left open."""
 
-    def better(form: Hashable, rules: tuple[TermRule, ...]) -> tuple[TermRule, ...]:
-        pairs = zip(rules, earlier.rules.get(form, rules), strict=True)
-        return tuple(old if _knows_better(old, new) else new for new, old in pairs)
-
-    return ByTerms({form: better(form, rules) for form, rules in join.rules.items()})
+    each = ((form, earlier.rules.get(form, rules), rules) for form, rules in join.rules.items())
+    return ByTerms({form: tuple(map(_better, old, new)) for form, old, new in each})
 
 
-def _knows_better(old: TermRule, new: TermRule) -> bool:
-    is_count_of_one = bool(old.counts) and {*old.counts} <= {*new.ones}
-    return not old.is_blind and (new.is_blind or is_count_of_one)
+def _better(old: TermRule, new: TermRule) -> TermRule:
+    """On some rows a count is alike in all the shards, or is that of the rows, only by chance."""
+    if old.is_blind:
+        return new
+    has_lost_a_count = new.kind in ("mean", "sum") and {*new.counts} < {*old.counts}
+    if new.is_blind or has_lost_a_count:
+        return old
+    return new._replace(counts_rows=False) if old.counts and not old.counts_rows else new
 
 
 def is_zeroed(term: Term) -> bool:
@@ -196,8 +198,6 @@ def _rule(
     if not (varied or whole.core):  # Python may have raised a count to 1.
         varied = tuple(i for i, f in enumerate(whole.factors) if _is_a_plain_one(f))[:1]
     is_blind = not abs(whole.core) > 0
-    if not varied and (of_one := _count_of_one(whole, parts)):
-        varied, is_blind = tuple(i for i in of_one if whole.factors[i].value == 1), True
     ones = tuple(
         index
         for index, factor in enumerate(whole.factors)
@@ -229,7 +229,9 @@ def _rule(
         is_over_columns = whole.size and all(part.size == whole.size for part in parts)
         each = enumerate(whole.factors)  # A 1.0 may also be the reciprocal of a count.
         ones += tuple(i for i, f in each if i not in varied and not f.divides and f.value == 1)
-        return TermRule("sum", ones=ones, is_blind=is_blind), not (is_lone and is_over_columns)
+        may_count = is_lone and not varied and bool(whole.factors)
+        rule = TermRule("sum", ones=ones, is_blind=is_blind or may_count, is_lone=may_count)
+        return rule, not (is_lone and is_over_columns)
     if all(_adds_up([value], wanted, min(tolerance, 1e-5)) for value in values):
         return TermRule("same", ones=ones), True
     # A mean of the shards' values may fit today. But so does a mean whose count is hidden, until
@@ -244,14 +246,6 @@ def _may_count_nothing(term: Term, factor: Factor) -> bool:
     is_one = factor.value == 1 and factor.is_computed
     is_raised = is_one or factor.is_clamped
     return bool(is_raised or (factor.value < _NEGLIGIBLE and not abs(term.core) > 0))
-
-
-def _count_of_one(whole: Term, parts: Sequence[Term]) -> tuple[int, ...]:
-    """A count of one item does not vary, since the other shards raise theirs to 1 too."""
-    for index, factor in enumerate(whole.factors):
-        if factor.may_count_one and sum(not x.factors[index].may_be_raised for x in parts) == 1:
-            return (index,)
-    return ()
 
 
 def _is_a_plain_one(factor: Factor) -> bool:

@@ -197,7 +197,7 @@ def _guessed(context: PassContext, value: Tensor) -> Ruled:
 
 def _with_hidden_count(context: PassContext, term: Term, rule: TermRule) -> tuple[Term, TermRule]:
     """A zero over a count of 1 has had no items, unless the trainer has seen one."""
-    if len(rule.counts) != 1 or rule.counts_rows:
+    if len(rule.counts) != 1 or (rule.counts_rows and context.shard.rows == 1):
         return term, rule
     factors = list(term.factors)
     count = factors[rule.counts[0]]

@@ -111,6 +111,7 @@ class TermRule(NamedTuple):
     counts_rows: bool = False  # That weight was the number of rows.
     ones: tuple[int, ...] = ()  # Factors that were 1, and may be counts that were clamped.
     is_blind: bool = False  # Its sample had too few items, so an earlier rule knows better.
+    is_lone: bool = False  # It is blind, since only one shard had any.
 
     @property
     def is_averaged(self) -> bool:
@@ -135,9 +136,18 @@ class ByTerms:
         return all(rule.is_blind for rules in self.rules.values() for rule in rules)
 
     @property
+    def has_lone_terms(self) -> bool:
+        return any(rule.is_lone for rules in self.rules.values() for rule in rules)
+
+    def without_lone_terms(self) -> "ByTerms":
+        each = self.rules.items()
+        return ByTerms({form: rules for form, rules in each if not any(r.is_lone for r in rules)})
+
+    @property
     def is_open(self) -> bool:
         """Whether its sample may have had too few rows to show what it divides by."""
-        return self.is_blind or any(rule.ones for rules in self.rules.values() for rule in rules)
+        each = (rule for rules in self.rules.values() for rule in rules)
+        return self.is_blind or any(rule.ones or rule.is_lone for rule in each)
 
     @property
     def needs_peers(self) -> bool:
