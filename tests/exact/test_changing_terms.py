@@ -126,6 +126,10 @@ def test_an_empty_shard_that_no_audit_saw_adds_nothing_to_a_scaled_count(loss):
     assert compare(lambda: (Model(loss), None), data).error < 1e-4
 
 
+def hidden(h, k):
+    return masked(h, k) / max(k.nonzero().numel(), 1)
+
+
 def by_items(h, k):
     """Each row has a mean of its own, over all of its columns or none."""
     each = zip(h, k[:, None].expand_as(h), strict=True)
@@ -141,7 +145,7 @@ def by_items(h, k):
         (lambda h, k: h[k].square().sum() / 4, (5, 1, 3), (1, 1, 1)),
         (lambda h, k: h[k].square().sum() / 4, (1, 0, 5), (1, 1, 1)),
         (lambda h, k: h[k].square().sum() / 4, (0, 1, 5), (1, 1, 1)),
-        (lambda h, k: masked(h, k) / max(k.nonzero().numel(), 1), (5, 0, 1), (5 / 6, 0, 1 / 6)),
+        (hidden, (5, 0, 1), (5 / 6, 0, 1 / 6)),
         (lambda h, k: masked(h, k) / (k.sum() if k.any() else 1), (3, 0, 5), (3 / 8, 0, 5 / 8)),
         (
             lambda h, k: masked(h, k) / (4 * max(k.sum().item(), 1)),
@@ -165,6 +169,27 @@ def test_a_sum_stays_a_split_sum_though_five_rows_have_hardly_any_of_it(loss):
     with tb.Trainer(model, None, tb.SGD(1.0), cpus(2)) as trainer:
         found = trainer.evaluate(data)["loss"]
     assert found == pytest.approx(sum(model(*x) for x, _ in data).item(), 1e-5)
+
+
+@pytest.mark.parametrize("devices", [cpus(1), cpus(4)])
+@pytest.mark.parametrize(
+    ("loss", "counts"),
+    [
+        (hidden, (4, 4, 1, 2)),
+        (hidden, (1, 2, 0, 1)),
+        (hidden, (0, 1, 3, 2)),
+        (lambda h, k: h[k].square().sum() / 1, (1, 2, 4, 1)),
+        (lambda h, k: masked(h, k) / (4 * max(k.sum().item(), 1)), (1, 3, 1, 4)),
+        (lambda h, k: (h.square().sum(1) * k).mean() / (k.float().mean() + 1e-8), (2, 2, 1, 4)),
+        (by_items, (1, 4, 1, 2)),
+    ],
+)
+def test_batches_of_hardly_any_items_add_up_to_one_large_batch(loss, counts, devices):
+    model = Model(loss)
+    each = [marked(4, [0, 2, 1, 3][:count], seed) for seed, count in enumerate(counts)]
+    with tb.Trainer(model, None, tb.SGD(1.0), devices) as trainer:
+        found = trainer.evaluate([(x, None) for x in each])["loss"]
+    assert found == pytest.approx(model(*map(torch.cat, zip(*each, strict=True))).item(), 1e-5)
 
 
 @pytest.mark.parametrize("devices", [cpus(1), cpus(2)])

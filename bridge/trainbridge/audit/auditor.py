@@ -137,7 +137,7 @@ class Auditor:
 
     def _with_known_rules(self, findings: Findings) -> Findings:
         """Whole passes are weighed as before, where this sample has shown no better."""
-        if (known := self.earlier.loss) is None:
+        if (known := self.earlier.loss) is None or known.is_blind:
             return findings
         if findings.loss is None:
             return replace(findings, loss=known, way=self.earlier.way)

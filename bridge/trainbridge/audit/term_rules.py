@@ -139,9 +139,8 @@ def _better(old: TermRule, new: TermRule) -> TermRule:
     if old.is_blind:
         return new
     has_lost_a_count = new.kind in ("mean", "sum") and {*new.counts} < {*old.counts}
-    if new.is_blind or has_lost_a_count:
-        return old
-    return new._replace(counts_rows=False) if old.counts and not old.counts_rows else new
+    better = old if new.is_blind or has_lost_a_count else new
+    return better._replace(counts_rows=new.counts_rows and (old.counts_rows or not old.counts))
 
 
 def is_zeroed(term: Term) -> bool:
@@ -177,7 +176,7 @@ def find_rules(
         )
     columns = zip(whole.terms, *(part.terms for part in parts), strict=True)
     rules, hold = zip(*(_rule(ops, w, each, rows, tolerance) for w, *each in columns), strict=True)
-    if is_lone and rules[0].kind == "sum":
+    if is_lone and rules[0].kind in ("sum", "rows"):
         return ByTerms({form: (TermRule("rows", is_blind=True),)}), False
     return ByTerms({form: rules}), all(hold)
 
@@ -208,7 +207,7 @@ def _rule(
     is_counted = varied and not is_learnt and _counts_add_up(whole, parts, mean)
     if is_counted:
         wanted, *sums = (numerator_of(ops, x, mean, scaled=False) for x in (whole, *parts))
-        counts_rows = [weight_of(part, mean, 0) for part in parts] == list(rows)
+        counts_rows = [weight_of(x, mean, 0) for x in (whole, *parts)] == [sum(rows), *rows]
         mean = mean._replace(counts_rows=counts_rows, is_blind=is_blind)
         if _adds_up(sums, wanted, tolerance):
             return mean, True
