@@ -192,6 +192,13 @@ def test_batches_of_hardly_any_items_add_up_to_one_large_batch(loss, counts, dev
     assert found == pytest.approx(model(*map(torch.cat, zip(*each, strict=True))).item(), 1e-5)
 
 
+def test_a_count_that_an_edit_has_made_a_constant_counts_no_more():
+    model, data = Model(lambda h, k: masked(h, k) / (model.fixed or len(h))), padded_data(8)
+    with tb.Trainer(model, None, tb.SGD(1.0), cpus(2)) as trainer:
+        for model.fixed in (0, 5):
+            assert trainer.evaluate(data)["loss"] == pytest.approx(model(*data[0][0]).item(), 1e-5)
+
+
 @pytest.mark.parametrize("devices", [cpus(1), cpus(2)])
 def test_a_fit_may_begin_with_a_batch_that_has_no_items(devices):
     model = Model(lambda h, k: masked(h, k) / max(k.sum().item(), 1))

@@ -13,8 +13,8 @@ from trainbridge.audit.comparison import (
     Subject,
     other_layers,
 )
+from trainbridge.audit.rule_finding import with_earlier_rules
 from trainbridge.audit.samples import Sample, as_cut, few_rows, twice
-from trainbridge.audit.term_rules import with_earlier_rules
 from trainbridge.engines.contract.audit import Findings, Join, Manner, Rehearsal
 from trainbridge.engines.contract.program import PassContext
 from trainbridge.engines.contract.terms import ByTerms

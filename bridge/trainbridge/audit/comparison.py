@@ -11,7 +11,8 @@ import numpy as np
 
 from trainbridge.audit.joins import Sketch, find_join, is_close, is_same
 from trainbridge.audit.probe import Place, Probe
-from trainbridge.audit.term_rules import Scalar, find_rules
+from trainbridge.audit.rule_finding import find_rules
+from trainbridge.audit.term_rules import Scalar
 from trainbridge.audit.watch import refill, snapshot
 from trainbridge.engines.contract.audit import Join, Rehearsal, Trace
 from trainbridge.engines.contract.operations import Operations

@@ -4,7 +4,6 @@ Autograd's graph holds much the same, but there is none in evaluation or for fro
 """
 
 import math
-import operator
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from trainbridge.engines.contract.scores import SeenLoss
 from trainbridge.engines.contract.terms import PRODUCT, Factor, Term
 from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.modes import lineage
+from trainbridge.engines.torch.modes.raised_counts import RaisedCounts
 
 _MOST_TERMS = 64  # More come from a loop over the rows.
 _MOST_STACKED = 4096
@@ -66,9 +66,7 @@ class TermTape(compat.FunctionMode):
         self._keeps_losses, self._follows_arrays = keeps_losses, not is_compiled
         # By id: a scalar's terms, or what an array has been divided by.
         self._notes: dict[int, tuple[weakref.ref[Tensor], int, Any]] = {}
-        self._clamped: dict[int, tuple[Tensor, Tensor]] = {}  # A count after and before its clamp.
-        self._compared: tuple[Tensor, Tensor, bool] | None = None  # Answer, count, answer for 0.
-        self._last_read: float | None = None  # Of the plain sums, which may be counts.
+        self._counts = RaisedCounts()
         # A compiled graph then breaks at the loss, and nowhere before it.
         self._run = torch.compiler.disable(TermTape._record) if is_compiled else TermTape._record
 
@@ -115,7 +113,7 @@ class TermTape(compat.FunctionMode):
         note: Any = None
         if kind in ("read", "compare"):
             result = func(*args, **kwargs)
-            self._follow_a_read(func, kind, x, other, result)
+            self._counts.follow_read(func, kind, x, self._is_plain_sum(x), other, result)
             return result
         if kind == "stack":
             note = _Stacked([term for each in x for term in self._kept_terms(each)])
@@ -129,14 +127,12 @@ class TermTape(compat.FunctionMode):
             note = self._of_scalar(kind, x, other, kwargs)
         earlier = self._noted(x) if kind != "stack" and x.ndim else None
         theirs = self._noted(other) if isinstance(other, Tensor) and other.ndim else None
-        count = self._unclamped(kind, func, args, kwargs) if kind != "stack" else None
+        is_count = kind == "clamp" and self._is_plain_sum(x)
+        count = self._counts.unclamped(kind, func, args, kwargs, is_count)
         result = func(*args, **kwargs)
         if not isinstance(result, Tensor) or kind == "stack":
             return self._with_note(result, note)
-        if count is not None and not result.ndim:
-            self._clamped[id(result)] = result, count
-        else:  # It may have been changed in place.
-            self._clamped.pop(id(result), None)
+        self._counts.note_clamp(result, count)
         if x.ndim == 0:
             is_long = kind in ("add", "sub", "rsub") and note and len(note) > _MOST_TERMS
             if is_long and not lineage.is_followed():
@@ -157,31 +153,6 @@ class TermTape(compat.FunctionMode):
         )
         note = factors if result.ndim else [Term(_copy(result), kind, x.numel(), factors, len(x))]
         return self._with_note(result, note)
-
-    def _unclamped(self, kind: str, func: Any, args: Sequence[Any], kwargs: Any) -> Tensor | None:
-        """Return what the result would be if the count that it is made of had not been clamped."""
-        x, *others = args
-        if kind == "clamp" and not x.ndim and self._is_plain_sum(x):
-            return x.clone() if func.__name__.endswith("_") else x  # type: ignore[no-any-return]
-        if id(x) not in self._clamped:
-            return None
-        is_scaled = kind in ("mul", "div") and len(others) == 1 and isinstance(others[0], Real)
-        if kind == "same" or is_scaled:
-            return func(self._clamped[id(x)][1].clone(), *others, **kwargs)  # type: ignore[no-any-return]
-        return self._clamped[id(x)][1] if kind == "clamp" else None
-
-    def _follow_a_read(self, func: Any, kind: str, x: Tensor, other: Any, result: Any) -> None:
-        """Note a count that Python has looked at, and for which it has waited in any case."""
-        if kind == "compare":
-            if isinstance(other, Real) and self._is_plain_sum(x):
-                self._compared = result, x, getattr(operator, func.__name__)(0, other)
-        elif self._compared and self._compared[0] is x:
-            _, count, for_zero = self._compared
-            self._last_read = float(count.detach()) if bool(result) == for_zero else None
-        elif id(x) in self._clamped:
-            self._last_read = float(self._clamped[id(x)][1].detach())
-        elif self._is_plain_sum(x):
-            self._last_read = None if result is True else float(result)
 
     def _factors_after(
         self, func: Any, kind: str, x: Tensor, other: Any, result: Tensor, kwargs: Any
@@ -237,27 +208,7 @@ class TermTape(compat.FunctionMode):
         factor = Factor(_kept(other), divides, False, self._is_plain_sum(other), is_tensor)
         if _needs_gradient(other):
             return factor._replace(has_gradient=True)
-        if divides and id(other) in self._clamped:
-            both = torch.stack([self._clamped[id(other)][1].to(other.device), other])
-            count, clamped = map(float, both.tolist())  # One wait for the two.
-            if count == clamped or not (count or x):  # The clamp has changed nothing.
-                return factor._replace(value=count, is_unclamped=True)
-            return factor._replace(is_clamped=True)
-        if is_tensor or not (divides or other == 1):
-            return factor
-        items = self._items_in(x)
-        return factor._replace(may_be_raised=items == 0, may_count_one=items == 1)
-
-    def _items_in(self, total: Tensor) -> int | None:
-        """Return 0 or 1 for a sum that may have so few items, by its size or by a count's."""
-        terms = self._noted(total) or [Term(total)]
-        if any(not term.origin or any(f.is_inside for f in term.factors) for term in terms):
-            return None
-        if all(term.origin not in ("number", PRODUCT) and not term.size for term in terms):
-            return 0
-        if self._last_read == 0 and not total:
-            return 0
-        return 1 if self._last_read == 1 or all(term.length == 1 for term in terms) else None
+        return self._counts.described(factor, other, x, self._noted(x))
 
     def _kept_terms(self, x: Any) -> Sequence[Term]:
         if not isinstance(x, Tensor):
