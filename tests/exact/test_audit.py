@@ -1,6 +1,7 @@
 """What the audit lets be split, what it keeps whole, and that it leaves no trace."""
 
 import itertools
+import queue
 import random
 import sys
 
@@ -440,6 +441,19 @@ print(peak_after_a_step(nn.Sequential(*(nn.Linear(4096, 4096) for _ in range(4))
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux counts the peak in KiB")
 def test_an_audit_copies_no_frozen_base():
     assert float(run(sys.executable, "-c", BESIDE_A_FROZEN_BASE).stdout) < 0.1
+
+
+def test_an_audit_keeps_no_gradient_until_the_end_of_backward():
+    def watch(module, inputs, output):
+        if output.requires_grad and len(output) == 5:
+            output.register_hook(lambda _: seen.put([x.grad for x in model[2].parameters()]))
+
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 4))
+    seen = queue.SimpleQueue()  # An audit puts lists back as they were.
+    model[0].register_forward_hook(watch)
+    with tb.Trainer(model, "cross_entropy", tb.SGD(0.1), cpus(2)) as trainer:
+        train(trainer, X, Y)
+    assert seen.get_nowait() == [None, None]
 
 
 def test_it_follows_a_forward_that_a_decorator_has_turned_into_a_proxy():

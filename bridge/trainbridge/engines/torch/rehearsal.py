@@ -33,7 +33,6 @@ from trainbridge.values.batch import Batch, arrays_of
 from trainbridge.values.scopes import NOTHING
 from trainbridge.values.trees import Array
 
-_MOST_KEPT = 1 << 15  # Elements of a gradient that may wait for the end of backward.
 _WAYS_OUT = Tensor.numpy, Tensor.__array__, Tensor.__dlpack__  # Each shares a tensor's memory.
 
 
@@ -148,33 +147,27 @@ class TorchRehearsal:
             yield
 
     def gradient_sketch(self, scalar: Any) -> dict[str, Array]:
-        """Each large gradient is freed as soon as it is there."""
+        """Each gradient is freed at once. Even a small one keeps malloc from reusing the large."""
         sketches: dict[str, Tensor] = {}
 
         def take(name: str, parameter: Tensor) -> None:
-            if (gradient := parameter.grad) is not None:
-                parameter.grad = None
-                sketches[name] = sketch_of(gradient) + sketches.get(name, 0)
-
-        def take_at_once(name: str, parameter: Tensor) -> None:
             with compat.without_dispatch_modes(), compat.without_function_modes():
-                take(name, parameter)
+                if (gradient := parameter.grad) is not None:
+                    parameter.grad = None
+                    sketches[name] = sketch_of(gradient) + sketches.get(name, 0)
 
         if not (isinstance(scalar, Tensor) and scalar.requires_grad):
             return {}
         with ExitStack() as stack:
             with self.unwatched():
-                trained = [p for p in self._replica.module.named_parameters() if p[1].requires_grad]
-                for name, x in trained:
-                    if x.numel() > _MOST_KEPT:
-                        hook = x.register_post_accumulate_grad_hook(partial(take_at_once, name))
+                for name, x in self._replica.module.named_parameters():
+                    if x.requires_grad:
+                        hook = x.register_post_accumulate_grad_hook(partial(take, name))
                         stack.callback(hook.remove)
                 self._state.set_gradients_aside()
                 seed = torch.ones_like(scalar)
             compat.backward((scalar,), (seed,))
-        with self.unwatched(), compat.without_function_modes():
-            for name, x in trained:
-                take(name, x)
+        with self.unwatched():
             return {name: to_numpy(sketch) for name, sketch in sketches.items()}
 
     def trace(self) -> Trace:
