@@ -222,8 +222,7 @@ def _loss_values(comparison: Comparison) -> list[Any]:
 
 
 def _kinds(join: Join | None) -> set[str]:
-    rules = join.rules.values() if isinstance(join, ByTerms) else ()
-    return {rule.kind for each in rules for rule in each}
+    return {rule.kind for rule in join.every_rule} if isinstance(join, ByTerms) else set()
 
 
 def _why_not_on_shards(comparison: Comparison, findings: Findings) -> UnsplittableError:

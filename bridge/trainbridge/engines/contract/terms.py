@@ -126,18 +126,22 @@ class ByTerms:
     is_reweighed: bool = False  # Its batch is to weigh something else than its own count.
 
     @property
+    def every_rule(self) -> list[TermRule]:
+        return [rule for rules in self.rules.values() for rule in rules]
+
+    @property
     def is_sum(self) -> bool:
-        kinds = {rule.kind for rules in self.rules.values() for rule in rules}
+        kinds = {rule.kind for rule in self.every_rule}
         return "sum" in kinds and not kinds & {"mean", "rows"}
 
     @property
     def is_blind(self) -> bool:
         """Whether no sample has yet had items enough for any of its terms."""
-        return all(rule.is_blind for rules in self.rules.values() for rule in rules)
+        return all(rule.is_blind for rule in self.every_rule)
 
     @property
     def has_lone_terms(self) -> bool:
-        return any(rule.is_lone for rules in self.rules.values() for rule in rules)
+        return any(rule.is_lone for rule in self.every_rule)
 
     def without_lone_terms(self) -> "ByTerms":
         each = self.rules.items()
@@ -146,8 +150,7 @@ class ByTerms:
     @property
     def is_open(self) -> bool:
         """Whether its sample may have had too few rows to show what it divides by."""
-        each = (rule for rules in self.rules.values() for rule in rules)
-        return self.is_blind or any(rule.ones or rule.is_lone for rule in each)
+        return self.is_blind or self.has_lone_terms or any(rule.ones for rule in self.every_rule)
 
     @property
     def needs_peers(self) -> bool:
