@@ -231,6 +231,47 @@ def test_mixing_that_an_edit_switches_on_is_seen_at_once():
     assert_runs_whole("no sum or mean", own(function), batches, 2, between)
 
 
+class Gated(nn.Linear):
+    def __init__(self, gate):
+        super().__init__(8, 4)
+        self.gate = gate
+
+    def forward(self, x, *settings):
+        return super().forward(self.gate(x, *settings))
+
+
+@pytest.mark.parametrize(
+    ("gate", "has_setting"),
+    [
+        (lambda x: x / x.norm().div(50).clamp(min=1), False),
+        (lambda x: x - (x.abs().mean(0) - 5).relu() / 9, False),
+        (lambda x: x + (x @ x.T > 500).float() @ x / 99, False),
+        (lambda x: x - x[0] if abs(x.tolist()[0][0]) > 5 else x, False),
+        (lambda x: x - x[0] if abs(x.numpy()[0, 0]) > 5 else x, False),
+        (lambda x, epoch: x - x[0] if epoch else x, True),
+    ],
+)
+def test_mixing_that_values_switch_on_is_seen_at_the_next_power_of_two(gate, has_setting):
+    data = [batch(seed=seed) for seed in range(8)]
+    data[7][0].abs_().add_(10)
+    data = [((x, step // 7) if has_setting else x, y) for step, (x, y) in enumerate(data)]
+    assert_runs_whole("mixes rows", lambda: (Gated(gate), nn.CrossEntropyLoss()), data)
+
+
+def test_a_model_with_nothing_to_switch_mixing_on_is_audited_more_rarely(capsys):
+    def pooled(x):
+        print("forward")
+        return x.view(-1, 1, 8).mean(1).tanh()
+
+    audited = []
+    with tb.Trainer(Gated(pooled), "cross_entropy", tb.SGD(0.1), cpus(2)) as trainer:
+        for step in range(1, 65):
+            trainer.train_batch(X, Y)
+            trainer.step()
+            audited += [step] if capsys.readouterr().out.count("forward") > 2 else []
+    assert audited == [1, 2, 64]
+
+
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_a_term_that_no_audit_has_seen_takes_the_pass_back(accumulate):
     def function(model, h, y):

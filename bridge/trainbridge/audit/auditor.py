@@ -207,7 +207,7 @@ class Auditor:
     ) -> Findings:
         program, collectives = self.program, None
         for coin in _COINS:
-            is_known = self._checks_gradients and earlier.is_proven
+            is_known = self._checks_gradients and (earlier.is_proven or not earlier.joins)
             expected = program.backward_joins(earlier) if is_known else None
             # The more rows, the likelier it is that rounding flips a ReLU.
             tolerance = (3e-3 if is_strict else 3e-2) if self._checks_gradients else None

@@ -10,6 +10,7 @@ from trainbridge.engines.contract.terms import LossHistory
 from trainbridge.values.batch import Batch
 
 _SURPRISES_BORNE = 8
+_STEADY_AUDITS = {2 * 32**n for n in range(12)}  # For a pass that cannot change by itself.
 
 
 @dataclass
@@ -38,7 +39,9 @@ class Schedule:
             return "full"
         if self.passes.bit_count() > 1:
             return None
-        return "light" if self.findings.is_proven else "full"
+        if not self.findings.is_proven:
+            return "full"
+        return "light" if self.findings.can_change or self.passes in _STEADY_AUDITS else None
 
     def first_audit(self) -> bool:
         """For a pass that is not split, whose loss only has to be understood."""

@@ -22,8 +22,9 @@ from trainbridge.scoring.gathering import LEFT_BEHIND, RAGGED, WITHHELD
 from trainbridge.scoring.named_losses import own_loss
 from trainbridge.scoring.rowless import surveyed_without_rows
 from trainbridge.scoring.weighing import pass_weight, way_of
+from trainbridge.values.batch import is_array
 from trainbridge.values.outputs import Path, parts_of, with_parts
-from trainbridge.values.trees import Tree
+from trainbridge.values.trees import Tree, leaves
 
 MIXES_ROWS = (
     "the model's output for a row depends on the other rows: it mixes rows, or its first axis is "
@@ -74,6 +75,7 @@ class AuditedObjective:
             joins=joins,
             is_stateless=comparison.is_stateless(),
             has_statistics=comparison.has_statistics(),
+            can_change=_can_change(comparison),
         )
         if isinstance(self._loss, Scorer):
             return findings
@@ -112,7 +114,7 @@ class AuditedObjective:
                 self._require_way(comparison, findings, on_shards, shares_model)
                 chosen = replace(findings, loss_on_shards=on_shards)
                 comparison.check_gradients(self.backward_joins(chosen))
-                return chosen
+                return replace(chosen, can_change=True) if on_shards else chosen
             except UnsplittableError as refusal:
                 refusals.append(refusal)
                 if self._loss is None or not self._may_gather:
@@ -120,6 +122,8 @@ class AuditedObjective:
         raise refusals[-1 if findings.loss_on_shards else 0]
 
     def backward_joins(self, findings: Findings) -> Mapping[Path, Join]:
+        if isinstance(self._loss, Scorer) and not findings.joins:
+            return {(): 0}  # Most likely. If so, the first audit need not run its sample again.
         if not findings.loss_on_shards:
             return {path: x for path, x in findings.joins.items() if path not in findings.mixed}
         return {_VALUE: findings.loss or "sum"}
@@ -214,6 +218,12 @@ def _has_scalars(joins: Mapping[Path, Join]) -> bool:
 
 def _leaves_values(comparison: Comparison) -> bool:
     return bool(comparison.whole.trace.has_state or comparison.whole.trace.outside)
+
+
+def _can_change(comparison: Comparison) -> bool:
+    """A batch may bring a setting, such as the epoch, that forward branches on."""
+    has_settings = not all(map(is_array, leaves(comparison.sample.inputs)))
+    return has_settings or comparison.whole.trace.has_gates or _leaves_values(comparison)
 
 
 def _loss_values(comparison: Comparison) -> list[Any]:

@@ -44,6 +44,7 @@ class Findings:
     convention: Convention | None = None  # Of such a loss, for the metrics.
     is_stateless: bool = False  # Whether batches can run side by side as they would in turn.
     has_statistics: bool = False  # Whether forward takes any of its batch, as BatchNorm does.
+    can_change: bool = True  # Whether a later pass may mix rows with no edit to the model.
 
 
 class Written(NamedTuple):
@@ -59,6 +60,7 @@ class Trace(NamedTuple):
     outside: Sequence[Any]  # The holders outside the model, which all the replicas share.
     wrote_shared: bool  # Whether an array that they share was written.
     has_state: bool  # Whether anything in the model but BatchNorm's statistics has changed.
+    has_gates: bool = True  # Whether any operation could let values switch mixing on.
 
 
 class Manner(NamedTuple):

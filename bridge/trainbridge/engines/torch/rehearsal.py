@@ -77,7 +77,7 @@ class TorchRehearsal:
         self._sizes: dict[str, float] = {}  # Of the whole sample, at each call of a BatchNorm.
         self._sums: dict[str, Written] = {}
         handlers: dict[Any, Any] = dict.fromkeys(intercept.DROPOUTS, self._dropout)
-        handlers |= dict.fromkeys(_WAYS_OUT, self._expose)
+        handlers |= dict.fromkeys(_WAYS_OUT, self._expose) | {Tensor.tolist: self._hand_out}
         handlers |= dict.fromkeys(intercept.RECURRENT, self._recur)
         self._intercept = intercept.Intercept(
             handlers | {functional.batch_norm: batch_norm.batch_norm}
@@ -174,7 +174,8 @@ class TorchRehearsal:
         with compat.without_dispatch_modes(), compat.without_function_modes():
             self._state.stillness.find_unseen_writes()
             trace = self._state.trace(_read, self._habits)
-        return trace._replace(written={**trace.written, **self._sums})
+        has_gates = self._state.stillness.has_gates or self.drew
+        return trace._replace(written={**trace.written, **self._sums}, has_gates=has_gates)
 
     def restore(self) -> None:
         self._state.restore()
@@ -189,7 +190,12 @@ class TorchRehearsal:
         if x.is_cpu:
             with compat.without_dispatch_modes():
                 self._state.stillness.expose(x)
-        return function(x, *arguments, **named)
+        return self._hand_out(function, x, *arguments, **named)
+
+    def _hand_out(self, function: Any, *arguments: Any, **named: Any) -> Any:
+        """Python gets these values with no operation that a dispatch mode would see."""
+        self._state.stillness.has_gates = True
+        return function(*arguments, **named)
 
     def _dropout(
         self, _: Any, input: Tensor, p: float = 0.5, training: bool = True, **__: Any
