@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from trainbridge.audit.comparison import (
     Comparison,
@@ -27,6 +27,7 @@ from trainbridge.errors import (
 from trainbridge.values.batch import Batch
 from trainbridge.values.outputs import Path
 
+Seen = TypeVar("Seen")
 _COINS = 0.97, 0.03  # A model that draws is tried on both sides of its coins.
 
 
@@ -79,8 +80,10 @@ class Auditor:
                 # A loop's terms show nothing if they all fell into one shard.
                 is_open = findings.loss.is_open if findings.loss else bool(findings.way)
                 if is_open and self.batch.rows > 1:
-                    findings = describe(rehearsal, as_cut(self.batch, 2, 1))
-                known = self._with_known_rules(findings).loss
+                    findings = _with_rules_of(
+                        findings, describe(rehearsal, as_cut(self.batch, 2, 1))
+                    )
+                known = _with_rules_of(self.earlier, findings).loss
                 if known.has_lone_terms if known else findings.way:
                     findings = describe(rehearsal, twice(self.batch))
                 if "never" not in findings.joins.values():
@@ -90,7 +93,7 @@ class Auditor:
             return replace(describe(rehearsal, few_rows(self.batch, 2)), least_rows=2)
 
         try:
-            return self._with_known_rules(self._rehearsing(survey))
+            return _with_rules_of(self.earlier, self._rehearsing(survey))
         except Exception as error:
             _raise_if_final(error)
             return Findings()
@@ -102,7 +105,9 @@ class Auditor:
             self.saw_no_items = isinstance(error, NoItemsError)
             if self.saw_no_items and self.earlier.is_proven:
                 return self.earlier
-            return replace(self._with_known_rules(self._seen), obstacle=str(error), is_proven=False)
+            return replace(
+                _with_rules_of(self.earlier, self._seen), obstacle=str(error), is_proven=False
+            )
         except Exception as error:
             _raise_if_final(error)
             self.has_failed, line = True, str(error).strip().partition("\n")[0].rstrip(".")
@@ -126,6 +131,11 @@ class Auditor:
             obstacle = obstacle or "the model mixes rows when there are many"
         return replace(findings, obstacle=obstacle, is_proven=False) if obstacle else findings
 
+    def on_all_rows(self, read: Callable[[Comparison], Seen]) -> Seen:
+        """Run the batch once, whole."""
+        sample = self.batch, [self.batch.rows], _COINS[0]
+        return self._rehearsing(lambda each: read(Comparison(each, self.program, *sample)))
+
     def raise_own_error(self) -> None:
         """Raise what the batch would raise in any case."""
         with self._rehearsal(True) as rehearsal:
@@ -134,14 +144,6 @@ class Auditor:
     @property
     def _checks_gradients(self) -> bool:
         return self.training and self.with_gradients
-
-    def _with_known_rules(self, findings: Findings) -> Findings:
-        """Whole passes are weighed as before, where this sample has shown no better."""
-        if (known := self.earlier.loss) is None or known.is_blind:
-            return findings
-        if findings.loss is None:
-            return replace(findings, loss=known, way=self.earlier.way)
-        return replace(findings, loss=with_earlier_rules(findings.loss, known))
 
     @contextmanager
     def _rehearsal(self, in_own_precision: bool) -> Iterator[Rehearsal]:
@@ -153,7 +155,7 @@ class Auditor:
                 rehearsal.include(part)
             yield rehearsal
 
-    def _rehearsing(self, audit: Callable[[Rehearsal], Findings]) -> Findings:
+    def _rehearsing(self, audit: Callable[[Rehearsal], Seen]) -> Seen:
         """Sixteen bits round by as much as some mixing changes, but some models need autocast."""
         try:
             with self._rehearsal(False) as rehearsal:
@@ -224,12 +226,21 @@ class Auditor:
         return earlier
 
 
+def _with_rules_of(earlier: Findings, now: Findings) -> Findings:
+    """Whole passes are weighed as before, where this sample has shown no better."""
+    if (known := earlier.loss) is None or (now.loss is None and known.is_blind):
+        return now
+    if now.loss is None:
+        return replace(now, loss=known, way=earlier.way)
+    return replace(now, loss=with_earlier_rules(now.loss, known))
+
+
 def _together(earlier: Findings, now: Findings) -> Findings:
     """A loss may have other terms on other batches. What was once mixed stays so."""
 
     def merged(before: Join | None, join: Join | None) -> Join | None:
         if isinstance(before, ByTerms) and isinstance(join, ByTerms):
-            return ByTerms({**before.rules, **with_earlier_rules(join, before).rules})
+            return with_earlier_rules(join, before)
         return join
 
     if not earlier.is_proven:

@@ -1,15 +1,18 @@
 """Telling, from a whole run and its shards, whether each term is a mean, a sum or neither."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 from trainbridge.audit.term_rules import (
     NEGLIGIBLE,
     Scalar,
     as_one,
+    common_unit,
     guess,
+    has_no_loss,
     is_zeroed,
     may_be_clamped,
+    may_be_least,
     numerator_of,
     weight_of,
 )
@@ -17,6 +20,7 @@ from trainbridge.engines.contract.operations import Operations
 from trainbridge.engines.contract.terms import (
     ByTerms,
     Factor,
+    Form,
     Term,
     TermRule,
     form_of,
@@ -27,7 +31,7 @@ def find_rules(
     ops: Operations, whole: Scalar, parts: Sequence[Scalar], rows: Sequence[int], tolerance: float
 ) -> tuple[ByTerms, bool]:
     """Return the rules that fit best, and whether they do give the whole."""
-    form: Hashable = form_of(whole.terms)
+    form: Form | None = form_of(whole.terms)
     is_lone = False  # What only one shard has adds up whatever it is, be it a mean or a norm.
     if any(form_of(part.terms) != form for part in parts):  # As with a loop over the rows.
         others = [[term for term in part.terms if _is_no_sum(term)] for part in parts]
@@ -38,26 +42,33 @@ def find_rules(
             [Scalar(x.value, (as_one(x.terms),)) for x in (whole, *parts)],
         )
     columns = zip(whole.terms, *(part.terms for part in parts), strict=True)
-    rules, hold = zip(*(_rule(ops, w, each, rows, tolerance) for w, *each in columns), strict=True)
+    has_items = not all(has_no_loss(term) or _follows_zero(term) for term in whole.terms)
+    found = (_rule(ops, term, each, rows, tolerance, has_items) for term, *each in columns)
+    rules, hold = zip(*found, strict=True)
     if is_lone and rules[0].kind in ("sum", "rows"):
         return ByTerms({form: (TermRule("rows", is_blind=True),)}), False
     return ByTerms({form: rules}), all(hold)
 
 
 def with_earlier_rules(join: ByTerms, earlier: ByTerms) -> ByTerms:
-    """Return ``join``, with what was known before of the terms that its sample left open."""
+    """Return ``join``, with what was known before of other forms, and of terms left open."""
     each = ((form, earlier.rules.get(form, rules), rules) for form, rules in join.rules.items())
-    return ByTerms({form: tuple(map(_better, old, new)) for form, old, new in each})
+    better = {form: tuple(map(_better, old, new)) for form, old, new in each}
+    return ByTerms({**earlier.rules, **better})
 
 
 def _better(old: TermRule, new: TermRule) -> TermRule:
     """On some rows a count is alike in all the shards, or is that of the rows, only by chance."""
+    if old.counts and not math.isclose(old.per_row, new.per_row):
+        new = new._replace(per_row=0.0)
     if old.is_blind:
         return new
     lost = {*old.counts} - {*new.counts}
     has_lost_a_count = {*new.counts} < {*old.counts} and (new.counts or lost <= {*new.ones})
     better = old if new.is_blind or has_lost_a_count else new
-    return better._replace(counts_rows=new.counts_rows and (old.counts_rows or not old.counts))
+    ignores_zeros = bool(new.per_row) and (old.ignores_zeros or new.ignores_zeros)
+    unit = common_unit(old.unit, new.unit)
+    return better._replace(per_row=new.per_row, ignores_zeros=ignores_zeros, unit=unit)
 
 
 def _is_no_sum(term: Term) -> bool:
@@ -65,17 +76,17 @@ def _is_no_sum(term: Term) -> bool:
 
 
 def _rule(
-    ops: Operations, whole: Term, parts: Sequence[Term], rows: Sequence[int], tolerance: float
+    ops: Operations,
+    whole: Term,
+    parts: Sequence[Term],
+    rows: Sequence[int],
+    tolerance: float,
+    has_items: bool,
 ) -> tuple[TermRule, bool]:
-    varied = tuple(
-        index
-        for index, factor in enumerate(whole.factors)
-        if not all(_adds_up([part.factors[index].value], factor.value, 1e-6) for part in parts)
-        or _may_count_nothing(whole, factor)
-    )
-    if not (varied or whole.core):  # Python may have raised a count to 1.
-        varied = tuple(i for i, f in enumerate(whole.factors) if _is_a_plain_one(f))[:1]
-    is_blind = not abs(whole.core) > 0
+    varied = _varied_factors(whole, parts)
+    is_blind = has_no_loss(whole) or (not varied and _follows_zero(whole))
+    if is_blind and not varied:
+        varied = _raised_count(whole, has_items)
     ones = tuple(
         index
         for index, factor in enumerate(whole.factors)
@@ -86,8 +97,7 @@ def _rule(
     is_counted = varied and not is_learnt and _counts_add_up(whole, parts, mean)
     if is_counted:
         wanted, *sums = (numerator_of(ops, x, mean, scaled=False) for x in (whole, *parts))
-        counts_rows = [weight_of(x, mean, 0) for x in (whole, *parts)] == [sum(rows), *rows]
-        mean = mean._replace(counts_rows=counts_rows, is_blind=is_blind)
+        mean = _with_unit(mean, whole, parts, rows)._replace(is_blind=is_blind)
         if _adds_up(sums, wanted, tolerance):
             return mean, True
     # A coefficient that is zero today must not hide what it multiplies.
@@ -95,8 +105,9 @@ def _rule(
         numerator_of(ops, x._replace(factors=tuple(x.factors[i] for i in varied)), TermRule("sum"))
         for x in (whole, *parts)
     )
-    sums_rows = not varied and all(part.size < whole.size for part in parts)
     if not (wanted or any(values)):
+        is_plain = not (varied or _follows_zero(whole))
+        sums_rows = is_plain and all(part.size < whole.size for part in parts)
         return TermRule("sum" if sums_rows else "zero", ones=ones, is_blind=True), True
     # If only one shard has any, it takes the operations to show a sum, and one over the rows.
     is_lone = sum(map(bool, values)) == 1
@@ -107,7 +118,8 @@ def _rule(
         is_over_columns = whole.size and all(part.size == whole.size for part in parts)
         each = enumerate(whole.factors)  # A 1.0 may also be the reciprocal of a count.
         ones += tuple(i for i, f in each if i not in varied and not f.divides and f.value == 1)
-        may_count = is_lone and not varied and bool(whole.factors)
+        has_few_items = is_lone or any(map(_follows_zero, parts))
+        may_count = has_few_items and bool(whole.factors) and not (varied or is_blind)
         rule = TermRule("sum", ones=ones, is_blind=is_blind or may_count, is_lone=may_count)
         return rule, not (is_lone and is_over_columns)
     if all(_adds_up([value], wanted, min(tolerance, 1e-5)) for value in values):
@@ -117,23 +129,58 @@ def _rule(
     return (mean if is_counted else TermRule("rows", ones=ones)), False
 
 
+def _varied_factors(whole: Term, parts: Sequence[Term]) -> tuple[int, ...]:
+    """A share that a mean is divided by is a part of its count, though all shards have the same."""
+    is_a_mean = any(factor.is_inside and factor.divides for factor in whole.factors)
+    return tuple(
+        index
+        for index, factor in enumerate(whole.factors)
+        if not all(_adds_up([part.factors[index].value], factor.value, 1e-6) for part in parts)
+        or _may_count_nothing(whole, factor)
+        or (factor.is_ratio and is_a_mean)
+    )
+
+
 def _may_count_nothing(term: Term, factor: Factor) -> bool:
     """A count that is empty on the whole sample does not vary. It is 0, tiny, or clamped to 1."""
     if not factor.divides or (factor.is_exact and factor.is_inside and factor.value):
         return False
     is_one = factor.value == 1 and factor.is_computed
-    is_raised = is_one or factor.is_clamped
-    return bool(is_raised or (factor.value < NEGLIGIBLE and not abs(term.core) > 0))
+    is_raised = is_one or factor.clamped_from is not None
+    return bool(is_raised or (factor.value < NEGLIGIBLE and has_no_loss(term)))
 
 
-def _is_a_plain_one(factor: Factor) -> bool:
-    return factor.divides and factor.value == 1 and not (factor.is_exact and factor.is_inside)
+def _raised_count(term: Term, has_items: bool) -> tuple[int, ...]:
+    """Python may have raised it to 1. Where no term has had items, it may also have scaled it."""
+
+    def may_be_raised(factor: Factor) -> bool:
+        is_plain = not (has_items or factor.is_computed)
+        is_one = factor.value == 1 and not (has_items and term.core)
+        return (is_one or is_plain) and not (factor.is_exact and factor.is_inside)
+
+    return tuple(i for i, f in enumerate(term.factors) if f.divides and may_be_raised(f))[:1]
+
+
+def _with_unit(mean: TermRule, whole: Term, parts: Sequence[Term], rows: Sequence[int]) -> TermRule:
+    weights = [weight_of(term, mean, 0) for term in (whole, *parts)]
+    first, *others = (weight / n for weight, n in zip(weights, (sum(rows), *rows), strict=True))
+    if all(math.isclose(first, each) for each in others):
+        mean = mean._replace(per_row=first, ignores_zeros=_follows_zero(whole))
+    return mean._replace(unit=common_unit(*weights))
+
+
+def _follows_zero(term: Term) -> bool:
+    return any(factor.follows_zero for factor in term.factors)
 
 
 def _counts_add_up(whole: Term, parts: Sequence[Term], rule: TermRule) -> bool:
     def is_doubtful(part: Term) -> bool:
         count, *others = (part.factors[index] for index in rule.counts)
-        return not others and may_be_clamped(count, count.value)
+        if others or count.is_exact or count.is_unclamped:
+            return False
+        may_be_empty = count.follows_zero or has_no_loss(part)
+        is_least = may_be_least(weight_of(part, rule, 0), wanted)
+        return may_be_clamped(count, count.value) or (may_be_empty and is_least)
 
     wanted = weight_of(whole, rule, 0)
     least = sum(weight_of(part, rule, 0) for part in parts if not is_doubtful(part))

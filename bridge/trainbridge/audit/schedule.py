@@ -19,6 +19,7 @@ class Schedule:
     is_refused: bool = False  # For good: a split that was wrong once may look right on other rows.
     is_divisible: bool = True  # Arrays that once shared no rows do so again only by chance.
     passes: int = 0
+    fruitless_surveys: int = 0  # Of batches with new terms, for which they found no rule.
     loss_history: LossHistory = field(default_factory=LossHistory)
     _surprises: int = 0
     _is_due: bool = True

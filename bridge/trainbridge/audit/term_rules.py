@@ -102,11 +102,26 @@ def may_be_clamped(factor: Factor, value: float) -> bool:
     """A count of 1 may stand for none. Only a plain division can be undone if it was by zero."""
     if factor.is_exact or factor.is_unclamped:
         return False
-    if factor.may_be_raised or (factor.is_clamped and value > 1):
+    if factor.is_of_nothing or factor.clamped_from is not None:
         return True
     if factor.divides:
         return value <= 1 and (factor.is_inside or value > NEGLIGIBLE)
     return value == 1 or not math.isfinite(value)
+
+
+def common_unit(*weights: float) -> float:
+    """Return their greatest common divisor, which for reals is tiny."""
+    unit, noise = 0.0, 1e-5 * min((x for x in weights if x > NEGLIGIBLE), default=0.0)
+    for weight in (x for x in weights if NEGLIGIBLE < x < math.inf):
+        while weight > noise:
+            unit, weight = weight, abs(math.remainder(unit, weight))
+    return unit
+
+
+def may_be_least(weight: float, unit: float) -> bool:
+    """Tell whether it may be one item's weight, to which a count of none is raised."""
+    is_a_unit = unit > 0 and math.isclose(common_unit(unit, weight), weight, rel_tol=1e-4)
+    return weight > NEGLIGIBLE and (weight <= 1 or is_a_unit)
 
 
 def with_empty_counts(ruled: Sequence[tuple[Term, TermRule]]) -> list[tuple[Term, TermRule]]:
@@ -114,7 +129,7 @@ def with_empty_counts(ruled: Sequence[tuple[Term, TermRule]]) -> list[tuple[Term
     nothings: dict[int, float] = {}  # Terms that share a count still do, and no others.
 
     def emptied(factor: Factor) -> Factor:
-        if not (factor.may_be_raised and factor.value == 1):
+        if not (factor.is_of_nothing and factor.value == 1):
             return factor
         nothing = factor.value * (0.0 if factor.divides else math.inf)
         value = nothings.setdefault(id(factor.value), nothing)
@@ -125,6 +140,10 @@ def with_empty_counts(ruled: Sequence[tuple[Term, TermRule]]) -> list[tuple[Term
         return term._replace(factors=tuple(emptied(f) if i in rule.counts else f for i, f in each))
 
     return [(counted(term, rule), rule) for term, rule in ruled]
+
+
+def has_no_loss(term: Term) -> bool:
+    return not abs(term.core) > 0 or is_zeroed(term)
 
 
 def is_zeroed(term: Term) -> bool:

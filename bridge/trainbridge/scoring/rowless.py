@@ -226,7 +226,7 @@ def _rule_or_doubt(term: Term, rows: list[int], earlier: _Earlier) -> TermRule |
     divisors = {index: f for index, f in enumerate(term.factors) if f.divides}
     counts = [index for index, f in divisors.items() if _is_a_count(f, term)]
     counts = counts or [index for index, f in divisors.items() if _number_of(f) in sizes][:1]
-    if not counts and [(f.may_be_raised, _number_of(f)) for f in divisors.values()] == [(True, 1)]:
+    if not counts and [(f.is_of_nothing, _number_of(f)) for f in divisors.values()] == [(True, 1)]:
         counts = [*divisors]
     if counts:
         sizes |= {_number_of(divisors[index]) for index in counts}

@@ -13,7 +13,7 @@ from typing import Any
 
 from trainbridge.engines.contract.audit import Findings
 from trainbridge.engines.contract.program import Pass
-from trainbridge.engines.contract.terms import Weighed, Weighing
+from trainbridge.engines.contract.terms import Doubt, Weighed, Weighing
 from trainbridge.errors import TrainBridgeError
 from trainbridge.values.totals import BY_ROWS, SUMMED
 
@@ -29,14 +29,20 @@ def steady_weight(plan: Pass, own: Weighed, is_zero: IsZero) -> tuple[Weighed, A
     if (known := plan.weighing) is None:
         return own, own.weight
     # A batch with nothing to learn from may give 0 * x.sum(), or a plain zero, in place of a mean.
-    may_stand_in = own.way != known.way and (own.way == SUMMED or _goes_by_counts(known))
-    if known.is_empty or may_stand_in:
-        own = own._replace(is_empty=is_zero(may_stand_in and bool(known.way)))
-    if may_stand_in and own.is_empty:
-        return own._replace(way="", weight=None if own.way == SUMMED else 0), None
-    begins_a_sum = own.way == SUMMED and known.is_empty
+    may_stand_in = own.way != known.way and (
+        own.way == SUMMED or way_in_use(known) not in ("", BY_ROWS)
+    )
+    if may_stand_in and is_zero(bool(known.way)):
+        weight = None if own.way == SUMMED else 0
+        return own._replace(way="", weight=weight, is_empty=True, doubt=None), None
+    if known.is_empty and not (may_stand_in or own.is_empty):
+        own = own._replace(is_empty=is_zero(False))
+    if known.is_empty and own.is_empty and own.way == BY_ROWS:  # A mean may yet follow.
+        own = own._replace(doubt=Doubt(own.rows, 0.0, is_floor=False))
     keeps_the_way = known.way in ("", own.way) and not known.is_mixed
-    return own, own.weight if begins_a_sum or keeps_the_way else known.per_row * own.rows
+    return own, own.weight if _begins_anew(
+        known, own.way
+    ) or keeps_the_way else known.per_row * own.rows
 
 
 def begin_step(known: Weighing) -> None:
@@ -52,7 +58,7 @@ def learn_from(plan: Pass, known: Weighing) -> None:
     shards, was_mixed = [*plan.weighed.values()], known.is_mixed
     known.is_in_use = bool(shards)
     if ways := {each.way for each in shards} - {""}:
-        if not known.way or (known.is_empty and SUMMED in ways):
+        if not known.way or _begins_anew(known, max(ways)):
             known.way, known.is_mixed, known.per_row = max(ways), False, 1.0
         known.is_empty &= all(each.is_empty for each in shards)
         known.is_mixed |= ways != {known.way}
@@ -104,7 +110,12 @@ def unit_of(known: Weighing) -> str:
     return known.way and f"{way_in_use(known)} {known.per_row if known.is_mixed else 1.0}"
 
 
-def _goes_by_counts(known: Weighing) -> bool:
+def _begins_anew(known: Weighing, way: str) -> bool:
+    """The batches so far have had no items, and can be taken for padding."""
+    return known.is_empty and (way == SUMMED or known.way == BY_ROWS)
+
+
+def goes_by_counts(known: Weighing) -> bool:
     return way_in_use(known) not in ("", SUMMED, BY_ROWS)
 
 

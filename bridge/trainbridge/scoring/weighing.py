@@ -11,7 +11,6 @@ from trainbridge.audit.term_rules import (
     guess,
     is_zeroed,
     matched,
-    may_be_clamped,
     number,
     numerator_of,
     times,
@@ -23,12 +22,14 @@ from trainbridge.engines.contract.program import PassContext
 from trainbridge.engines.contract.scores import Score
 from trainbridge.engines.contract.terms import ByTerms, Term, TermRule, Weighed, form_of
 from trainbridge.errors import UnsplittableError
+from trainbridge.scoring.doubts import doubt_of_batch, is_shard_in_doubt
 from trainbridge.scoring.named_losses import Loss
 from trainbridge.scoring.rowless import ruled_without_rows
 from trainbridge.scoring.steady_weights import IsZero, steady_weight
 from trainbridge.values.totals import BY_ROWS, SUMMED
 
 Ruled = Sequence[tuple[Term, TermRule]]
+_OTHER_TERMS = "the loss has other terms on some rows than its audit saw"
 
 
 def weigh_whole(context: PassContext, loss: Loss, rows: int) -> dict[str, Score]:
@@ -36,11 +37,15 @@ def weigh_whole(context: PassContext, loss: Loss, rows: int) -> dict[str, Score]
 
     Its named terms get the same weight, so that over any batches they still add up to it.
     """
-    ops, audited = context.ops, _as_audited(context, context.plan.findings.loss, loss.total)
-    ruled = [
-        _with_hidden_count(context, *pair) for pair in audited or _guessed(context, loss.total)
-    ]
-    weight = _weight(context, loss, ruled, rows, lambda _: not number(ops, loss.total))
+    ops, plan = context.ops, context.plan
+    audited = _as_audited(context, plan.findings.loss, loss.total)
+    if audited is None and plan.audits_new_terms:
+        raise UnsplittableError(_OTHER_TERMS)
+    ruled = audited or _guessed(context, loss.total)
+    own = _weighed(loss, ruled, rows)
+    if plan.findings.is_proven or not plan.is_split:  # Else it is to have DDP's meaning.
+        own = _with_doubt(context, own, ruled, loss)
+    weight = _steady(context, own, lambda _: not number(ops, loss.total))
 
     def score(value: Tensor) -> Score:
         value = ops.widened(value) if ops.is_tensor(value) else value
@@ -59,7 +64,7 @@ def weigh_shard(context: PassContext, loss: Loss) -> dict[str, Score]:
         own = [abs(number(context.ops, loss.total))]
         return not (context.all_sum("whether the loss is zero", own) if of_all else own)[0]
 
-    weight = _weight(context, loss, ruled, rows, is_zero)
+    weight = _steady(context, _weighed(loss, ruled, rows), is_zero)
     ruled, places = _by_name(context, ruled, loss.named) if loss.named else (ruled, {})
     if findings.loss and findings.loss.needs_peers:
         shares, total = _shares(context, ruled, "the loss", weight)
@@ -105,9 +110,9 @@ def _one_mean(ruled: Ruled) -> tuple[Term, TermRule] | None:
     means = [pair for pair in ruled if pair[1].kind == "mean"]
     if not means or any(rule.kind in ("sum", "rows") for _, rule in ruled):
         return None
-    if all(is_zeroed(term) for term, _ in ruled):  # It stands in for a mean, and counts nothing.
-        return None
     first, *others = ([term.factors[index] for index in rule.counts] for term, rule in means)
+    if first[0].is_inside and all(is_zeroed(term) for term, _ in ruled):
+        return None  # It stands in for a mean, and counts nothing.
     is_shared = all(
         len(own) == len(first) == 1 and own[0].value is first[0].value and not own[0].is_inside
         for own in others
@@ -115,8 +120,23 @@ def _one_mean(ruled: Ruled) -> tuple[Term, TermRule] | None:
     return means[0] if is_shared else None
 
 
-def _weight(context: PassContext, loss: Loss, ruled: Ruled, rows: int, is_zero: IsZero) -> Any:
-    own = Weighed(way_of(ruled), pass_weight(ruled, rows), rows, ("loss", *loss.named))
+def _weighed(loss: Loss, ruled: Ruled, rows: int) -> Weighed:
+    return Weighed(way_of(ruled), pass_weight(ruled, rows), rows, ("loss", *loss.named))
+
+
+def _with_doubt(context: PassContext, own: Weighed, ruled: Ruled, loss: Loss) -> Weighed:
+    mean = _one_mean(ruled)
+    if not (doubt := mean and doubt_of_batch(context, *mean, own.rows)):
+        return own
+    if not all(rule.is_blind for _, rule in ruled):
+        return own._replace(doubt=doubt)
+    # The count may turn out a constant, and a step could not divide one batch by that afterwards.
+    if context.plan.weighing and doubt.weight != 1 and number(context.ops, loss.total):
+        return own._replace(way=SUMMED, weight=None)
+    return own._replace(doubt=doubt, is_empty=True)
+
+
+def _steady(context: PassContext, own: Weighed, is_zero: IsZero) -> Any:
     context.plan.weighed[id(context.shard)], weight = steady_weight(context.plan, own, is_zero)
     return weight
 
@@ -159,14 +179,9 @@ def _shares(
 
 def _required(context: PassContext, join: ByTerms | None, value: Tensor) -> Ruled:
     if (ruled := _as_audited(context, join, value)) is None:
-        raise UnsplittableError("the loss has other terms on some rows than its audit saw")
-    for term, rule in ruled:
-        doubtful = [term.factors[i] for i in rule.counts if not term.factors[i].is_exact]
-        values = [number(context.ops, factor.value) for factor in doubtful]
-        is_of_rows = rule.counts_rows and values == [context.shard.rows]
-        is_of_rows &= not (values == [1] and doubtful[0].may_be_raised)
-        if not is_of_rows and any(map(may_be_clamped, doubtful, values)):
-            raise UnsplittableError("a count that the loss divides by may have been clamped to 1")
+        raise UnsplittableError(_OTHER_TERMS)
+    if any(is_shard_in_doubt(context, *pair) for pair in ruled):
+        raise UnsplittableError("a count that the loss divides by may have been clamped to 1")
     return ruled
 
 
@@ -178,9 +193,9 @@ def _as_audited(context: PassContext, join: ByTerms | None, value: Tensor) -> Ru
 
     ruled = matched(join, context.terms_of(value)) if join else None
     if ruled is not None and not any(has_moved(*pair) for pair in ruled):
-        if join and join.is_blind:
+        if all(rule.is_blind for _, rule in ruled):
             context.plan.has_new_terms = True
-        if context.shard.rows == 1 and any(rule.counts_rows for _, rule in ruled):
+        if context.shard.rows == 1 and any(rule.per_row for _, rule in ruled):
             return ruled  # A 1 may then be the number of rows.
         return with_empty_counts(ruled)
     context.plan.has_new_terms = True
@@ -193,18 +208,6 @@ def _guessed(context: PassContext, value: Tensor) -> Ruled:
         ruled = ruled_without_rows(terms, batch, plan.findings, plan.loss_history)
         return with_empty_counts(ruled)
     return [(term, guess(term)) for term in terms]  # The next audit will tell.
-
-
-def _with_hidden_count(context: PassContext, term: Term, rule: TermRule) -> tuple[Term, TermRule]:
-    """A zero over a count of 1 has had no items, unless the trainer has seen one."""
-    if len(rule.counts) != 1 or (rule.counts_rows and context.shard.rows == 1):
-        return term, rule
-    factors = list(term.factors)
-    count = factors[rule.counts[0]]
-    is_unseen = not (count.is_exact or count.is_computed or count.may_count_one)
-    if is_unseen and count.divides and count.value == 1 and not number(context.ops, term.core):
-        factors[rule.counts[0]] = count._replace(value=0.0)
-    return term._replace(factors=tuple(factors)), rule
 
 
 def _added(addends: Sequence[Any]) -> Any:

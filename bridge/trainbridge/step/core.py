@@ -14,7 +14,8 @@ from trainbridge.engines.contract.checkpoint import Restore
 from trainbridge.engines.contract.program import Peers
 from trainbridge.engines.contract.step import Decision, Measurement, Purpose, Update
 from trainbridge.errors import DeviceError, GradientError
-from trainbridge.scoring.steady_weights import way_in_use
+from trainbridge.scoring.recount import at_their_floors, with_true_weights
+from trainbridge.scoring.steady_weights import goes_by_counts, way_in_use
 from trainbridge.step.gradient_check import Verdict
 from trainbridge.step.out_of_memory import PassesThatFit
 from trainbridge.step.rank_sync import Agreed
@@ -41,6 +42,7 @@ class Core(PassesThatFit):
         if self.pending.waiting:
             with self._adding(None):
                 self._train_waiting(True, request.is_late and self.group.traits.decides_on_device)
+                self._recount()
         began, self._failed_here = perf_counter(), False
         if not self.pending.rows and self.world.size == 1:
             return None
@@ -127,12 +129,15 @@ class Core(PassesThatFit):
             request = request._replace(is_late=False)
         steps = self.counters.steps
         agreed = self.ranks.agree(request, reduction, self.pending, steps, self.pending_totals)
+        if self.pending.settled and goes_by_counts(self.weighing):  # Only the host knows of them.
+            totals = at_their_floors(with_true_weights(self.pending_totals(), self.pending.settled))
+            request, agreed = request._replace(is_late=False), agreed._replace(totals=totals)
         if agreed.rows:
             self.group.finish_reduction(agreed.reached)
         # A loss that reaches no weight at all will not do better on the next batch.
         if request.allows_zeros and not (self.check.seen_non_zero or agreed.reached.any()):
-            is_alone = self.world.size == 1
-            is_padding = is_alone and agreed.rows and self.pending_totals()["loss"].weight == 0
+            is_alone = self.world.size == 1 and agreed.rows
+            is_padding = is_alone and (agreed.totals or self.pending_totals())["loss"].weight == 0
             request = request._replace(allows_zeros=bool(is_padding))
         return request, agreed
 

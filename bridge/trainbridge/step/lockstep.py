@@ -28,7 +28,7 @@ from trainbridge.step.options import Options
 from trainbridge.step.records import LaunchedStep, StepRequest
 from trainbridge.step.splitter import Cut, refusal_between_ranks, require_no_graph
 from trainbridge.values.batch import Batch, arrays_of, is_array
-from trainbridge.values.totals import Totals, of_shards
+from trainbridge.values.totals import Totals
 from trainbridge.values.trees import Tree, map_leaves
 
 _START_RANKS = "Start a rank for each device, with: torchrun --nproc-per-node=N your_program.py"
@@ -118,7 +118,7 @@ class LockstepCore(Core):
         lent = self._meet(batch, program, "a pass of evaluation", training=False)
         if batch is not None:
             cut = self._cut(batch, program, training=False)
-            return of_shards(self._pass(batch, program, cut, False, self._infer))
+            return self._pass(batch, program, cut, False, self._totals_of)
         if lent is not None:
             self._infer([lent], self._alone(lent, Forecast(), training=False))
         return {}

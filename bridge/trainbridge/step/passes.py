@@ -17,6 +17,7 @@ from trainbridge.engines.contract.step import Purpose, Replica
 from trainbridge.errors import DeviceError, TrainBridgeError, UnsplittableError
 from trainbridge.ranks.world import World
 from trainbridge.scoring.forecast import Forecast
+from trainbridge.scoring.recount import recounts_of, with_true_weights
 from trainbridge.scoring.steady_weights import for_shards
 from trainbridge.step.collectives import LocalCollective
 from trainbridge.step.counters import Counters
@@ -180,7 +181,11 @@ class PassRunner:
             return {}
         self.group.sync(batch, Purpose.INFERENCE)
         cut = self._cut(batch, program, training=False)
-        return of_shards(self._pass(batch, program, cut, False, self._infer))
+        return self._pass(batch, program, cut, False, self._totals_of)
+
+    def _totals_of(self, shards: Sequence[Batch], plan: Pass) -> Totals:
+        totals = of_shards(self._infer(shards, plan))
+        return with_true_weights(totals, map(self._splitter.settle, recounts_of(shards, plan)))
 
     def _end_work(self) -> None:
         """Called before the replicas close."""
@@ -216,28 +221,33 @@ class PassRunner:
     ) -> Result:
         """Run a batch as it was cut. If that turns out to be wrong, take it back and run it whole.
 
+        A whole one is taken back if its loss has new terms, and run again once they are audited.
         A pass that ``follows_others`` in its step cannot be taken back once backward has begun.
         """
         with_ranks &= self.world.size > 1
-        if cut.is_split:
+        while True:
             waits = follows_others and program.audit_key is not None and not self.setup.graphs
-            hints["waits_for_all"] = waits and not with_ranks
+            hints["waits_for_all"] = waits and cut.is_split and not with_ranks
             plan = self._plan(batch, program, cut, training, with_ranks, hints)
             is_rolled_back = plan.adds_gradients and not follows_others
-            undo = None if with_ranks else self.group.snapshot(training and not is_rolled_back)
+            saved = training and not is_rolled_back, not cut.is_split
+            undo = self.group.snapshot(*saved) if plan.can_be_repeated else None
             try:
-                return run(cut.shards, plan)
+                result = run(cut.shards, plan)
+                break
             except UnsplittableError as surprise:
-                cut = self._splitter.whole_after(surprise, batch, cut, with_ranks)
+                if not (cut.is_split or undo):
+                    raise
+                if cut.is_split:
+                    cut = self._splitter.whole_after(surprise, batch, cut, with_ranks)
                 self._take_back(plan, follows_others, str(surprise))
             assert undo is not None
             undo()
             self.group.sync(batch, Purpose.INFERENCE)
-            hints["waits_for_all"] = False
-        plan = self._plan(batch, program, cut, training, with_ranks, hints)
-        result = run(cut.shards, plan)
+            if not plan.is_split:
+                cut = self._splitter.surveyed(batch, program, cut, training)
         self._splitter.warn_of(cut, training)  # Only now, since bad data fails an audit too.
-        if plan.has_new_terms and len(self.devices) == 1 and cut.schedule.is_divisible:
+        if plan.has_new_terms and cut.schedule.is_divisible:
             cut.schedule.audit_soon()
         return result
 
@@ -269,6 +279,8 @@ class PassRunner:
         gathers = needs_it if cut.is_split else with_ranks and normalises
         where = findings, self.notices, cut.is_split, gathers, cut.cause
         hints = {**hints, "loss_history": cut.schedule.loss_history}
+        hints["audits_new_terms"] = cut.audits_new_terms and (cut.is_split or len(cut.shards) == 1)
+        hints["can_be_repeated"] = hints["audits_new_terms"] or (cut.is_split and not with_ranks)
         return Pass(program, traits, batch, training, *where, **hints)
 
     def _run_pass(

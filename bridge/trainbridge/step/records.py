@@ -7,6 +7,8 @@ from typing import NamedTuple, cast
 from trainbridge.engines.contract.operations import Tensor
 from trainbridge.engines.contract.program import Pass, Program
 from trainbridge.engines.contract.step import Decision, Measurement, Rule, Update
+from trainbridge.engines.contract.terms import Doubt
+from trainbridge.scoring.recount import Recount
 from trainbridge.step.gradient_check import Judged
 from trainbridge.step.splitter import Cut
 from trainbridge.values.batch import Batch
@@ -36,6 +38,8 @@ class PendingStep:
     way: tuple[bool, ...] = ()  # How the last pass was split. The ranks must agree on it.
     unit: int = 0  # And on that of its weight, where they have one.
     waiting: list[tuple[Batch, Program, Cut]] = field(default_factory=list)
+    recounts: list[Recount] = field(default_factory=list)  # Not needed unless more passes come.
+    settled: list[Doubt] = field(default_factory=list)
 
 
 class FailedPass(NamedTuple):

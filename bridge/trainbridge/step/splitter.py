@@ -7,17 +7,20 @@ from functools import partial
 from typing import NamedTuple
 
 from trainbridge.audit.auditor import Auditor
-from trainbridge.audit.samples import kind_of
+from trainbridge.audit.samples import kind_of, twice
 from trainbridge.audit.schedule import Schedule
 from trainbridge.engines.contract.audit import Findings
 from trainbridge.engines.contract.program import Program
 from trainbridge.engines.contract.step import Group, Setup
+from trainbridge.engines.contract.terms import Doubt
 from trainbridge.errors import TrainBridgeError
 from trainbridge.ranks.world import is_known_to_all, known_to_all
+from trainbridge.scoring.recount import Recount, uncounted
 from trainbridge.step.workers import Workers
 from trainbridge.values.batch import Batch
 
 _TRUSTED = Findings(is_proven=True)
+_SURVEYS_BORNE = 8
 _NO_ROWS = "the batch's arrays share no axis of rows"
 _SIDE_BY_SIDE = "To use every device, have fit accumulate batches, which then run side by side"
 _AS_DDP = (
@@ -32,6 +35,7 @@ class Cut(NamedTuple):
     is_split: bool  # Here, or between the ranks.
     schedule: Schedule
     cause: str | None = None  # Of a whole pass that the user should hear of.
+    audits_new_terms: bool = False
 
 
 class Splitter:
@@ -59,6 +63,14 @@ class Splitter:
                 cut = self._audited(batch, program, schedule, training, with_ranks, steps)
             else:
                 cut = self._whole(batch, program, schedule, training, with_ranks)
+            rules, is_alone = cut.findings.loss, self._setup.world.size == 1
+            if (
+                rules
+                and rules.may_mislead_a_guess
+                and is_alone
+                and schedule.fruitless_surveys < _SURVEYS_BORNE
+            ):
+                cut = cut._replace(audits_new_terms=cut.findings.is_proven or not cut.is_split)
         return self._with_uploads(batch, cut) if training else cut
 
     def findings(
@@ -80,7 +92,28 @@ class Splitter:
         if cause:
             cut.schedule.is_refused = True
             cut.schedule.findings = replace(cut.findings, obstacle=cause, is_proven=False)
-        return Cut([batch], cut.findings, False, cut.schedule, cause)
+        return cut._replace(shards=[batch], is_split=False, cause=cause)
+
+    def surveyed(self, batch: Batch, program: Program, cut: Cut, training: bool) -> Cut:
+        """Find how a whole batch's new terms are weighed. That proves nothing about a split."""
+        auditor = self._auditor(batch, program, cut.schedule, training)
+        seen = self._run(partial(auditor.survey, batch.is_divisible))
+        findings = replace(cut.findings, loss=seen.loss or cut.findings.loss)
+        cut.schedule.fruitless_surveys += findings == cut.findings
+        if not cut.schedule.findings.is_proven:
+            cut.schedule.findings = replace(cut.schedule.findings, loss=findings.loss)
+        return cut._replace(findings=findings, audits_new_terms=False)
+
+    def settle(self, recount: Recount) -> Doubt:
+        if self._setup.world.size > 1:
+            raise uncounted("ranks cannot count it again")
+        if recount.doubt.true_weight is not None:
+            return recount.doubt
+        batch, subject = twice(recount.batch).batch, recount.program.audited
+        where = self._group.rehearsal, subject, batch, recount.training, 1, Findings()
+        auditor = Auditor(*where, with_gradients=False)
+        doubt: Doubt = self._setup.run_on(0, partial(auditor.on_all_rows, recount.settled_by))
+        return doubt
 
     def goes_side_by_side(self, cut: Cut) -> bool:
         is_alone = self._setup.world.size == 1

@@ -17,6 +17,7 @@ from trainbridge.engines.contract.terms import Weighing
 from trainbridge.errors import DeviceError
 from trainbridge.ranks.world import World
 from trainbridge.scoring import steady_weights
+from trainbridge.scoring.recount import recounts_of
 from trainbridge.step.options import Options
 from trainbridge.step.passes import PassRunner, Result
 from trainbridge.step.records import FailedPass, LaunchedStep, PendingStep
@@ -53,6 +54,7 @@ class TrainingPasses(PassRunner):
             self._first_weights.take(batch)
             self.group.sync(batch, Purpose.TRAINING)
             self._add(batch, program, is_last, is_late, accumulates)
+            self._recount()
         self.notices.give()
 
     def drop_pending_step(self) -> None:
@@ -81,7 +83,7 @@ class TrainingPasses(PassRunner):
             # The data may refill its arrays for the next batch.
             pending.waiting.append((deepcopy(batch), program, cut))
             weighing = self.weighing  # Batches cannot set it side by side.
-            goes_first = program.has_own_loss and weighing.is_in_use and not weighing.way
+            goes_first = program.has_own_loss and weighing.is_in_use and weighing.is_empty
             if is_last or goes_first or len(pending.waiting) == len(self.devices):
                 self._train_waiting(is_last, is_late)
         else:
@@ -113,13 +115,16 @@ class TrainingPasses(PassRunner):
         pending.way = plan.is_split, plan.findings.loss_on_shards, plan.traits.needs_peers
         pending.way += (bool(plan.findings.loss and plan.findings.loss.is_sum),)
         if plan.program.has_own_loss:
-            self._follow_weights(plan)
+            self._follow_weights(shards, plan)
 
-    def _follow_weights(self, plan: Pass) -> None:
+    def _follow_weights(self, shards: Sequence[Batch], plan: Pass) -> None:
         known, pending, was_mixed = self.weighing, self.pending, self.weighing.is_mixed
         steady_weights.learn_from(plan, known)
         if self.setup.always_splits:
             return
+
+        # The data may refill its arrays for the next batch.
+        pending.recounts += (x._replace(batch=deepcopy(x.batch)) for x in recounts_of(shards, plan))
         if known.is_mixed and not was_mixed:
             self.pending_totals()  # That waits for the cards, so their counts can be read.
             steady_weights.require_counts_to_fit_rows(known, partial(number, self.operations))
@@ -128,6 +133,15 @@ class TrainingPasses(PassRunner):
             steady_weights.require_a_sum_to_stay_one(known)
             if known.is_mixed or not plan.batch.has_rows:
                 pending.unit = zlib.crc32(steady_weights.unit_of(known).encode())
+
+    def _recount(self) -> None:
+        """A step's only batch is divided by its own count, whether or not that was raised."""
+        pending = self.pending
+        if not (pending.recounts and steady_weights.goes_by_counts(self.weighing)):
+            return
+        if pending.passes > 1 or (self.world.size == 1 and not self.pending_totals()["loss"].sum):
+            pending.settled += map(self._splitter.settle, pending.recounts)
+            pending.recounts.clear()
 
     def _train_waiting(self, is_last: bool, is_late: bool) -> None:
         """Run whole batches side by side, one on each device."""

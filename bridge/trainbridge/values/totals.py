@@ -29,6 +29,7 @@ class Total:
     weight: float | None
     tally: Tally | None = None  # Of a metric that is no mean.
     batches: Batches | None = None  # Of a loss whose terms may differ from batch to batch.
+    floor: float = 0.0  # To which the loss raises a smaller count.
 
     def __add__(self, other: "Total") -> "Total":
         if self.batches and other.batches:
@@ -41,20 +42,25 @@ class Total:
             # A batch with nothing to learn from may give 0 * x.sum() in place of a mean.
             return rest if rest.weight and not summed.sum else Total(self.sum + other.sum, None)
         tally = self.tally + other.tally if self.tally and other.tally else None
-        return Total(self.sum + other.sum, self.weight + other.weight, tally)
+        floor = max(self.floor, other.floor)
+        return Total(self.sum + other.sum, self.weight + other.weight, tally, floor=floor)
+
+    @property
+    def divisor(self) -> float | None:
+        return max(self.weight or 0, self.floor) if self.floor else self.weight
 
     @property
     def scale(self) -> float:
         """The factor from summed gradients to the batch's. Rows of no weight teach nothing."""
         if self.weight is None:
             return 1.0
-        return 1 / self.weight if self.weight else 0.0
+        return 1 / self.divisor if self.divisor else 0.0
 
     @property
     def value(self) -> float:
         if self.weight is None:
             return self.sum
-        mean = self.sum / self.weight if self.weight else math.nan
+        mean = self.sum / self.divisor if self.divisor else math.nan
         return self.tally.rule.value(self.tally.arrays, mean) if self.tally else mean
 
     @property
@@ -127,6 +133,8 @@ def _of_both(first: Total, ours: Batches, second: Total, theirs: Batches) -> Tot
     for total, batches, rest, way in pairs:
         if batches.is_zero and batches.way == SUMMED:
             return rest
+        if way == SUMMED and total.floor and not total.weight:  # That floor was a constant.
+            return Total(total.value + rest.sum, None, None, both(SUMMED))
         is_padding = batches.way == BY_ROWS or way == SUMMED or not total.weight
         if batches.is_zero and is_padding and way != BY_ROWS:
             return replace(rest, batches=both(way))

@@ -91,6 +91,8 @@ class Pass:
     divisor: float | None = None  # None for a step's first batch, whose own weight decides.
     loss_scale: float | None = 1.0  # None while only the devices know it.
     waits_for_all: bool = False  # No backward begins until every forward has ended well.
+    can_be_repeated: bool = False  # If it meets something that its audit had not.
+    audits_new_terms: bool = False  # So it is to be, before a whole batch is weighed by a guess.
     is_idle: bool = False  # The batch is another rank's, and is run only for its collectives.
     # For pieces, in place of the peers' ``all_sum``.
     all_sum: Callable[[str, Sequence[float]], Sequence[float]] | None = None

@@ -1,13 +1,14 @@
 """A scalar, such as a loss, as a sum of terms, and the rules by which shards' terms add up."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from trainbridge.engines.contract.operations import Tensor
 
 PRODUCT = "product"  # Of vectors. It adds up, but either may have been divided by a count.
 UNSEEN = "unseen"  # The origin of every term, on an engine that does not show its operations.
+Form = tuple[tuple[Any, ...], ...]  # Each term's origin, and then the kinds of its factors.
 
 
 class Factor(NamedTuple):
@@ -16,13 +17,15 @@ class Factor(NamedTuple):
     value: Tensor | float
     divides: bool
     is_inside: bool = False  # The term's core has it already, as a mean has its count.
-    is_exact: bool = False  # It is a mean's own count or a plain sum, so nobody has clamped it.
+    is_exact: bool = False  # It is a mean's own count, a sum or a mean, so nobody has clamped it.
     is_computed: bool = False  # It was a tensor, and so is no constant of the program.
     is_unclamped: bool = False  # This time it is the very count that went into a clamp.
-    is_clamped: bool = False  # This time a clamp has changed it.
+    clamped_from: float | None = None  # If this time a clamp has changed it.
     has_gradient: bool = False  # Then it is no count, since weights are constants in backward.
-    may_be_raised: bool = False  # Its sum was empty. If it is a count, that may have been 0.
-    may_count_one: bool = False  # It is a plain number, and its sum may have had just one item.
+    is_ratio: bool = False  # It is a mean, such as the share of a mask.
+    # These two are for plain numbers, which may be counts that Python has raised.
+    follows_zero: bool = False  # A count that Python read was zero, or a sum had no elements.
+    is_of_nothing: bool = False  # Nothing that it divides can have had an item either.
 
 
 class Lineage(NamedTuple):
@@ -62,6 +65,16 @@ class LossHistory:
     plain_passes: int = 0  # In a row, with no new site and none that made several terms.
 
 
+class Doubt(NamedTuple):
+    """A whole batch may have fewer items than it has been weighed for."""
+
+    weight: float
+    true_weight: float | None = None  # Where that is known.
+    has_fractions: bool = False  # Even two such batches may then stay under the count's floor.
+    is_floor: bool = True  # One large batch would divide by this weight at least.
+    names: tuple[str, ...] = ()  # Of the scores that have it.
+
+
 class Weighed(NamedTuple):
     """How one shard's loss would be weighed by itself."""
 
@@ -69,7 +82,8 @@ class Weighed(NamedTuple):
     weight: Tensor | float | None
     rows: int
     names: tuple[str, ...]  # Of the scores that have this weight.
-    is_empty: bool = False  # Its loss was looked at, and was zero.
+    is_empty: bool = False  # Its loss was looked at, and was zero or has had no items yet.
+    doubt: Doubt | None = None
 
 
 @dataclass
@@ -95,7 +109,7 @@ class Term(NamedTuple):
     lineage: Lineage | None = None  # Of the core, where it is followed.
 
 
-def form_of(terms: Sequence[Term]) -> tuple[Hashable, ...]:
+def form_of(terms: Sequence[Term]) -> Form:
     """Describe all of these terms but their values."""
     return tuple((term.origin, *(factor[1:4] for factor in term.factors)) for term in terms)
 
@@ -108,7 +122,9 @@ class TermRule(NamedTuple):
 
     kind: Literal["mean", "rows", "sum", "same", "zero"]
     counts: tuple[int, ...] = ()  # The positions of the factors that make a mean's weight.
-    counts_rows: bool = False  # That weight was the number of rows.
+    per_row: float = 0.0  # Of that weight, if it was in proportion to the rows.
+    ignores_zeros: bool = False  # It was so even where the count followed a zero.
+    unit: float = 0.0  # All such weights were its multiples, so one item counts for no more.
     ones: tuple[int, ...] = ()  # Factors that were 1, and may be counts that were clamped.
     is_blind: bool = False  # Its sample had too few items, so an earlier rule knows better.
     is_lone: bool = False  # It is blind, since only one shard had any.
@@ -122,7 +138,7 @@ class TermRule(NamedTuple):
 class ByTerms:
     """The rules for each form that a scalar has had. Under None, it is taken as one term."""
 
-    rules: Mapping[Hashable, tuple[TermRule, ...]]
+    rules: Mapping[Form | None, tuple[TermRule, ...]]
     is_reweighed: bool = False  # Its batch is to weigh something else than its own count.
 
     @property
@@ -138,6 +154,13 @@ class ByTerms:
     def is_blind(self) -> bool:
         """Whether no sample has yet had items enough for any of its terms."""
         return all(rule.is_blind for rule in self.every_rule)
+
+    @property
+    def may_mislead_a_guess(self) -> bool:
+        """Whether other terms are likely to come with a divisor that may or may not be a count."""
+        factors = (factor for form in self.rules for _, *each in form or () for factor in each)
+        has_divisors = None in self.rules or (True, False) in (f[:2] for f in factors)
+        return has_divisors or self.is_blind
 
     @property
     def has_lone_terms(self) -> bool:

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,13 +11,22 @@ from torch import Tensor
 from trainbridge.engines.contract.terms import PRODUCT, Factor, Term
 
 
+class _Compared(NamedTuple):
+    answer: Tensor
+    compared: Tensor
+    bound: Real
+    answer_for_zero: bool
+
+
 class RaisedCounts:
     """A count is a plain sum. The kinds of operation are those of ``TermTape``."""
 
     def __init__(self) -> None:
         self._clamped: dict[int, tuple[Tensor, Tensor]] = {}  # A count after and before its clamp.
-        self._compared: tuple[Tensor, Tensor, bool] | None = None  # Answer, count, answer for 0.
-        self._last_read: float | None = None
+        self._has_sized_nothing = False
+        self._compared: _Compared | None = None
+        self._read: set[float] = set()  # The counts that Python has had.
+        self._tested: set[float] = set()  # And those that it has only told from zero.
 
     def unclamped(
         self, kind: str, func: Any, args: Sequence[Any], kwargs: Any, clamps_a_count: bool
@@ -45,14 +54,19 @@ class RaisedCounts:
         """Note a count that Python has looked at, and for which it has waited in any case."""
         if kind == "compare":
             if isinstance(other, Real) and is_count:
-                self._compared = result, x, getattr(operator, func.__name__)(0, other)
-        elif self._compared and self._compared[0] is x:
-            _, count, for_zero = self._compared
-            self._last_read = float(count.detach()) if bool(result) == for_zero else None
+                for_zero = getattr(operator, func.__name__)(0, other)
+                self._compared = _Compared(result, x, other, for_zero)
+        elif (last := self._compared) and last.answer is x:
+            if bool(result) == last.answer_for_zero:
+                (self._read if last.bound else self._tested).add(float(last.compared.detach()))
         elif id(x) in self._clamped:
-            self._last_read = float(self._clamped[id(x)][1].detach())
+            self._read.add(float(self._clamped[id(x)][1].detach()))
         elif is_count:
-            self._last_read = None if result is True else float(result)
+            (self._tested if isinstance(result, bool) else self._read).add(float(result))
+
+    def follow_size(self, x: Tensor) -> None:
+        """An empty vector of reals is only a placeholder, as in a cache that is yet to fill."""
+        self._has_sized_nothing |= not x.numel() and (x.ndim > 1 or not x.is_floating_point())
 
     def described(
         self, factor: Factor, given: Any, total: Tensor, terms: Sequence[Term] | None
@@ -63,18 +77,15 @@ class RaisedCounts:
             count, clamped = map(float, both.tolist())  # One wait for the two.
             if count == clamped or not (count or total):  # The clamp has changed nothing.
                 return factor._replace(value=count, is_unclamped=True)
-            return factor._replace(is_clamped=True)
+            return factor._replace(clamped_from=count)
         if factor.is_computed or not terms or not (factor.divides or given == 1):
             return factor
-        items = self._items_in(total, terms)
-        return factor._replace(may_be_raised=items == 0, may_count_one=items == 1)
-
-    def _items_in(self, total: Tensor, terms: Sequence[Term]) -> int | None:
-        """Return 0 or 1 for a sum that may have so few items, by its size or by a count's."""
         if any(not term.origin or any(f.is_inside for f in term.factors) for term in terms):
-            return None
-        if all(term.origin not in ("number", PRODUCT) and not term.size for term in terms):
-            return 0
-        if self._last_read == 0 and not total:
-            return 0
-        return 1 if self._last_read == 1 or all(term.length == 1 for term in terms) else None
+            return factor
+        are_empty = [term.origin not in ("number", PRODUCT) and not term.size for term in terms]
+        seen = self._read | self._tested
+        # Programs often test for what is not there. That says little of a divisor other than 1.
+        has_read_zero = 0 in (seen if given == 1 else self._read)
+        follows_zero = has_read_zero or self._has_sized_nothing or any(are_empty)
+        is_of_nothing = all(are_empty) or (0 in seen and 1 not in seen and not total)
+        return factor._replace(follows_zero=follows_zero, is_of_nothing=is_of_nothing)

@@ -3,6 +3,7 @@
 Autograd's graph holds much the same, but there is none in evaluation or for frozen weights.
 """
 
+import inspect
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -37,19 +38,25 @@ _OPERATIONS = {
     "clamp": "clamp clamp_ clamp_min clamp_min_ clip clip_ max maximum",
     "compare": "__lt__ __gt__ __eq__ lt gt eq",  # As by ``max(count, 1)``.
     "read": "item __int__ __float__ __bool__",
+    "size": "__len__ numel nelement size",
     "same": "to float double type type_as clone contiguous squeeze view reshape flatten nan_to_num",
 }
-_KINDS: dict[Any, str] = {
-    getattr(owner, name): kind
-    for kind, names in _OPERATIONS.items()
-    for name in names.split()
-    for owner in (torch, Tensor)
-    if callable(getattr(owner, name, None))
-} | {
-    function: "loss"
-    for name, function in vars(functional).items()
-    if not name.startswith("_") and (name.endswith(("_loss", "kl_div")) or "cross_entropy" in name)
-}
+_KINDS: dict[Any, str] = (
+    {
+        getattr(owner, name): kind
+        for kind, names in _OPERATIONS.items()
+        for name in names.split()
+        for owner in (torch, Tensor)
+        if callable(getattr(owner, name, None))
+    }
+    | {inspect.getattr_static(Tensor, "shape").__get__: "size"}
+    | {
+        function: "loss"
+        for name, function in vars(functional).items()
+        if not name.startswith("_")
+        and (name.endswith(("_loss", "kl_div")) or "cross_entropy" in name)
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -94,6 +101,10 @@ class TermTape(compat.FunctionMode):
             return 0 < len(x) <= _MOST_STACKED and x[0].ndim == 0
         if not isinstance(x, Tensor):
             return False
+        if kind == "size":
+            if self._follows_arrays:
+                self._counts.follow_size(x)
+            return False
         if kind == "loss" or x.ndim == 0:
             return True
         if kind in ("read", "compare", "clamp"):
@@ -113,7 +124,7 @@ class TermTape(compat.FunctionMode):
         note: Any = None
         if kind in ("read", "compare"):
             result = func(*args, **kwargs)
-            self._counts.follow_read(func, kind, x, self._is_plain_sum(x), other, result)
+            self._counts.follow_read(func, kind, x, self._is_made_of(x, "sum"), other, result)
             return result
         if kind == "stack":
             note = _Stacked([term for each in x for term in self._kept_terms(each)])
@@ -127,7 +138,7 @@ class TermTape(compat.FunctionMode):
             note = self._of_scalar(kind, x, other, kwargs)
         earlier = self._noted(x) if kind != "stack" and x.ndim else None
         theirs = self._noted(other) if isinstance(other, Tensor) and other.ndim else None
-        is_count = kind == "clamp" and self._is_plain_sum(x)
+        is_count = kind == "clamp" and self._is_made_of(x, "sum")
         count = self._counts.unclamped(kind, func, args, kwargs, is_count)
         result = func(*args, **kwargs)
         if not isinstance(result, Tensor) or kind == "stack":
@@ -205,9 +216,11 @@ class TermTape(compat.FunctionMode):
 
     def _factor_of(self, x: Tensor, other: Any, divides: bool) -> Factor:
         is_tensor = isinstance(other, Tensor)
-        factor = Factor(_kept(other), divides, False, self._is_plain_sum(other), is_tensor)
+        factor = Factor(_kept(other), divides, False, self._is_made_of(other, "sum"), is_tensor)
         if _needs_gradient(other):
             return factor._replace(has_gradient=True)
+        if divides and self._is_made_of(other, "mean"):
+            return factor._replace(is_exact=True, is_ratio=True)
         return self._counts.described(factor, other, x, self._noted(x))
 
     def _kept_terms(self, x: Any) -> Sequence[Term]:
@@ -215,9 +228,9 @@ class TermTape(compat.FunctionMode):
             return [Term(float(x), "number")] if x else []
         return self._noted(x) or [Term(_copy(x))]
 
-    def _is_plain_sum(self, x: Any) -> bool:
+    def _is_made_of(self, x: Any, reduction: str) -> bool:
         terms = (self._noted(x) if isinstance(x, Tensor) else None) or ()
-        return bool(terms) and all(term.origin in ("sum", "number") for term in terms)
+        return bool(terms) and all(term.origin in (reduction, "number") for term in terms)
 
     def _of_loss(self, name: str, result: Any, args: Sequence[Any], named: Any) -> list[Term]:
         if self._keeps_losses and len(args) > 1:

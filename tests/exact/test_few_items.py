@@ -1,0 +1,225 @@
+"""However few items its batches have, one mean or one sum over them is one large batch's."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import trainbridge as tb
+from oracle import batch, cpus, flat
+
+pytestmark = pytest.mark.filterwarnings("ignore::trainbridge.SplitWarning")
+
+
+class Model(nn.Linear):
+    def __init__(self, loss):
+        super().__init__(8, 4)
+        self.loss = loss
+
+    def forward(self, x, marks):
+        return self.loss(super().forward(x), marks)
+
+
+def masked(h, k):
+    return (h.square().sum(1) * k).sum()
+
+
+def picked(h, k):
+    return h[k].square().sum()
+
+
+def with_background(h, k):
+    return h.sigmoid().sum() + h[k].square().sum()
+
+
+def focal(h, k):
+    """The background is in the same sum."""
+    return (h.sigmoid().sum(1) * (1 + k)).sum()
+
+
+def hinge(h, k):
+    """Half of the items have no loss."""
+    return (h[:, 0].relu() * k).sum()
+
+
+def looped(h, k):
+    return sum((row.square().sum() for row, mark in zip(h, k, strict=True) if mark), 0 * h.sum())
+
+
+SUMS = [masked, picked, with_background, focal, hinge, looped]
+COUNTS = {
+    "constant": lambda k: 4,
+    "one": lambda k: 1,
+    "rows": len,
+    "clamped": lambda k: k.sum().clamp(min=1),
+    "clamped fraction": lambda k: (0.3 * k).sum().clamp(min=1),
+    "read": lambda k: max(k.sum().item(), 1),
+    "compared": lambda k: max(k.sum(), 1),
+    "scaled": lambda k: 4 * max(k.sum().item(), 1),
+    "hidden": lambda k: max(len(k.nonzero()), 1),
+    "hidden and scaled": lambda k: 4 * max(len(k.nonzero()), 1),
+}
+
+
+def or_else(nothing):
+    return lambda h, k: h[k].square().mean() if k.any() else nothing(h)
+
+
+LOSSES = {
+    f"{summed.__name__} over {name}": lambda h, k, s=summed, c=count: s(h, k) / c(k)
+    for summed in SUMS
+    for name, count in COUNTS.items()
+} | {
+    "a ratio": lambda h, k: (h.square().sum(1) * k).mean() / (k.float().mean() + 1e-6),
+    "a read count or a zero": lambda h, k: masked(h, k) / n if (n := int(k.sum())) else 0 * h.sum(),
+    "a loop's mean or a zero": lambda h, k: (
+        torch.stack([row.square().sum() for row in h[k]]).mean() if k.any() else 0 * h.sum()
+    ),
+    "or a zero sum": or_else(lambda h: 0 * h.sum()),
+    "or a zero mean": or_else(lambda h: 0 * h.mean()),
+    "or a constant": or_else(lambda h: h.new_zeros(())),
+}
+
+NEED_A_FIRST_ITEM = [
+    f"{summed} over {count}"
+    for summed in ("with_background", "focal")
+    for count in ("scaled", "hidden and scaled")
+]
+
+
+def drawn_batches(choose):
+    rows = choose.choice([1, 2, 4, 8])
+    counts = [min(rows, choose.choice([0, 0, 1, 1, 2, rows // 2, rows])) for _ in range(6)]
+    if not all(sum(counts[start : start + 3]) for start in (0, 3)):
+        return drawn_batches(choose)
+    marks = (torch.tensor(choose.sample(range(rows), rows)) < count for count in counts)
+    return [(batch(rows, choose.randrange(1000))[0], each) for each in marks]
+
+
+def as_one(batches):
+    return map(torch.cat, zip(*batches, strict=True))
+
+
+def assert_one_large_batch(loss, batches, devices):
+    """Each step takes three of the batches."""
+    torch.manual_seed(0)
+    model, plain, data = Model(loss), Model(loss), [(each, None) for each in batches]
+    plain.load_state_dict(model.state_dict())
+    wanted, optimizer = plain(*as_one(batches)).item(), torch.optim.SGD(plain.parameters(), 0.01)
+    for start in range(0, len(batches), 3):
+        optimizer.zero_grad()
+        plain(*as_one(batches[start : start + 3])).backward()
+        optimizer.step()
+    with tb.Trainer(model, None, tb.SGD(0.01), devices) as trainer:
+        assert trainer.evaluate(data)["loss"] == pytest.approx(wanted, 1e-4)
+        if wanted:
+            trainer.fit(data, accumulate=3, progress=False)
+    torch.testing.assert_close(model.weight.cpu(), plain.weight, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_random_batches_add_up_to_one_large_batch(name):
+    choose = random.Random(name)
+    for devices in (1, choose.choice([2, 3])):
+        batches = drawn_batches(choose)
+        while name in NEED_A_FIRST_ITEM and not batches[0][1].any():
+            batches = drawn_batches(choose)
+        assert_one_large_batch(LOSSES[name], batches, cpus(devices))
+
+
+def with_counts(rows, *counts):
+    return [(batch(rows, seed)[0], torch.arange(rows) < count) for seed, count in enumerate(counts)]
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize(
+    ("name", "rows", "counts"),
+    [
+        ("focal over read", 1, (1, 0, 1)),
+        ("focal over hidden", 4, (0, 1, 3)),
+        ("focal over clamped", 4, (0, 0, 0, 2, 0, 1)),
+        ("with_background over compared", 4, (4, 4, 0)),
+        ("with_background over constant", 4, (0, 2, 0)),
+        ("with_background over scaled", 8, (8, 8, 0, 8, 1, 4)),
+        ("masked over hidden", 2, (1, 2, 2)),
+        ("picked over constant", 1, (0, 1, 0, 1, 1, 1)),
+        ("looped over clamped", 4, (1, 0, 4)),
+        ("looped over constant", 8, (1, 1, 1, 0, 1, 2)),
+        ("looped over read", 2, (0, 2, 2)),
+        ("a ratio", 4, (4, 1, 2)),
+        ("or a constant", 8, (0, 2, 0, 8, 0, 2)),
+        ("or a zero mean", 4, (0, 0, 3)),
+    ],
+)
+def test_so_do_those_that_are_hard_to_tell_apart(name, rows, counts, devices):
+    assert_one_large_batch(LOSSES[name], with_counts(rows, *counts), cpus(devices))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["focal over read", "focal over clamped", "or a constant"])
+def test_and_those_of_a_step_that_a_card_would_decide(gpus, name):
+    assert_one_large_batch(LOSSES[name], with_counts(4, 0, 3, 1, 2, 0, 4), gpus(1))
+
+
+@pytest.mark.parametrize(
+    ("loss", "counts", "cause"),
+    [
+        (LOSSES["focal over scaled"], (0, 2, 1), "was a sum"),
+        (lambda h, k: focal(h, k) / max((k * 0.3).sum().item(), 1), (64, 1, 9), "less than half"),
+    ],
+)
+def test_what_twice_the_rows_cannot_tell_is_refused(loss, counts, cause):
+    data = [(each, None) for each in with_counts(64, *counts)]
+    with (
+        tb.Trainer(Model(loss), None, tb.SGD(0.01), "cpu:0") as trainer,
+        pytest.raises(tb.TrainBridgeError, match=cause),
+    ):
+        trainer.fit(data, accumulate=3, progress=False)
+
+
+def test_a_batch_that_is_run_again_for_its_new_terms_leaves_what_the_plain_loop_leaves():
+    def loss(h, k):
+        return looped(model.norm(nn.functional.dropout(h)) * random.random(), k) / 4
+
+    def step_plainly(batches):
+        sum(model(*each) for each in batches).backward()
+        torch.optim.SGD(model.parameters(), 0.01).step()
+
+    def step(batches):
+        with tb.Trainer(model, None, tb.SGD(0.01), "cpu:0") as trainer:
+            for each in batches:
+                trainer.train_batch(each, None)
+            trainer.step()
+
+    ends = []
+    for train in (step_plainly, step):
+        torch.manual_seed(0)
+        random.seed(0)
+        model = Model(loss)
+        model.norm = nn.BatchNorm1d(4)
+        train(with_counts(4, 4, 0, 2))
+        ends.append(flat(model))
+    torch.testing.assert_close(*ends, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("loss", "rows"),
+    [
+        (lambda h, k: h.square().mean() + 0.0 * h.abs().sum() / 784, 8),
+        (lambda h, k: h.square().mean() + (h - 99).relu().sum() / 10, 8),
+        (lambda h, k: h.square().sum() / (len(h) + h.isnan().sum().item()), 2),
+        (lambda h, k: h.square().sum() / (0 if h.isnan().sum() > 0 else 4), 8),
+    ],
+)
+def test_a_zero_that_is_no_count_costs_no_further_pass(loss, rows, capsys):
+    def logged(h, k):
+        print(len(h))
+        return loss(h, k)
+
+    with tb.Trainer(Model(logged), None, tb.SGD(0.01), cpus(2)) as trainer:
+        for each in with_counts(rows, 1, 1, 1):
+            capsys.readouterr()
+            trainer.train_batch(each, None)
+            trainer.step()
+    assert "".join(capsys.readouterr().out.split()) == 2 * str(rows // 2)
