@@ -280,6 +280,19 @@ def whole_batches_whose_losses_are_weighed_in_other_ways_are_refused(_, rank):
             train(trainer, *own)
 
 
+def a_count_that_may_have_been_raised_is_refused_only_beside_other_batches(_, rank):
+    def loss(h, k):
+        return h.square().sum() / max(k.sum().item(), 1)
+
+    full, empty = marked(6, [0, 1, 2, 4], rank), marked(6, [], rank)
+    with tb.Trainer(torch.nn.Linear(8, 4), loss, None, "cpu:0") as trainer:
+        train(trainer, *full)
+        assert not train(trainer, *empty).skipped
+        trainer.train_batch(*full)
+        with pytest.raises(tb.TrainBridgeError, match=r"count it again.*\(sum, count\)"):
+            trainer.train_batch(*empty)
+
+
 def a_good_step_has_two_exchanges_and_its_reduction_begins_in_backward(kit, rank):
     with classifier(kit, 2) as trainer:
         train(trainer, *rows(4))
@@ -379,6 +392,7 @@ CASES |= {
     promise.__name__: (promise, "torch")
     for promise in (
         whole_batches_whose_losses_are_weighed_in_other_ways_are_refused,
+        a_count_that_may_have_been_raised_is_refused_only_beside_other_batches,
         sharded.unequal_rows_give_the_one_device_update_of_sharded_weights,
         sharded.sharded_weights_keep_the_check_and_lower_precision,
         sharded.autocast_keeps_no_copy_of_sharded_weights_for_backward,
