@@ -131,10 +131,9 @@ class Auditor:
             obstacle = obstacle or "the model mixes rows when there are many"
         return replace(findings, obstacle=obstacle, is_proven=False) if obstacle else findings
 
-    def on_all_rows(self, read: Callable[[Comparison], Seen]) -> Seen:
-        """Run the batch once, whole."""
+    def on_all_rows(self) -> Comparison:
         sample = self.batch, [self.batch.rows], _COINS[0]
-        return self._rehearsing(lambda each: read(Comparison(each, self.program, *sample)))
+        return self._rehearsing(lambda each: Comparison(each, self.program, *sample))
 
     def raise_own_error(self) -> None:
         """Raise what the batch would raise in any case."""

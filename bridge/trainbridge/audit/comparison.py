@@ -120,6 +120,16 @@ class Comparison:
         is_shared = trace.wrote_shared or self.loss_writes or not only_logs
         return not (trace.has_state or is_shared)
 
+    def keeps_rows_apart_throughout(self) -> bool:
+        """Each result is of the rows or of the weights alone. One that is zero shows nothing."""
+        each = [run.trace.norms or () for run in (self.whole, *self._parts)]
+        if len({len(norms) for norms in each}) > 1 or not (self._parts and each[0]):
+            return False
+        whole, *parts = np.array(each)
+        is_close_to = partial(np.isclose, b=whole, rtol=self.tolerance, atol=0)
+        adds_up = is_close_to(np.linalg.norm(parts, axis=0)) | is_close_to(parts).all(0)
+        return bool(adds_up.all() and whole.all())
+
     def has_statistics(self) -> bool:
         written = self.whole.trace.written.values()
         return bool(self.collectives) or any(each.join != "same" for each in written)

@@ -1,7 +1,7 @@
 """Telling, from a whole run and its shards, whether each term is a mean, a sum or neither."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from trainbridge.audit.term_rules import (
     NEGLIGIBLE,
@@ -20,7 +20,6 @@ from trainbridge.engines.contract.operations import Operations
 from trainbridge.engines.contract.terms import (
     ByTerms,
     Factor,
-    Form,
     Term,
     TermRule,
     form_of,
@@ -31,7 +30,7 @@ def find_rules(
     ops: Operations, whole: Scalar, parts: Sequence[Scalar], rows: Sequence[int], tolerance: float
 ) -> tuple[ByTerms, bool]:
     """Return the rules that fit best, and whether they do give the whole."""
-    form: Form | None = form_of(whole.terms)
+    form: Hashable = form_of(whole.terms)
     is_lone = False  # What only one shard has adds up whatever it is, be it a mean or a norm.
     if any(form_of(part.terms) != form for part in parts):  # As with a loop over the rows.
         others = [[term for term in part.terms if _is_no_sum(term)] for part in parts]
@@ -42,8 +41,8 @@ def find_rules(
             [Scalar(x.value, (as_one(x.terms),)) for x in (whole, *parts)],
         )
     columns = zip(whole.terms, *(part.terms for part in parts), strict=True)
-    has_items = not all(has_no_loss(term) or _follows_zero(term) for term in whole.terms)
-    found = (_rule(ops, term, each, rows, tolerance, has_items) for term, *each in columns)
+    is_empty = _may_be_over_nothing(whole.terms)
+    found = (_rule(ops, term, each, rows, tolerance, is_empty) for term, *each in columns)
     rules, hold = zip(*found, strict=True)
     if is_lone and rules[0].kind in ("sum", "rows"):
         return ByTerms({form: (TermRule("rows", is_blind=True),)}), False
@@ -61,11 +60,12 @@ def _better(old: TermRule, new: TermRule) -> TermRule:
     """On some rows a count is alike in all the shards, or is that of the rows, only by chance."""
     if old.counts and not math.isclose(old.per_row, new.per_row):
         new = new._replace(per_row=0.0)
-    if old.is_blind:
-        return new
+    if old.is_blind or (old.after_zero and not new.after_zero):
+        return new._replace(unit=common_unit(old.unit if old.per_row else 0, new.unit))
     lost = {*old.counts} - {*new.counts}
     has_lost_a_count = {*new.counts} < {*old.counts} and (new.counts or lost <= {*new.ones})
-    better = old if new.is_blind or has_lost_a_count else new
+    knows_less = new.is_blind or (new.after_zero and not old.after_zero)
+    better = old if knows_less or has_lost_a_count else new
     ignores_zeros = bool(new.per_row) and (old.ignores_zeros or new.ignores_zeros)
     unit = common_unit(old.unit, new.unit)
     return better._replace(per_row=new.per_row, ignores_zeros=ignores_zeros, unit=unit)
@@ -81,12 +81,11 @@ def _rule(
     parts: Sequence[Term],
     rows: Sequence[int],
     tolerance: float,
-    has_items: bool,
+    is_empty: bool,
 ) -> tuple[TermRule, bool]:
     varied = _varied_factors(whole, parts)
-    is_blind = has_no_loss(whole) or (not varied and _follows_zero(whole))
-    if is_blind and not varied:
-        varied = _raised_count(whole, has_items)
+    is_blind = has_no_loss(whole) or (is_empty and not varied)
+    varied = varied or _raised_count(whole, is_empty)
     ones = tuple(
         index
         for index, factor in enumerate(whole.factors)
@@ -105,10 +104,13 @@ def _rule(
         numerator_of(ops, x._replace(factors=tuple(x.factors[i] for i in varied)), TermRule("sum"))
         for x in (whole, *parts)
     )
+    plain = ((i, f) for i, f in enumerate(whole.factors) if i not in varied and f.divides)
+    summed = TermRule(
+        "sum", ones=ones, after_zero=tuple((i, f.value) for i, f in plain if f.follows_zero)
+    )
     if not (wanted or any(values)):
-        is_plain = not (varied or _follows_zero(whole))
-        sums_rows = is_plain and all(part.size < whole.size for part in parts)
-        return TermRule("sum" if sums_rows else "zero", ones=ones, is_blind=True), True
+        sums_rows = not varied and all(part.size < whole.size for part in parts)
+        return summed._replace(kind="sum" if sums_rows else "zero", is_blind=True), True
     # If only one shard has any, it takes the operations to show a sum, and one over the rows.
     is_lone = sum(map(bool, values)) == 1
     # Then a count that it is divided by must also be one that it is multiplied by.
@@ -118,9 +120,9 @@ def _rule(
         is_over_columns = whole.size and all(part.size == whole.size for part in parts)
         each = enumerate(whole.factors)  # A 1.0 may also be the reciprocal of a count.
         ones += tuple(i for i, f in each if i not in varied and not f.divides and f.value == 1)
-        has_few_items = is_lone or any(map(_follows_zero, parts))
+        has_few_items = is_lone or (any(map(_follows_zero, parts)) and not _follows_zero(whole))
         may_count = has_few_items and bool(whole.factors) and not (varied or is_blind)
-        rule = TermRule("sum", ones=ones, is_blind=is_blind or may_count, is_lone=may_count)
+        rule = summed._replace(ones=ones, is_blind=is_blind or may_count, is_lone=may_count)
         return rule, not (is_lone and is_over_columns)
     if all(_adds_up([value], wanted, min(tolerance, 1e-5)) for value in values):
         return TermRule("same", ones=ones), True
@@ -137,6 +139,7 @@ def _varied_factors(whole: Term, parts: Sequence[Term]) -> tuple[int, ...]:
         for index, factor in enumerate(whole.factors)
         if not all(_adds_up([part.factors[index].value], factor.value, 1e-6) for part in parts)
         or _may_count_nothing(whole, factor)
+        or any(part.factors[index].clamped_from is not None for part in parts)
         or (factor.is_ratio and is_a_mean)
     )
 
@@ -150,13 +153,25 @@ def _may_count_nothing(term: Term, factor: Factor) -> bool:
     return bool(is_raised or (factor.value < NEGLIGIBLE and has_no_loss(term)))
 
 
-def _raised_count(term: Term, has_items: bool) -> tuple[int, ...]:
-    """Python may have raised it to 1. Where no term has had items, it may also have scaled it."""
+def _may_be_over_nothing(terms: Sequence[Term]) -> bool:
+    """Tell whether they have one divisor, which counts and constants would give alike."""
+    divisors = {f.value for term in terms for f in term.factors if f.divides and not f.is_inside}
+    if not all(any(f.divides and not f.is_inside for f in term.factors) for term in terms):
+        return False
+    if all(map(has_no_loss, terms)):
+        return len(divisors) == 1
+    return 1 in divisors and all(
+        any(f.value == 1 and f.follows_zero for f in t.factors) for t in terms
+    )
+
+
+def _raised_count(term: Term, is_empty: bool) -> tuple[int, ...]:
+    """Python may have raised it to 1. Where there is no loss at all, it may also have scaled it."""
 
     def may_be_raised(factor: Factor) -> bool:
-        is_plain = not (has_items or factor.is_computed)
-        is_one = factor.value == 1 and not (has_items and term.core)
-        return (is_one or is_plain) and not (factor.is_exact and factor.is_inside)
+        if factor.value == 1:
+            return (is_empty or not term.core) and not (factor.is_exact and factor.is_inside)
+        return is_empty and has_no_loss(term) and not factor.is_computed
 
     return tuple(i for i, f in enumerate(term.factors) if f.divides and may_be_raised(f))[:1]
 

@@ -163,6 +163,12 @@ def guess(term: Term) -> TermRule:
     return TermRule("sum" if term.origin and not is_scaled else "rows")
 
 
+def is_hard_to_guess(term: Term) -> bool:
+    """A sum's factor may be a count or a constant."""
+    is_a_mean = any(factor.is_exact for factor in term.factors)
+    return bool(term.factors) and not (is_a_mean or is_zeroed(term))
+
+
 def _as_divisor(factor: Factor) -> Any:
     return factor.value if factor.divides else _over(1.0, factor.value)
 

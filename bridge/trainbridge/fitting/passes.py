@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from trainbridge.errors import DataError
+from trainbridge.errors import DataError, TrainBridgeError
 from trainbridge.ranks.world import World
 from trainbridge.values.batch import Batch
 from trainbridge.values.data import ArrayDataset, batches_in
 from trainbridge.values.reading import is_an_object, read_batch
-from trainbridge.values.totals import Totals, add_up, values
+from trainbridge.values.totals import BY_ROWS, SUMMED, Totals, add_up, values
 
 Dataset = Iterable[Any]
 Reader = Callable[[Any, Any], Batch]  # Of x and y.
@@ -59,6 +59,7 @@ def run_pass(
         own = partial(world.own_rows, least_rows=1)
         batches = through(batches_of(dataset, role, own, read=read))
         while more := evaluate(next(batches, None)):
+            _require_no_sum_beside_a_mean(totals, more)
             totals = add_up([totals, more])
     require_batches(bool(totals), role)
     return values(totals)
@@ -81,4 +82,15 @@ def check_dataset(dataset: object, role: str, is_read_again: bool) -> None:
         raise DataError(
             f"The {role} data is a one-shot iterator, so it would be empty after the first "
             "of several passes. Pass a list, an ArrayDataset or a DataLoader."
+        )
+
+
+def _require_no_sum_beside_a_mean(*parts: Totals) -> None:
+    """What seemed a sum may have been a mean over a raised count. Zeros are padding to either."""
+    losses = (part["loss"] for part in parts if "loss" in part)
+    ways = {x.batches.way for x in losses if x.batches and x.sum and x.weight != 0}
+    if SUMMED in ways and ways - {SUMMED, BY_ROWS}:
+        raise TrainBridgeError(
+            "The loss was a sum on some batches and a mean on others, so they cannot be combined. "
+            "Have a loss function return (sum, count) for a mean, or (sum, None) for a sum."
         )

@@ -223,7 +223,9 @@ def _leaves_values(comparison: Comparison) -> bool:
 def _can_change(comparison: Comparison) -> bool:
     """A batch may bring a setting, such as the epoch, that forward branches on."""
     has_settings = not all(map(is_array, leaves(comparison.sample.inputs)))
-    return has_settings or comparison.whole.trace.has_gates or _leaves_values(comparison)
+    return (
+        has_settings or _leaves_values(comparison) or not comparison.keeps_rows_apart_throughout()
+    )
 
 
 def _loss_values(comparison: Comparison) -> list[Any]:

@@ -2,7 +2,14 @@
 
 import math
 
-from trainbridge.audit.term_rules import is_zeroed, may_be_clamped, may_be_least, number, weight_of
+from trainbridge.audit.term_rules import (
+    has_no_loss,
+    is_zeroed,
+    may_be_clamped,
+    may_be_least,
+    number,
+    weight_of,
+)
 from trainbridge.engines.contract.program import PassContext
 from trainbridge.engines.contract.terms import Doubt, Factor, Term, TermRule
 
@@ -17,9 +24,19 @@ def doubt_of_batch(context: PassContext, term: Term, rule: TermRule, rows: int) 
         return Doubt(weight, weight * share) if share < 1 else None
     if not (context.plan.batch.is_divisible and may_be_least(weight, rule.unit)):
         return None
-    if _is_of_rows(rule, weight, rows) and not _may_be_empty(context, term, rule):
+    signs = follows_zero, is_zero = signs_of(
+        term._replace(core=number(context.ops, term.core)), rule
+    )
+    is_a_row = _is_of_rows(rule, weight, rows) and not count.is_computed
+    has_one_item = count.follows_one and not is_zero
+    if has_one_item or (is_a_row and not _may_be_empty(context, term, rule)):
         return None
-    return Doubt(weight, has_fractions=0 < 2 * rule.unit < weight and not count.follows_zero)
+    return Doubt(weight, None, signs, 0 < 2 * rule.unit < weight and not follows_zero)
+
+
+def signs_of(term: Term, rule: TermRule) -> tuple[bool, bool]:
+    """Of a batch that has no items."""
+    return any(count.follows_zero for count in _inexact_counts(term, rule)), has_no_loss(term)
 
 
 def is_shard_in_doubt(context: PassContext, term: Term, rule: TermRule) -> bool:

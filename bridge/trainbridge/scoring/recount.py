@@ -4,16 +4,17 @@ The batch's gradients are those of its sum in any case. Only the total weight is
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from trainbridge.audit.comparison import LOSS, Comparison
-from trainbridge.audit.term_rules import Scalar, guess
+from trainbridge.audit.term_rules import Scalar, guess, weight_of
 from trainbridge.engines.contract.program import Pass, Program
-from trainbridge.engines.contract.terms import ByTerms, Doubt
-from trainbridge.errors import TrainBridgeError
-from trainbridge.scoring.weighing import pass_weight
+from trainbridge.engines.contract.terms import Doubt
+from trainbridge.errors import TrainBridgeError, is_fatal_to_card
+from trainbridge.scoring.doubts import signs_of
+from trainbridge.scoring.weighing import one_mean
 from trainbridge.values.batch import Batch
 from trainbridge.values.totals import Totals
 
@@ -22,31 +23,24 @@ class Recount(NamedTuple):
     doubt: Doubt
     batch: Batch
     program: Program
-    rules: ByTerms | None
     training: bool
 
-    def settled_by(self, twice_over: Comparison) -> Doubt:
-        """A count doubles with the batch, unless it has been raised."""
-        loss, weight = twice_over.whole.parts[LOSS, 0], self.doubt.weight
-        assert isinstance(loss, Scalar)
-        ruled = self.rules and loss.matched_to(self.rules)
-        twice = pass_weight(ruled or [(term, guess(term)) for term in loss.terms], rows=0)
-        if not twice:
-            raise uncounted("the loss has other terms on more rows")
-        if not math.isclose(twice, weight, rel_tol=1e-4):
-            # A mask that is drawn at random may give any number.
-            return self.doubt._replace(true_weight=min(twice / 2, weight))
-        if self.doubt.has_fractions:
-            raise uncounted("its items may count for less than half of that")
-        return self.doubt._replace(true_weight=0.0)
+    def settled(self, run_twice_over: Callable[[], Comparison]) -> Doubt:
+        try:
+            twice_over = run_twice_over()
+        except Exception as error:
+            if is_fatal_to_card(error):
+                raise
+            raise uncounted(f"the model fails on twice its rows ({error})") from error
+        loss = twice_over.whole.parts[LOSS, 0]
+        return self.doubt._replace(true_weight=_true_weight(self.doubt, loss))
 
 
 def recounts_of(shards: Sequence[Batch], plan: Pass) -> Iterator[Recount]:
     for shard in shards:
         if (own := plan.weighed.get(id(shard))) and own.doubt:
             batch = plan.batch if plan.is_split else shard
-            doubt = own.doubt._replace(names=own.names)
-            yield Recount(doubt, batch, plan.program, plan.findings.loss, plan.training)
+            yield Recount(own.doubt, batch, plan.program, plan.training)
 
 
 def with_true_weights(totals: Totals, settled: Iterable[Doubt]) -> Totals:
@@ -75,3 +69,17 @@ def uncounted(cause: str) -> TrainBridgeError:
         "So it cannot be combined with other batches. Have a loss function return (sum, count), "
         "with the count as it is."
     )
+
+
+def _true_weight(doubt: Doubt, twice_over: Scalar) -> float:
+    """A count doubles with the batch, unless it has been raised."""
+    ruled = doubt.rules and twice_over.matched_to(doubt.rules)
+    mean = one_mean(ruled or [(term, guess(term)) for term in twice_over.terms])
+    if mean is None or signs_of(*mean) != doubt.signs:
+        # The model picks its own items, and picks others with BatchNorm and its draws set aside.
+        return 0.0 if doubt.signs[0] else doubt.weight
+    if not math.isclose(twice := weight_of(*mean, rows=0), doubt.weight, rel_tol=1e-4):
+        return float(min(twice / 2, doubt.weight))
+    if doubt.has_fractions:
+        raise uncounted("its items may count for less than half of that")
+    return 0.0

@@ -9,6 +9,7 @@ import numpy as np
 
 from trainbridge.audit.term_rules import (
     guess,
+    is_hard_to_guess,
     is_zeroed,
     matched,
     number,
@@ -29,7 +30,6 @@ from trainbridge.scoring.steady_weights import IsZero, steady_weight
 from trainbridge.values.totals import BY_ROWS, SUMMED
 
 Ruled = Sequence[tuple[Term, TermRule]]
-_OTHER_TERMS = "the loss has other terms on some rows than its audit saw"
 
 
 def weigh_whole(context: PassContext, loss: Loss, rows: int) -> dict[str, Score]:
@@ -38,13 +38,13 @@ def weigh_whole(context: PassContext, loss: Loss, rows: int) -> dict[str, Score]
     Its named terms get the same weight, so that over any batches they still add up to it.
     """
     ops, plan = context.ops, context.plan
-    audited = _as_audited(context, plan.findings.loss, loss.total)
-    if audited is None and plan.audits_new_terms:
-        raise UnsplittableError(_OTHER_TERMS)
+    audited = _as_audited(context, rules := plan.findings.loss, loss.total)
+    if audited is None and plan.survey and any(map(is_hard_to_guess, context.terms_of(loss.total))):
+        audited = _as_audited(context, rules := plan.survey(), loss.total)
     ruled = audited or _guessed(context, loss.total)
     own = _weighed(loss, ruled, rows)
     if plan.findings.is_proven or not plan.is_split:  # Else it is to have DDP's meaning.
-        own = _with_doubt(context, own, ruled, loss)
+        own = _with_doubt(context, own, ruled, rules)
     weight = _steady(context, own, lambda _: not number(ops, loss.total))
 
     def score(value: Tensor) -> Score:
@@ -90,13 +90,13 @@ def share_of(context: PassContext, join: ByTerms, value: Tensor, name: str) -> T
 
 def pass_weight(ruled: Ruled, rows: int) -> Any:
     """One divisor makes several passes one large batch. With more, each counts by its rows."""
-    if mean := _one_mean(ruled):
+    if mean := one_mean(ruled):
         return weight_of(*mean, rows)
     return None if way_of(ruled) == SUMMED else rows
 
 
 def way_of(ruled: Ruled) -> str:
-    if mean := _one_mean(ruled):
+    if mean := one_mean(ruled):
         term, rule = mean
         # Each of PyTorch's losses counts things of its own.
         is_stock = term.factors[rule.counts[0]].is_inside and term.origin != "sum"
@@ -105,7 +105,7 @@ def way_of(ruled: Ruled) -> str:
     return SUMMED if "sum" in kinds and not kinds & {"mean", "rows"} else BY_ROWS
 
 
-def _one_mean(ruled: Ruled) -> tuple[Term, TermRule] | None:
+def one_mean(ruled: Ruled) -> tuple[Term, TermRule] | None:
     """Sums that were added up, and then divided by one count, are one mean too."""
     means = [pair for pair in ruled if pair[1].kind == "mean"]
     if not means or any(rule.kind in ("sum", "rows") for _, rule in ruled):
@@ -124,16 +124,13 @@ def _weighed(loss: Loss, ruled: Ruled, rows: int) -> Weighed:
     return Weighed(way_of(ruled), pass_weight(ruled, rows), rows, ("loss", *loss.named))
 
 
-def _with_doubt(context: PassContext, own: Weighed, ruled: Ruled, loss: Loss) -> Weighed:
-    mean = _one_mean(ruled)
+def _with_doubt(context: PassContext, own: Weighed, ruled: Ruled, rules: ByTerms | None) -> Weighed:
+    mean = one_mean(ruled)
     if not (doubt := mean and doubt_of_batch(context, *mean, own.rows)):
         return own
-    if not all(rule.is_blind for _, rule in ruled):
-        return own._replace(doubt=doubt)
-    # The count may turn out a constant, and a step could not divide one batch by that afterwards.
-    if context.plan.weighing and doubt.weight != 1 and number(context.ops, loss.total):
-        return own._replace(way=SUMMED, weight=None)
-    return own._replace(doubt=doubt, is_empty=True)
+    may_be_a_sum = all(rule.is_blind for _, rule in ruled)  # Over 1, or of nothing but zeros.
+    may_be_a_sum &= doubt.weight == 1 or doubt.signs[1]
+    return own._replace(doubt=doubt._replace(names=own.names, rules=rules), is_empty=may_be_a_sum)
 
 
 def _steady(context: PassContext, own: Weighed, is_zero: IsZero) -> Any:
@@ -179,7 +176,7 @@ def _shares(
 
 def _required(context: PassContext, join: ByTerms | None, value: Tensor) -> Ruled:
     if (ruled := _as_audited(context, join, value)) is None:
-        raise UnsplittableError(_OTHER_TERMS)
+        raise UnsplittableError("the loss has other terms on some rows than its audit saw")
     if any(is_shard_in_doubt(context, *pair) for pair in ruled):
         raise UnsplittableError("a count that the loss divides by may have been clamped to 1")
     return ruled
@@ -189,7 +186,11 @@ def _as_audited(context: PassContext, join: ByTerms | None, value: Tensor) -> Ru
     def has_moved(term: Term, rule: TermRule) -> bool:
         if rule.kind == "zero" and number(context.ops, term.core):
             return True
-        return any(number(context.ops, term.factors[index].value) != 1 for index in rule.ones)
+        held = [*((index, 1) for index in rule.ones), *rule.after_zero]
+        if any(number(context.ops, term.factors[index].value) != old for index, old in held):
+            return True
+        may_have_one = not all(term.factors[index].follows_zero for index, _ in rule.after_zero)
+        return may_have_one and (context.plan.can_be_repeated or bool(context.plan.survey))
 
     ruled = matched(join, context.terms_of(value)) if join else None
     if ruled is not None and not any(has_moved(*pair) for pair in ruled):

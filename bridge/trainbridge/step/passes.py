@@ -221,32 +221,32 @@ class PassRunner:
     ) -> Result:
         """Run a batch as it was cut. If that turns out to be wrong, take it back and run it whole.
 
-        A whole one is taken back if its loss has new terms, and run again once they are audited.
         A pass that ``follows_others`` in its step cannot be taken back once backward has begun.
         """
         with_ranks &= self.world.size > 1
-        while True:
+        if cut.is_split:
             waits = follows_others and program.audit_key is not None and not self.setup.graphs
-            hints["waits_for_all"] = waits and cut.is_split and not with_ranks
+            hints["waits_for_all"] = waits and not with_ranks
             plan = self._plan(batch, program, cut, training, with_ranks, hints)
             is_rolled_back = plan.adds_gradients and not follows_others
-            saved = training and not is_rolled_back, not cut.is_split
-            undo = self.group.snapshot(*saved) if plan.can_be_repeated else None
+            undo = None if with_ranks else self.group.snapshot(training and not is_rolled_back)
             try:
-                result = run(cut.shards, plan)
-                break
+                return self._run_as_cut(run, cut, plan)
             except UnsplittableError as surprise:
-                if not (cut.is_split or undo):
-                    raise
-                if cut.is_split:
-                    cut = self._splitter.whole_after(surprise, batch, cut, with_ranks)
+                cut = self._splitter.whole_after(surprise, batch, cut, with_ranks)
                 self._take_back(plan, follows_others, str(surprise))
             assert undo is not None
             undo()
             self.group.sync(batch, Purpose.INFERENCE)
-            if not plan.is_split:
-                cut = self._splitter.surveyed(batch, program, cut, training)
-        self._splitter.warn_of(cut, training)  # Only now, since bad data fails an audit too.
+            hints["waits_for_all"] = False
+        plan = self._plan(batch, program, cut, training, with_ranks, hints)
+        return self._run_as_cut(run, cut, plan)
+
+    def _run_as_cut(
+        self, run: Callable[[Sequence[Batch], Pass], Result], cut: Cut, plan: Pass
+    ) -> Result:
+        result = run(cut.shards, plan)
+        self._splitter.warn_of(cut, plan.training)  # Only now, since bad data fails an audit too.
         if plan.has_new_terms and cut.schedule.is_divisible:
             cut.schedule.audit_soon()
         return result
@@ -279,8 +279,10 @@ class PassRunner:
         gathers = needs_it if cut.is_split else with_ranks and normalises
         where = findings, self.notices, cut.is_split, gathers, cut.cause
         hints = {**hints, "loss_history": cut.schedule.loss_history}
-        hints["audits_new_terms"] = cut.audits_new_terms and (cut.is_split or len(cut.shards) == 1)
-        hints["can_be_repeated"] = hints["audits_new_terms"] or (cut.is_split and not with_ranks)
+        hints["can_be_repeated"] = cut.is_split and not with_ranks
+        # No other device may be at work meanwhile. They all wait for a gathered loss.
+        if cut.survey and (findings.is_proven if cut.is_split else len(cut.shards) == 1):
+            hints["survey"] = cut.survey
         return Pass(program, traits, batch, training, *where, **hints)
 
     def _run_pass(

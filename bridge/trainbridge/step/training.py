@@ -120,11 +120,11 @@ class TrainingPasses(PassRunner):
     def _follow_weights(self, shards: Sequence[Batch], plan: Pass) -> None:
         known, pending, was_mixed = self.weighing, self.pending, self.weighing.is_mixed
         steady_weights.learn_from(plan, known)
+        # The data may refill its arrays for the next batch.
+        pending.recounts += (x._replace(batch=deepcopy(x.batch)) for x in recounts_of(shards, plan))
         if self.setup.always_splits:
             return
 
-        # The data may refill its arrays for the next batch.
-        pending.recounts += (x._replace(batch=deepcopy(x.batch)) for x in recounts_of(shards, plan))
         if known.is_mixed and not was_mixed:
             self.pending_totals()  # That waits for the cards, so their counts can be read.
             steady_weights.require_counts_to_fit_rows(known, partial(number, self.operations))

@@ -60,7 +60,7 @@ class Trace(NamedTuple):
     outside: Sequence[Any]  # The holders outside the model, which all the replicas share.
     wrote_shared: bool  # Whether an array that they share was written.
     has_state: bool  # Whether anything in the model but BatchNorm's statistics has changed.
-    has_gates: bool = True  # Whether any operation could let values switch mixing on.
+    norms: Sequence[float] | None = None  # Of each layer's result, if the rest is elementwise.
 
 
 class Manner(NamedTuple):
@@ -69,6 +69,7 @@ class Manner(NamedTuple):
     training: bool
     with_gradients: bool
     in_own_precision: bool  # Else autocast is off.
+    is_inside_a_pass: bool = False  # Between its forward and its backward.
 
 
 class Rehearsal(Protocol):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 from trainbridge.engines.contract.audit import Findings
 from trainbridge.engines.contract.operations import Operations, Tensor
 from trainbridge.engines.contract.scores import Score, SeenLoss
-from trainbridge.engines.contract.terms import LossHistory, Term, Weighed, Weighing
+from trainbridge.engines.contract.terms import ByTerms, LossHistory, Term, Weighed, Weighing
 from trainbridge.ranks.world import World
 from trainbridge.values.batch import Batch
 from trainbridge.values.notices import Notices
@@ -92,7 +92,8 @@ class Pass:
     loss_scale: float | None = 1.0  # None while only the devices know it.
     waits_for_all: bool = False  # No backward begins until every forward has ended well.
     can_be_repeated: bool = False  # If it meets something that its audit had not.
-    audits_new_terms: bool = False  # So it is to be, before a whole batch is weighed by a guess.
+    # For the first device, after forward: it finds the rules of a whole batch's new terms.
+    survey: Callable[[], ByTerms | None] | None = None
     is_idle: bool = False  # The batch is another rank's, and is run only for its collectives.
     # For pieces, in place of the peers' ``all_sum``.
     all_sum: Callable[[str, Sequence[float]], Sequence[float]] | None = None

@@ -172,7 +172,7 @@ class Group(Protocol):
     def rehearsal(self, manner: Manner) -> AbstractContextManager[Rehearsal]:
         """On the first device's thread."""
 
-    def snapshot(self, with_statistics: bool, with_draws: bool) -> Callable[[], None]:
+    def snapshot(self, with_statistics: bool) -> Callable[[], None]:
         """Return what takes back all that audits have seen a forward pass change."""
 
     def guard_gradients(self) -> None:

@@ -1,14 +1,13 @@
 """A scalar, such as a loss, as a sum of terms, and the rules by which shards' terms add up."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from trainbridge.engines.contract.operations import Tensor
 
 PRODUCT = "product"  # Of vectors. It adds up, but either may have been divided by a count.
 UNSEEN = "unseen"  # The origin of every term, on an engine that does not show its operations.
-Form = tuple[tuple[Any, ...], ...]  # Each term's origin, and then the kinds of its factors.
 
 
 class Factor(NamedTuple):
@@ -23,8 +22,9 @@ class Factor(NamedTuple):
     clamped_from: float | None = None  # If this time a clamp has changed it.
     has_gradient: bool = False  # Then it is no count, since weights are constants in backward.
     is_ratio: bool = False  # It is a mean, such as the share of a mask.
-    # These two are for plain numbers, which may be counts that Python has raised.
+    # These three are for plain numbers, which may be counts that Python has raised.
     follows_zero: bool = False  # A count that Python read was zero, or a sum had no elements.
+    follows_one: bool = False  # One that it read was 1, and none was zero.
     is_of_nothing: bool = False  # Nothing that it divides can have had an item either.
 
 
@@ -70,9 +70,11 @@ class Doubt(NamedTuple):
 
     weight: float
     true_weight: float | None = None  # Where that is known.
+    signs: tuple[bool, bool] = (False, False)  # Its count followed a zero, and its loss was zero.
     has_fractions: bool = False  # Even two such batches may then stay under the count's floor.
     is_floor: bool = True  # One large batch would divide by this weight at least.
     names: tuple[str, ...] = ()  # Of the scores that have it.
+    rules: "ByTerms | None" = None
 
 
 class Weighed(NamedTuple):
@@ -109,7 +111,7 @@ class Term(NamedTuple):
     lineage: Lineage | None = None  # Of the core, where it is followed.
 
 
-def form_of(terms: Sequence[Term]) -> Form:
+def form_of(terms: Sequence[Term]) -> tuple[Hashable, ...]:
     """Describe all of these terms but their values."""
     return tuple((term.origin, *(factor[1:4] for factor in term.factors)) for term in terms)
 
@@ -126,6 +128,9 @@ class TermRule(NamedTuple):
     ignores_zeros: bool = False  # It was so even where the count followed a zero.
     unit: float = 0.0  # All such weights were its multiples, so one item counts for no more.
     ones: tuple[int, ...] = ()  # Factors that were 1, and may be counts that were clamped.
+    after_zero: tuple[
+        tuple[int, float], ...
+    ] = ()  # Likewise a sum's divisors that followed a zero.
     is_blind: bool = False  # Its sample had too few items, so an earlier rule knows better.
     is_lone: bool = False  # It is blind, since only one shard had any.
 
@@ -138,7 +143,7 @@ class TermRule(NamedTuple):
 class ByTerms:
     """The rules for each form that a scalar has had. Under None, it is taken as one term."""
 
-    rules: Mapping[Form | None, tuple[TermRule, ...]]
+    rules: Mapping[Hashable, tuple[TermRule, ...]]
     is_reweighed: bool = False  # Its batch is to weigh something else than its own count.
 
     @property
@@ -154,13 +159,6 @@ class ByTerms:
     def is_blind(self) -> bool:
         """Whether no sample has yet had items enough for any of its terms."""
         return all(rule.is_blind for rule in self.every_rule)
-
-    @property
-    def may_mislead_a_guess(self) -> bool:
-        """Whether other terms are likely to come with a divisor that may or may not be a count."""
-        factors = (factor for form in self.rules for _, *each in form or () for factor in each)
-        has_divisors = None in self.rules or (True, False) in (f[:2] for f in factors)
-        return has_divisors or self.is_blind
 
     @property
     def has_lone_terms(self) -> bool:

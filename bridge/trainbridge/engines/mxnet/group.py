@@ -107,7 +107,7 @@ class MxnetGroup:
         finally:
             self._sync(None, trains=False)
 
-    def snapshot(self, with_statistics: bool, with_draws: bool) -> Callable[[], None]:
+    def snapshot(self, with_statistics: bool) -> Callable[[], None]:
         parameters = self.parameter_index.statistics() if with_statistics else []
 
         def save() -> list[Tensor]:

@@ -22,6 +22,7 @@ flatten, unflatten = torch._C._nn.flatten_dense_tensors, torch._C._nn.unflatten_
 
 without_function_modes = torch._C.DisableTorchFunction
 without_dispatch_modes = _python_dispatch._disable_current_modes
+keeping_version = torch.autograd.grad_mode._unsafe_preserve_version_counter
 is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor  # As under vmap.
 is_under_torch_func = torch._C._are_functorch_transforms_active
 

@@ -110,20 +110,19 @@ class TorchGroup:
             with rehearsing(self.replicas[0].context, manner) as rehearsal:
                 yield rehearsal
         finally:
-            if self._habits.draws and self._setup.is_split:
-                self._rng.take_turns()
-            self._on_all(partial(self._sync, None, trains=False, after_audit=True))
+            if not manner.is_inside_a_pass:  # An audit of the next pass follows in any case.
+                if self._habits.draws and self._setup.is_split:
+                    self._rng.take_turns()
+                self._on_all(partial(self._sync, None, trains=False, after_audit=True))
 
-    def snapshot(self, with_statistics: bool, with_draws: bool) -> Callable[[], None]:
+    def snapshot(self, with_statistics: bool) -> Callable[[], None]:
         copies, habits = self._built.copies, self._habits
         held = [(holder, snapshot(holder)) for holder in habits.holders.values()]
         buffers = copies.statistics.tensors() if with_statistics else []
         tensors = [*habits.tensors.values(), *buffers]
         saved = self._setup.run_on(0, lambda: [x.clone() for x in tensors]) if tensors else []
-        rewind = self._rng.snapshot() if with_draws else lambda: None
 
         def restore() -> None:
-            rewind()
             for holder, items in held:
                 refill(holder, items)
             self._on_all(lambda: copy_all(zip(tensors, saved, strict=True)))

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -48,13 +48,16 @@ def rehearsing(
         stack.callback(rng.generator.set_state, drawn_so_far)
         stack.callback(setattr, randomness.this_thread, "generator", generator)
         randomness.this_thread.generator = None
-        if replica.slot.streams.is_async:
+        if replica.slot.streams.is_async or rng.has_turn:
             stack.enter_context(torch.random.fork_rng([]))  # It may draw on the host too.
+        if replica.slot.streams.is_async:
             stack.enter_context(backends.without_tf32())
         stack.enter_context(rng.own_turn())
         if manner.training and not setup.sync_batch_norm:
             stack.enter_context(_scripted_batch_norm_aside(replica.module))
         rehearsal = (kind or TorchRehearsal)(plain, manner)
+        if manner.is_inside_a_pass:
+            stack.enter_context(rehearsal.keeping_versions())
         stack.callback(rehearsal.close)
         stack.enter_context(still_host_draws(rehearsal.draw_on_host))
         yield rehearsal
@@ -174,8 +177,11 @@ class TorchRehearsal:
         with compat.without_dispatch_modes(), compat.without_function_modes():
             self._state.stillness.find_unseen_writes()
             trace = self._state.trace(_read, self._habits)
-        has_gates = self._state.stillness.has_gates or self.drew
-        return trace._replace(written={**trace.written, **self._sums}, has_gates=has_gates)
+            norms = None if self.drew else self._state.stillness.norms.read()
+        return trace._replace(written={**trace.written, **self._sums}, norms=norms)
+
+    def keeping_versions(self) -> AbstractContextManager[object]:
+        return self._state.keeping_versions()
 
     def restore(self) -> None:
         self._state.restore()
@@ -194,7 +200,7 @@ class TorchRehearsal:
 
     def _hand_out(self, function: Any, *arguments: Any, **named: Any) -> Any:
         """Python gets these values with no operation that a dispatch mode would see."""
-        self._state.stillness.has_gates = True
+        self._state.stillness.norms.give_up()
         return function(*arguments, **named)
 
     def _dropout(

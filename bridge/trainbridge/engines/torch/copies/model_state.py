@@ -1,6 +1,7 @@
 """All that a run of a model may change: telling what it has, and putting it back."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -35,6 +36,13 @@ class ModelState:
         self._rules = {id(slot.get()): slot.rule for slot in saved_buffers(model)}
         layers = (m for m in model.modules() if isinstance(m, compat.BatchNorm))
         self._of_batch_norm = {id(x) for layer in layers for x in layer.buffers()}
+
+    def keeping_versions(self) -> ExitStack:
+        """A graph that has saved a tensor must not take it for changed, once it is restored."""
+        stack = ExitStack()
+        for x in (x for x, _, _ in self._data if not x.is_inference()):
+            stack.enter_context(compat.keeping_version(x))
+        return stack
 
     def set_gradients_aside(self) -> None:
         for x, _ in self._gradients:

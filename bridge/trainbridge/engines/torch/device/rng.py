@@ -2,13 +2,12 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from trainbridge.audit.watch import generator_states, restore_generators
 from trainbridge.engines.common.numerics import mixed_seed
 from trainbridge.engines.contract.checkpoint import RandomStates
 from trainbridge.engines.contract.step import Setup
@@ -111,17 +110,6 @@ class GroupRng:
     def start(self, *seed: int) -> None:
         for index, rng in enumerate(self.each):
             rng.generator.manual_seed(mixed_seed(*seed, index))
-
-    def snapshot(self) -> Callable[[], None]:
-        """Return what rewinds these generators, and Python's and NumPy's."""
-        generators, seed = self._generators(), self._users_seed
-        states = generator_states(generators)
-
-        def rewind() -> None:
-            restore_generators(generators, states)
-            self._users_seed = seed
-
-        return rewind
 
     def states(self) -> list[Array]:
         return [generator.get_state().numpy() for generator in self._generators()]

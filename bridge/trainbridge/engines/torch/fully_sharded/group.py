@@ -103,7 +103,7 @@ class GroupOfShards:
             if self._context.habits.draws:
                 self._rng.take_turns()
 
-    def snapshot(self, with_statistics: bool, with_draws: bool) -> Callable[[], None]:
+    def snapshot(self, with_statistics: bool) -> Callable[[], None]:
         raise NotImplementedError("no pass of sharded weights is run again whole")
 
     def guard_gradients(self) -> None:

@@ -1,36 +1,58 @@
-"""Telling whether an operation may help to switch the mixing of rows on, once values have changed.
+"""Showing that no operation of a run mixes rows, so that none could as the values change.
 
-That takes a number from several rows, a comparison, or a value that Python reads. Layers and
-elementwise arithmetic give none of these. Any operation that is not known here may.
+Outputs and gradients do not show mixing behind a gate that is shut. The operations' own results do.
 """
 
 import re
-from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
 from trainbridge.engines.torch import compat
 
 _LAYERS = re.compile(
     r"(add|b|badd?b)?mm|convolution|embedding|native_(layer|group)_norm|_(safe_|log_)?softmax"
     r"|(max|_?(adaptive_)?avg)_pool\dd.*|_scaled_dot_product_.*|upsample_.*|constant_pad_nd"
-    r"|cat|copy_|_to_copy|_unsafe_view|(new_)?(empty|ones|zeros)(_like|_strided)?|arange"
+    r"|cat|mean|sum|arange|select|slice|split(_with_sizes)?|expand"
 )
-_COMPARISONS = re.compile(r"(eq|ne|lt|le|gt|ge|where|logical_.*|bitwise_.*|masked_fill)_?")
+_PLAIN = re.compile(
+    r"t|transpose|permute|(_unsafe_)?view|(un)?squeeze|detach|alias|lift_fresh|copy_|_to_copy"
+    r"|(new_)?(empty|ones|zeros)(_like|_strided)?"
+)
 
 
-def may_gate(op: Any, arguments: Sequence[Any]) -> bool:
-    if op in (torch.ops.aten.mean.dim, torch.ops.aten.sum.dim_IntList):
-        x, axes, *_ = arguments
-        return not axes or 0 in axes or -x.ndim in axes
-    return not _is_plain(op)
+class Norms:
+    """Those of a layer's results on the shards make up the whole's, unless it mixes rows."""
+
+    def __init__(self) -> None:
+        self._each: list[Tensor] | None = []
+
+    def give_up(self) -> None:
+        """Something may read values, draw them or move rows about, which no norm would show."""
+        self._each = None
+
+    def note(self, op: Any, result: Any) -> None:
+        if self._each is None or (kind := _kind_of(op)) == "plain" or compat.is_in_backward():
+            return
+        x = result[0] if isinstance(result, (tuple, list)) else result
+        if kind == "layer" and type(x) is Tensor and x.layout is torch.strided:
+            real = x if x.is_floating_point() or x.is_complex() else x.float()
+            self._each.append(torch.linalg.vector_norm(real.detach()))
+        else:
+            self.give_up()
+
+    def read(self) -> list[float] | None:
+        return None if self._each is None else [float(norm) for norm in self._each]
 
 
 @cache
-def _is_plain(op: Any) -> bool:
+def _kind_of(op: Any) -> Literal["plain", "layer", "unknown"]:
     name, _ = compat.schema_of(op)
-    if torch.Tag.pointwise in op.tags:
-        return not _COMPARISONS.fullmatch(name) and torch.Tag.data_dependent_output not in op.tags
-    return bool(op.is_view or _LAYERS.fullmatch(name))
+    is_elementwise = torch.Tag.pointwise in op.tags
+    if (is_elementwise and torch.Tag.data_dependent_output not in op.tags) or _PLAIN.fullmatch(
+        name
+    ):
+        return "plain"
+    return "layer" if _LAYERS.fullmatch(name) else "unknown"

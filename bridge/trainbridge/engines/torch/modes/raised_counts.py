@@ -88,4 +88,5 @@ class RaisedCounts:
         has_read_zero = 0 in (seen if given == 1 else self._read)
         follows_zero = has_read_zero or self._has_sized_nothing or any(are_empty)
         is_of_nothing = all(are_empty) or (0 in seen and 1 not in seen and not total)
+        factor = factor._replace(follows_one=1 in self._read and not follows_zero)
         return factor._replace(follows_zero=follows_zero, is_of_nothing=is_of_nothing)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trainbridge.engines.torch import compat
-from trainbridge.engines.torch.modes.gates import may_gate
+from trainbridge.engines.torch.modes.gates import Norms
 
 _ROW_QUANTILES = 0.05, 0.9, 0.4, 0.1  # One value for all the rows would hide a mean of the draws.
 _MOST_DRAWS = 20_000
@@ -21,7 +21,8 @@ class Stillness(compat.DispatchMode):
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.drew = self.used_default_generator = self.has_gates = False
+        self.drew = self.used_default_generator = False
+        self.norms = Norms()
         self.meddle: Callable[[], None] | None = None
         self._held: set[int] = set()
         self._saved: dict[int, tuple[Any, Any]] = {}
@@ -36,6 +37,7 @@ class Stillness(compat.DispatchMode):
 
     def begin(self, rows: range, of: int, coin: float) -> None:
         self._rows, self._of, self._coin, self._draws = rows, of, coin, 0
+        self.norms = Norms()
         if len(rows) == of:
             self._lengths.clear()
 
@@ -70,7 +72,11 @@ class Stillness(compat.DispatchMode):
     ) -> Any:
         if self.meddle:
             self.meddle()
-        self.has_gates = self.has_gates or (may_gate(op, args) and not compat.is_in_backward())
+        result = self._run(op, args, kwargs)
+        self.norms.note(op, result)
+        return result
+
+    def _run(self, op: Any, args: Sequence[Any], kwargs: Any) -> Any:
         name, arguments, written, is_seeded = _facts_of(op)
         if not (written or is_seeded):
             return op(*args, **kwargs) if kwargs else op(*args)
