@@ -245,6 +245,8 @@ class Gated(nn.Linear):
     [
         (lambda x: x / x.norm().div(50).clamp(min=1), False),
         (lambda x: x - (x.abs().mean(0) - 5).relu() / 9, False),
+        (lambda x: x + (x[:, :1] - 5).relu() * x.softmax(0), False),
+        (lambda x: x + (x - 5).relu() @ x.T @ x / 9999, False),
         (lambda x: x + (x @ x.T > 500).float() @ x / 99, False),
         (lambda x: x - x[0] if abs(x.tolist()[0][0]) > 5 else x, False),
         (lambda x: x - x[0] if abs(x.numpy()[0, 0]) > 5 else x, False),

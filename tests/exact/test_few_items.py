@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 import trainbridge as tb
-from oracle import batch, cpus, flat
+from oracle import batch, compare, cpus, flat
 
 pytestmark = pytest.mark.filterwarnings("ignore::trainbridge.SplitWarning")
+ZEROS = torch.zeros(64, 4)
 
 
 class Model(nn.Linear):
@@ -56,10 +57,17 @@ COUNTS = {
     "clamped fraction": lambda k: (0.3 * k).sum().clamp(min=1),
     "read": lambda k: max(k.sum().item(), 1),
     "compared": lambda k: max(k.sum(), 1),
+    "compared fraction": lambda k: max((0.3 * k).sum(), 1),
+    "listed": lambda k: max(sum(k.tolist()), 1),
     "scaled": lambda k: 4 * max(k.sum().item(), 1),
     "hidden": lambda k: max(len(k.nonzero()), 1),
     "hidden and scaled": lambda k: 4 * max(len(k.nonzero()), 1),
 }
+
+
+def two_terms(count):
+    """As FCOS has."""
+    return lambda h, k: focal(h, k) / (n := count(k)) + 2 * picked(h, k) / n
 
 
 def or_else(nothing):
@@ -71,6 +79,11 @@ LOSSES = {
     for summed in SUMS
     for name, count in COUNTS.items()
 } | {
+    "two over a clamped count": two_terms(COUNTS["clamped"]),
+    "two over a read count": two_terms(COUNTS["read"]),
+    "two sums beside a zero": lambda h, k: (
+        k.sum().item() * 0 + h.square().sum() / 3 + picked(h, k) / 10
+    ),
     "a ratio": lambda h, k: (h.square().sum(1) * k).mean() / (k.float().mean() + 1e-6),
     "a read count or a zero": lambda h, k: masked(h, k) / n if (n := int(k.sum())) else 0 * h.sum(),
     "a loop's mean or a zero": lambda h, k: (
@@ -142,6 +155,9 @@ def with_counts(rows, *counts):
         ("with_background over compared", 4, (4, 4, 0)),
         ("with_background over constant", 4, (0, 2, 0)),
         ("with_background over scaled", 8, (8, 8, 0, 8, 1, 4)),
+        ("with_background over constant", 8, (1, 0, 1)),
+        ("two over a clamped count", 4, (3, 0, 1)),
+        ("two over a read count", 4, (0, 3, 1)),
         ("masked over hidden", 2, (1, 2, 2)),
         ("picked over constant", 1, (0, 1, 0, 1, 1, 1)),
         ("looped over clamped", 4, (1, 0, 4)),
@@ -157,16 +173,22 @@ def test_so_do_those_that_are_hard_to_tell_apart(name, rows, counts, devices):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["focal over read", "focal over clamped", "or a constant"])
+@pytest.mark.parametrize(
+    "name",
+    ["focal over read", "two over a clamped count", "looped over compared", "or a constant"],
+)
 def test_and_those_of_a_step_that_a_card_would_decide(gpus, name):
     assert_one_large_batch(LOSSES[name], with_counts(4, 0, 3, 1, 2, 0, 4), gpus(1))
+    assert_one_large_batch(LOSSES[name], with_counts(4, 4, 0, 1), gpus(2))
 
 
 @pytest.mark.parametrize(
     ("loss", "counts", "cause"),
     [
         (LOSSES["focal over scaled"], (0, 2, 1), "was a sum"),
+        (lambda h, k: focal(h, k) / (k.sum() + 1), (0, 2, 1), "was a sum"),
         (lambda h, k: focal(h, k) / max((k * 0.3).sum().item(), 1), (64, 1, 9), "less than half"),
+        (lambda h, k: focal(h + ZEROS[: len(h)], k) / COUNTS["read"](k), (9, 0, 1), "its rows"),
     ],
 )
 def test_what_twice_the_rows_cannot_tell_is_refused(loss, counts, cause):
@@ -178,12 +200,58 @@ def test_what_twice_the_rows_cannot_tell_is_refused(loss, counts, cause):
         trainer.fit(data, accumulate=3, progress=False)
 
 
-def test_a_batch_that_is_run_again_for_its_new_terms_leaves_what_the_plain_loop_leaves():
+def test_nor_does_evaluate_mix_what_seemed_a_sum_with_a_mean():
+    with (
+        tb.Trainer(Model(LOSSES["focal over scaled"]), None, None, "cpu:0") as trainer,
+        pytest.raises(tb.TrainBridgeError, match=r"a mean on others.*\(sum, count\)"),
+    ):
+        trainer.evaluate([(each, None) for each in with_counts(4, 0, 2)])
+
+
+def test_a_count_that_all_shards_clamp_to_the_whole_batchs_is_no_constant():
+    data = [(each, None) for each in with_counts(4, 3, 3, 4)]
+    loss = lambda h, k: focal(h, k) / k.sum().clamp(min=3)  # noqa: E731
+    assert compare(lambda: (Model(loss), None), data).error < 1e-4
+
+
+@pytest.mark.parametrize(
+    "count", [lambda keep: keep.sum().item(), lambda keep: len(keep.nonzero())]
+)
+def test_an_item_that_the_model_picks_counts_though_an_audit_would_not_pick_it(count):
+    def sum_and_count(h, k):
+        keep = k & (model.norm(h)[:, 0] > 0)
+        return picked(h, keep), count(keep)
+
     def loss(h, k):
-        return looped(model.norm(nn.functional.dropout(h)) * random.random(), k) / 4
+        summed, items = sum_and_count(h, k)
+        return summed / max(items, 1)
+
+    torch.manual_seed(0)
+    model, batches = Model(loss), with_counts(8, 8, *[1] * 7)
+    model.norm = nn.BatchNorm1d(4, affine=False)
+    nn.init.constant_(model.bias, -9)  # Only the batch's own mean makes any of them positive.
+    sums, counts = zip(
+        *(sum_and_count(nn.Linear.forward(model, x), k) for x, k in batches), strict=True
+    )
+    with tb.Trainer(model, None, tb.SGD(0.0), "cpu:0") as trainer:
+        for each in batches:
+            trainer.train_batch(each, None)
+        assert {0, 1} < {*counts}
+        assert trainer.step().loss == pytest.approx(sum(sums).item() / sum(counts), 1e-5)
+
+
+def test_an_audit_of_new_terms_inside_their_pass_leaves_no_trace():
+    def loss(h, k):
+        noise = torch.rand(h.shape, generator=model.noise) + random.random()
+        h = model.norm(nn.functional.dropout(h)) * noise
+        if not k.all():
+            model.centre.add_(1)  # Backward needs it as this pass has left it.
+            return (h * model.centre).sum() / 4 + h.square().sum() / 4
+        return h.square().sum() / 4
 
     def step_plainly(batches):
-        sum(model(*each) for each in batches).backward()
+        for each in batches:
+            model(*each).backward()
         torch.optim.SGD(model.parameters(), 0.01).step()
 
     def step(batches):
@@ -197,8 +265,9 @@ def test_a_batch_that_is_run_again_for_its_new_terms_leaves_what_the_plain_loop_
         torch.manual_seed(0)
         random.seed(0)
         model = Model(loss)
-        model.norm = nn.BatchNorm1d(4)
-        train(with_counts(4, 4, 0, 2))
+        model.norm, model.noise = nn.BatchNorm1d(4), torch.Generator().manual_seed(0)
+        model.register_buffer("centre", torch.zeros(4))
+        train(with_counts(4, 4, 0, 4, 2))
         ends.append(flat(model))
     torch.testing.assert_close(*ends, rtol=1e-5, atol=1e-6)
 
@@ -209,6 +278,7 @@ def test_a_batch_that_is_run_again_for_its_new_terms_leaves_what_the_plain_loop_
         (lambda h, k: h.square().mean() + 0.0 * h.abs().sum() / 784, 8),
         (lambda h, k: h.square().mean() + (h - 99).relu().sum() / 10, 8),
         (lambda h, k: h.square().sum() / (len(h) + h.isnan().sum().item()), 2),
+        (lambda h, k: h.isnan().sum().item() + h.square().sum() / 3 + h.abs().sum() / 10, 8),
         (lambda h, k: h.square().sum() / (0 if h.isnan().sum() > 0 else 4), 8),
     ],
 )

@@ -291,6 +291,11 @@ def a_count_that_may_have_been_raised_is_refused_only_beside_other_batches(_, ra
         trainer.train_batch(*full)
         with pytest.raises(tb.TrainBridgeError, match=r"count it again.*\(sum, count\)"):
             trainer.train_batch(*empty)
+    with tb.Trainer(model := Model(lambda h, k: h[k].sum() / len(h)), None, None, "cpu:0") as t:
+        data = [empty, marked(6, [3] * rank, rank), empty, full]
+        found = t.evaluate([(each, None) for each in data])["loss"]
+        each = t._core.world.exchange("losses", [model(*each).item() for each in data])
+        assert found == pytest.approx(np.mean(each), 1e-5)
 
 
 def a_good_step_has_two_exchanges_and_its_reduction_begins_in_backward(kit, rank):

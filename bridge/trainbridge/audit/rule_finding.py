@@ -60,11 +60,11 @@ def _better(old: TermRule, new: TermRule) -> TermRule:
     """On some rows a count is alike in all the shards, or is that of the rows, only by chance."""
     if old.counts and not math.isclose(old.per_row, new.per_row):
         new = new._replace(per_row=0.0)
-    if old.is_blind or (old.after_zero and not new.after_zero):
+    if old.is_blind or (old.held and not new.held):
         return new._replace(unit=common_unit(old.unit if old.per_row else 0, new.unit))
     lost = {*old.counts} - {*new.counts}
     has_lost_a_count = {*new.counts} < {*old.counts} and (new.counts or lost <= {*new.ones})
-    knows_less = new.is_blind or (new.after_zero and not old.after_zero)
+    knows_less = new.is_blind or (new.held and not old.held)
     better = old if knows_less or has_lost_a_count else new
     ignores_zeros = bool(new.per_row) and (old.ignores_zeros or new.ignores_zeros)
     unit = common_unit(old.unit, new.unit)
@@ -91,23 +91,32 @@ def _rule(
         for index, factor in enumerate(whole.factors)
         if index not in varied and factor.divides and not factor.is_exact and factor.value == 1
     )
-    mean = TermRule("mean", varied, ones=ones)
+    mean = TermRule("mean", varied, ones=ones, is_blind=is_blind)
     is_learnt = any(whole.factors[index].has_gradient for index in varied)
     is_counted = varied and not is_learnt and _counts_add_up(whole, parts, mean)
     if is_counted:
         wanted, *sums = (numerator_of(ops, x, mean, scaled=False) for x in (whole, *parts))
-        mean = _with_unit(mean, whole, parts, rows)._replace(is_blind=is_blind)
+        mean = _with_unit(mean, whole, parts, rows)
         if _adds_up(sums, wanted, tolerance):
             return mean, True
+    if found := _as_no_mean(ops, whole, parts, tolerance, mean):
+        return found
+    # A mean of the shards' values may fit today. But so does a mean whose count is hidden, until
+    # there is padding, and a clamped mean, until it reaches its bound.
+    return (mean if is_counted else TermRule("rows", ones=ones)), False
+
+
+def _as_no_mean(
+    ops: Operations, whole: Term, parts: Sequence[Term], tolerance: float, mean: TermRule
+) -> tuple[TermRule, bool] | None:
+    """Try it as a sum, and as the same on all the shards. It has been tried as this ``mean``."""
+    varied, ones, is_blind = mean.counts, mean.ones, mean.is_blind
     # A coefficient that is zero today must not hide what it multiplies.
     wanted, *values = (
         numerator_of(ops, x._replace(factors=tuple(x.factors[i] for i in varied)), TermRule("sum"))
         for x in (whole, *parts)
     )
-    plain = ((i, f) for i, f in enumerate(whole.factors) if i not in varied and f.divides)
-    summed = TermRule(
-        "sum", ones=ones, after_zero=tuple((i, f.value) for i, f in plain if f.follows_zero)
-    )
+    summed = TermRule("sum", ones=ones, held=_possible_counts(whole, parts), is_blind=is_blind)
     if not (wanted or any(values)):
         sums_rows = not varied and all(part.size < whole.size for part in parts)
         return summed._replace(kind="sum" if sums_rows else "zero", is_blind=True), True
@@ -126,9 +135,19 @@ def _rule(
         return rule, not (is_lone and is_over_columns)
     if all(_adds_up([value], wanted, min(tolerance, 1e-5)) for value in values):
         return TermRule("same", ones=ones), True
-    # A mean of the shards' values may fit today. But so does a mean whose count is hidden, until
-    # there is padding, and a clamped mean, until it reaches its bound.
-    return (mean if is_counted else TermRule("rows", ones=ones)), False
+    return None
+
+
+def _possible_counts(whole: Term, parts: Sequence[Term]) -> tuple[tuple[int, float], ...]:
+    """Return the divisors that may be the same on every shard only since none had an item."""
+    return tuple(
+        (index, factor.value)
+        for index, factor in enumerate(whole.factors)
+        if factor.divides
+        and not (factor.is_inside or factor.has_gradient)
+        and (factor.follows_zero or (factor.is_exact and factor.is_computed and factor.value == 1))
+        and all(part.factors[index].value == factor.value for part in parts)
+    )
 
 
 def _varied_factors(whole: Term, parts: Sequence[Term]) -> tuple[int, ...]:

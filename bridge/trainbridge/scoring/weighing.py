@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from trainbridge.audit.term_rules import (
 from trainbridge.engines.contract.operations import Tensor
 from trainbridge.engines.contract.program import PassContext
 from trainbridge.engines.contract.scores import Score
-from trainbridge.engines.contract.terms import ByTerms, Term, TermRule, Weighed, form_of
+from trainbridge.engines.contract.terms import ByTerms, Factor, Term, TermRule, Weighed, form_of
 from trainbridge.errors import UnsplittableError
 from trainbridge.scoring.doubts import doubt_of_batch, is_shard_in_doubt
 from trainbridge.scoring.named_losses import Loss
@@ -106,18 +107,27 @@ def way_of(ruled: Ruled) -> str:
 
 
 def one_mean(ruled: Ruled) -> tuple[Term, TermRule] | None:
-    """Sums that were added up, and then divided by one count, are one mean too."""
+    """Several sums that are divided by one count are one mean too."""
     means = [pair for pair in ruled if pair[1].kind == "mean"]
     if not means or any(rule.kind in ("sum", "rows") for _, rule in ruled):
         return None
     first, *others = ([term.factors[index] for index in rule.counts] for term, rule in means)
     if first[0].is_inside and all(is_zeroed(term) for term, _ in ruled):
         return None  # It stands in for a mean, and counts nothing.
-    is_shared = all(
-        len(own) == len(first) == 1 and own[0].value is first[0].value and not own[0].is_inside
-        for own in others
-    )
-    return means[0] if is_shared else None
+    if not all(len(own) == len(first) == 1 and _is_one_count(*own, *first) for own in others):
+        return None
+    # A term that is zero may have had its count taken for nothing, while another has a loss.
+    return next((mean for mean in means if not _counts_nothing(*mean)), means[0])
+
+
+def _counts_nothing(term: Term, rule: TermRule) -> bool:
+    count = term.factors[rule.counts[0]].value
+    return isinstance(count, Real) and not count
+
+
+def _is_one_count(one: Factor, other: Factor) -> bool:
+    has_one_source = one.source is not None and one.source == other.source
+    return not one.is_inside and (one.value is other.value or has_one_source)
 
 
 def _weighed(loss: Loss, ruled: Ruled, rows: int) -> Weighed:
@@ -186,10 +196,11 @@ def _as_audited(context: PassContext, join: ByTerms | None, value: Tensor) -> Ru
     def has_moved(term: Term, rule: TermRule) -> bool:
         if rule.kind == "zero" and number(context.ops, term.core):
             return True
-        held = [*((index, 1) for index in rule.ones), *rule.after_zero]
+        held = [*((index, 1) for index in rule.ones), *rule.held]
         if any(number(context.ops, term.factors[index].value) != old for index, old in held):
             return True
-        may_have_one = not all(term.factors[index].follows_zero for index, _ in rule.after_zero)
+        divisors = (term.factors[index] for index, _ in rule.held)
+        may_have_one = not all(each.follows_zero or each.is_computed for each in divisors)
         return may_have_one and (context.plan.can_be_repeated or bool(context.plan.survey))
 
     ruled = matched(join, context.terms_of(value)) if join else None

@@ -21,6 +21,7 @@ class Factor(NamedTuple):
     is_unclamped: bool = False  # This time it is the very count that went into a clamp.
     clamped_from: float | None = None  # If this time a clamp has changed it.
     has_gradient: bool = False  # Then it is no count, since weights are constants in backward.
+    source: Hashable = None  # Divisors that have the same are one count.
     is_ratio: bool = False  # It is a mean, such as the share of a mask.
     # These three are for plain numbers, which may be counts that Python has raised.
     follows_zero: bool = False  # A count that Python read was zero, or a sum had no elements.
@@ -128,9 +129,7 @@ class TermRule(NamedTuple):
     ignores_zeros: bool = False  # It was so even where the count followed a zero.
     unit: float = 0.0  # All such weights were its multiples, so one item counts for no more.
     ones: tuple[int, ...] = ()  # Factors that were 1, and may be counts that were clamped.
-    after_zero: tuple[
-        tuple[int, float], ...
-    ] = ()  # Likewise a sum's divisors that followed a zero.
+    held: tuple[tuple[int, float], ...] = ()  # Likewise a sum's other divisors, with their values.
     is_blind: bool = False  # Its sample had too few items, so an earlier rule knows better.
     is_lone: bool = False  # It is blind, since only one shard had any.
 
@@ -171,7 +170,7 @@ class ByTerms:
     @property
     def is_open(self) -> bool:
         """Whether its sample may have had too few rows to show what it divides by."""
-        return self.is_blind or self.has_lone_terms or any(rule.ones for rule in self.every_rule)
+        return any(rule.is_blind or rule.ones or rule.held for rule in self.every_rule)
 
     @property
     def needs_peers(self) -> bool:

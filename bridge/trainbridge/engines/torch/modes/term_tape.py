@@ -19,7 +19,8 @@ from trainbridge.engines.contract.scores import SeenLoss
 from trainbridge.engines.contract.terms import PRODUCT, Factor, Term
 from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.modes import lineage
-from trainbridge.engines.torch.modes.raised_counts import RaisedCounts
+from trainbridge.engines.torch.modes.clamped_counts import ClampedCounts
+from trainbridge.engines.torch.modes.read_counts import ReadCounts
 
 _MOST_TERMS = 64  # More come from a loop over the rows.
 _MOST_STACKED = 4096
@@ -38,25 +39,22 @@ _OPERATIONS = {
     "clamp": "clamp clamp_ clamp_min clamp_min_ clip clip_ max maximum",
     "compare": "__lt__ __gt__ __eq__ lt gt eq",  # As by ``max(count, 1)``.
     "read": "item __int__ __float__ __bool__",
+    "list": "tolist",
     "size": "__len__ numel nelement size",
     "same": "to float double type type_as clone contiguous squeeze view reshape flatten nan_to_num",
 }
-_KINDS: dict[Any, str] = (
-    {
-        getattr(owner, name): kind
-        for kind, names in _OPERATIONS.items()
-        for name in names.split()
-        for owner in (torch, Tensor)
-        if callable(getattr(owner, name, None))
-    }
-    | {inspect.getattr_static(Tensor, "shape").__get__: "size"}
-    | {
-        function: "loss"
-        for name, function in vars(functional).items()
-        if not name.startswith("_")
-        and (name.endswith(("_loss", "kl_div")) or "cross_entropy" in name)
-    }
-)
+_KINDS: dict[Any, str] = {
+    getattr(owner, name): kind
+    for kind, names in _OPERATIONS.items()
+    for name in names.split()
+    for owner in (torch, Tensor)
+    if callable(getattr(owner, name, None))
+} | {
+    function: "loss"
+    for name, function in vars(functional).items()
+    if not name.startswith("_") and (name.endswith(("_loss", "kl_div")) or "cross_entropy" in name)
+}
+_KINDS[inspect.getattr_static(Tensor, "shape").__get__] = "size"
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,8 @@ class TermTape(compat.FunctionMode):
         self._keeps_losses, self._follows_arrays = keeps_losses, not is_compiled
         # By id: a scalar's terms, or what an array has been divided by.
         self._notes: dict[int, tuple[weakref.ref[Tensor], int, Any]] = {}
-        self._counts = RaisedCounts()
+        self._clamps, self._reads = ClampedCounts(), ReadCounts()
+        self._divisors: list[Tensor] = []  # Kept, so that their ids stay theirs.
         # A compiled graph then breaks at the loss, and nowhere before it.
         self._run = torch.compiler.disable(TermTape._record) if is_compiled else TermTape._record
 
@@ -101,9 +100,9 @@ class TermTape(compat.FunctionMode):
             return 0 < len(x) <= _MOST_STACKED and x[0].ndim == 0
         if not isinstance(x, Tensor):
             return False
-        if kind == "size":
+        if kind in ("size", "list"):
             if self._follows_arrays:
-                self._counts.follow_size(x)
+                (self._reads.follow_size if kind == "size" else self._reads.follow_list)(x)
             return False
         if kind == "loss" or x.ndim == 0:
             return True
@@ -124,7 +123,7 @@ class TermTape(compat.FunctionMode):
         note: Any = None
         if kind in ("read", "compare"):
             result = func(*args, **kwargs)
-            self._counts.follow_read(func, kind, x, self._is_made_of(x, "sum"), other, result)
+            self._follow_read(func, kind, x, other, result)
             return result
         if kind == "stack":
             note = _Stacked([term for each in x for term in self._kept_terms(each)])
@@ -139,11 +138,11 @@ class TermTape(compat.FunctionMode):
         earlier = self._noted(x) if kind != "stack" and x.ndim else None
         theirs = self._noted(other) if isinstance(other, Tensor) and other.ndim else None
         is_count = kind == "clamp" and self._is_made_of(x, "sum")
-        count = self._counts.unclamped(kind, func, args, kwargs, is_count)
+        count = self._clamps.unclamped(kind, func, args, kwargs, is_count)
         result = func(*args, **kwargs)
         if not isinstance(result, Tensor) or kind == "stack":
             return self._with_note(result, note)
-        self._counts.note_clamp(result, count)
+        self._clamps.note_clamp(result, count)
         if x.ndim == 0:
             is_long = kind in ("add", "sub", "rsub") and note and len(note) > _MOST_TERMS
             if is_long and not lineage.is_followed():
@@ -164,6 +163,13 @@ class TermTape(compat.FunctionMode):
         )
         note = factors if result.ndim else [Term(_copy(result), kind, x.numel(), factors, len(x))]
         return self._with_note(result, note)
+
+    def _follow_read(self, func: Any, kind: str, x: Tensor, other: Any, result: Any) -> None:
+        is_count = self._is_made_of(x, "sum")
+        if kind == "read":
+            self._reads.follow_read(x, result if is_count else self._clamps.before_clamp(x), result)
+        elif is_count:
+            self._reads.follow_comparison(func, x, other, result)
 
     def _factors_after(
         self, func: Any, kind: str, x: Tensor, other: Any, result: Tensor, kwargs: Any
@@ -219,9 +225,17 @@ class TermTape(compat.FunctionMode):
         factor = Factor(_kept(other), divides, False, self._is_made_of(other, "sum"), is_tensor)
         if _needs_gradient(other):
             return factor._replace(has_gradient=True)
-        if divides and self._is_made_of(other, "mean"):
+        if not is_tensor:
+            terms = self._noted(x) if divides or other == 1 else None
+            return self._reads.described(factor, x, terms) if terms else factor
+        if not divides:
+            return factor
+        if not other.is_inference():
+            self._divisors.append(other)
+            factor = factor._replace(source=(id(other), compat.version(other)))
+        if self._is_made_of(other, "mean"):
             return factor._replace(is_exact=True, is_ratio=True)
-        return self._counts.described(factor, other, x, self._noted(x))
+        return self._clamps.described(factor, other, x)
 
     def _kept_terms(self, x: Any) -> Sequence[Term]:
         if not isinstance(x, Tensor):

@@ -1,0 +1,71 @@
+"""What Python has read of counts, which is all that shows where a plain divisor came from."""
+
+import operator
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from trainbridge.engines.contract.terms import PRODUCT, Factor, Term
+
+
+class _Comparison(NamedTuple):
+    answer: Tensor
+    compared: Tensor
+    bound: Any
+    answer_for_zero: bool
+
+
+class ReadCounts:
+    """A count is a plain sum. Python has waited for each of these in any case."""
+
+    def __init__(self) -> None:
+        self._comparison: _Comparison | None = None
+        self._read: list[float] = []
+        self._under: dict[float, float] = {}  # By its bound, a count that ``max`` has replaced.
+        self._tested: set[float] = set()  # These were only told from zero.
+        self._has_sized_nothing = False
+
+    def follow_comparison(self, func: Any, count: Tensor, bound: Any, answer: Tensor) -> None:
+        if isinstance(bound, Real):
+            for_zero = getattr(operator, func.__name__)(0, bound)
+            self._comparison = _Comparison(answer, count, bound, for_zero)
+
+    def follow_read(self, x: Tensor, count: Any, result: Any) -> None:
+        """``count`` is what ``x`` stands for, if it is one."""
+        if (last := self._comparison) and last.answer is x:
+            if bool(result) == last.answer_for_zero:
+                value = float(last.compared.detach())
+                self._under[last.bound] = value
+                (self._read.append if last.bound else self._tested.add)(value)
+        elif count is not None:
+            (self._tested.add if isinstance(result, bool) else self._read.append)(float(count))
+
+    def follow_list(self, x: Tensor) -> None:
+        """Python may count a mask's marks itself."""
+        if not (x.is_floating_point() or x.any()):
+            self._tested.add(0)
+
+    def follow_size(self, x: Tensor) -> None:
+        """An empty vector of reals is only a placeholder, as in a cache that is yet to fill."""
+        self._has_sized_nothing |= not x.numel() and (x.ndim > 1 or not x.is_floating_point())
+
+    def described(self, factor: Factor, total: Tensor, terms: Sequence[Term]) -> Factor:
+        """Add what is known of a plain number that is a factor of ``total``."""
+        value, seen = float(factor.value), {*self._read, *self._tested}
+        if any(not term.origin or any(f.is_inside for f in term.factors) for term in terms):
+            return factor
+        if factor.divides and 0 < self._under.get(value, 0) < value:
+            factor = factor._replace(clamped_from=self._under[value])
+        sources = [index for index, count in enumerate(self._read) if max(count, 1) == value]
+        are_empty = [term.origin not in ("number", PRODUCT) and not term.size for term in terms]
+        # Programs often test for what is not there. That says little of a divisor other than 1.
+        has_read_zero = 0 in (seen if value == 1 else self._read)
+        follows_zero = has_read_zero or self._has_sized_nothing or any(are_empty)
+        return factor._replace(
+            source=sources[0] if len(sources) == 1 else None,
+            follows_zero=follows_zero,
+            follows_one=1 in self._read and not follows_zero,
+            is_of_nothing=all(are_empty) or (0 in seen and 1 not in seen and not total),
+        )
