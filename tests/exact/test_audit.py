@@ -260,6 +260,18 @@ def test_mixing_that_values_switch_on_is_seen_at_the_next_power_of_two(gate, has
     assert_runs_whole("mixes rows", lambda: (Gated(gate), nn.CrossEntropyLoss()), data)
 
 
+@pytest.mark.parametrize(
+    "aside",
+    [
+        lambda x: torch.cat([x, x], 1).to("meta").sum(),
+        lambda x: torch.cat([x.to(torch.float8_e4m3fn)] * 2, 1),
+        lambda x: x[:, :0].split([], 1),
+    ],
+)
+def test_a_result_that_has_no_norm_does_not_end_the_split(aside):
+    assert_exact(lambda: (Gated(lambda x: (aside(x), x)[1]), nn.CrossEntropyLoss()))
+
+
 def test_a_model_with_nothing_to_switch_mixing_on_is_audited_more_rarely(capsys):
     def pooled(x):
         print("forward")

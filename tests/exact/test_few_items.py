@@ -65,9 +65,9 @@ COUNTS = {
 }
 
 
-def two_terms(count):
-    """As FCOS has."""
-    return lambda h, k: focal(h, k) / (n := count(k)) + 2 * picked(h, k) / n
+def two_terms(h, k):
+    count = k.sum().clamp(min=1)
+    return focal(h, k) / count + 2 * picked(h, k) / count
 
 
 def or_else(nothing):
@@ -79,8 +79,8 @@ LOSSES = {
     for summed in SUMS
     for name, count in COUNTS.items()
 } | {
-    "two over a clamped count": two_terms(COUNTS["clamped"]),
-    "two over a read count": two_terms(COUNTS["read"]),
+    "two over a clamped count": two_terms,
+    "focal over a padded count": lambda h, k: focal(h, k) / (k.sum() + 1e-6),
     "two sums beside a zero": lambda h, k: (
         k.sum().item() * 0 + h.square().sum() / 3 + picked(h, k) / 10
     ),
@@ -157,7 +157,7 @@ def with_counts(rows, *counts):
         ("with_background over scaled", 8, (8, 8, 0, 8, 1, 4)),
         ("with_background over constant", 8, (1, 0, 1)),
         ("two over a clamped count", 4, (3, 0, 1)),
-        ("two over a read count", 4, (0, 3, 1)),
+        ("focal over a padded count", 4, (3, 0, 2)),
         ("masked over hidden", 2, (1, 2, 2)),
         ("picked over constant", 1, (0, 1, 0, 1, 1, 1)),
         ("looped over clamped", 4, (1, 0, 4)),
@@ -200,7 +200,17 @@ def test_what_twice_the_rows_cannot_tell_is_refused(loss, counts, cause):
         trainer.fit(data, accumulate=3, progress=False)
 
 
-def test_nor_does_evaluate_mix_what_seemed_a_sum_with_a_mean():
+def test_a_batch_that_fits_only_once_counts_by_what_its_pass_has_shown():
+    def loss(h, k):
+        return masked(h + ZEROS[: len(h)], k) / COUNTS["hidden"](k)
+
+    model, batches = Model(loss), with_counts(64, 3, 1, 0, 2)
+    wanted = sum(model(x, k).item() * k.sum().item() for x, k in batches) / 6
+    with tb.Trainer(model, None, None, "cpu:0") as trainer:
+        assert trainer.evaluate([(x, None) for x in batches])["loss"] == pytest.approx(wanted, 1e-5)
+
+
+def test_evaluate_refuses_to_mix_what_seemed_a_sum_with_a_mean():
     with (
         tb.Trainer(Model(LOSSES["focal over scaled"]), None, None, "cpu:0") as trainer,
         pytest.raises(tb.TrainBridgeError, match=r"a mean on others.*\(sum, count\)"),

@@ -80,9 +80,8 @@ class Auditor:
                 # A loop's terms show nothing if they all fell into one shard.
                 is_open = findings.loss.is_open if findings.loss else bool(findings.way)
                 if is_open and self.batch.rows > 1:
-                    findings = _with_rules_of(
-                        findings, describe(rehearsal, as_cut(self.batch, 2, 1))
-                    )
+                    on_all = describe(rehearsal, as_cut(self.batch, 2, 1))
+                    findings = _with_rules_of(findings, on_all)
                 known = _with_rules_of(self.earlier, findings).loss
                 if known.has_lone_terms if known else findings.way:
                     findings = describe(rehearsal, twice(self.batch))
@@ -105,9 +104,8 @@ class Auditor:
             self.saw_no_items = isinstance(error, NoItemsError)
             if self.saw_no_items and self.earlier.is_proven:
                 return self.earlier
-            return replace(
-                _with_rules_of(self.earlier, self._seen), obstacle=str(error), is_proven=False
-            )
+            seen = _with_rules_of(self.earlier, self._seen)
+            return replace(seen, obstacle=str(error), is_proven=False)
         except Exception as error:
             _raise_if_final(error)
             self.has_failed, line = True, str(error).strip().partition("\n")[0].rstrip(".")
@@ -219,7 +217,9 @@ class Auditor:
             self.saw_nan |= comparison.has_nan
             comparison.check_state()
             findings = program.choose(comparison, self._seen, shares_model=self.devices > 1)
-            earlier = _together(earlier, replace(findings, is_proven=True))
+            # Among many rows, what one does to another is too small to show in a layer's norm.
+            can_change = findings.can_change or (earlier.can_change and not is_strict)
+            earlier = _together(earlier, replace(findings, is_proven=True, can_change=can_change))
             if not (rehearsal.drew and is_strict):
                 break
         return earlier

@@ -169,7 +169,8 @@ def _may_count_nothing(term: Term, factor: Factor) -> bool:
         return False
     is_one = factor.value == 1 and factor.is_computed
     is_raised = is_one or factor.clamped_from is not None
-    return bool(is_raised or (factor.value < NEGLIGIBLE and has_no_loss(term)))
+    may_be_empty = factor.is_exact or factor.follows_zero or has_no_loss(term)
+    return bool(is_raised or (factor.value < NEGLIGIBLE and may_be_empty))
 
 
 def _may_be_over_nothing(terms: Sequence[Term]) -> bool:

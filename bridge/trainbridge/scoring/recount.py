@@ -31,7 +31,10 @@ class Recount(NamedTuple):
         except Exception as error:
             if is_fatal_to_card(error):
                 raise
-            raise uncounted(f"the model fails on twice its rows ({error})") from error
+            follows_zero, is_zero = self.doubt.signs
+            if follows_zero != is_zero:
+                raise uncounted("the model fails on twice its rows, or has no room") from None
+            return self.doubt._replace(true_weight=0.0 if is_zero else self.doubt.weight)
         loss = twice_over.whole.parts[LOSS, 0]
         return self.doubt._replace(true_weight=_true_weight(self.doubt, loss))
 

@@ -25,6 +25,7 @@ from trainbridge.step.first_weights import FirstWeights
 from trainbridge.step.options import Options
 from trainbridge.step.rank_sync import RankSync
 from trainbridge.step.splitter import Cut, Splitter
+from trainbridge.step.weight_audits import WeightAudits
 from trainbridge.step.workers import Workers, never_free
 from trainbridge.values.batch import Batch
 from trainbridge.values.scopes import NOTHING
@@ -169,7 +170,7 @@ class PassRunner:
                 warnings.warn(f"The model was left on its card. {error}", RuntimeWarning, 3)
             finally:
                 self._stop_workers()
-                del self.group, self.ranks, self._splitter, self._first_weights
+                del self.group, self.ranks, self._splitter, self._first_weights, self._weight_audits
 
     @contextmanager
     def _using_cards(self, batch: Batch | None, training: bool | None) -> Iterator[None]:
@@ -185,7 +186,7 @@ class PassRunner:
 
     def _totals_of(self, shards: Sequence[Batch], plan: Pass) -> Totals:
         totals = of_shards(self._infer(shards, plan))
-        return with_true_weights(totals, map(self._splitter.settle, recounts_of(shards, plan)))
+        return with_true_weights(totals, map(self._weight_audits.settle, recounts_of(shards, plan)))
 
     def _end_work(self) -> None:
         """Called before the replicas close."""
@@ -201,6 +202,7 @@ class PassRunner:
         self.ranks = RankSync(setup, self.group)
         self._splitter = Splitter(setup, self.group, self._workers)
         self._first_weights = FirstWeights(setup, self.group)
+        self._weight_audits = WeightAudits(setup, self.group)
         self.notices.give()
 
     def _cut(self, batch: Batch, program: Program, training: bool) -> Cut:
@@ -281,8 +283,10 @@ class PassRunner:
         hints = {**hints, "loss_history": cut.schedule.loss_history}
         hints["can_be_repeated"] = cut.is_split and not with_ranks
         # No other device may be at work meanwhile. They all wait for a gathered loss.
-        if cut.survey and (findings.is_proven if cut.is_split else len(cut.shards) == 1):
-            hints["survey"] = cut.survey
+        is_alone = findings.is_proven if cut.is_split else len(cut.shards) == 1
+        if findings.loss and is_alone and self.world.size == 1 and not self.setup.shards_weights:
+            what = batch, program, cut.schedule, training
+            hints["survey"] = partial(self._weight_audits.survey, *what)
         return Pass(program, traits, batch, training, *where, **hints)
 
     def _run_pass(

@@ -2,26 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from trainbridge.audit.auditor import Auditor
-from trainbridge.audit.samples import kind_of, twice
+from trainbridge.audit.samples import kind_of
 from trainbridge.audit.schedule import Schedule
-from trainbridge.engines.contract.audit import Findings, Manner, Rehearsal
+from trainbridge.engines.contract.audit import Findings
 from trainbridge.engines.contract.program import Program
 from trainbridge.engines.contract.step import Group, Setup
-from trainbridge.engines.contract.terms import ByTerms, Doubt
 from trainbridge.errors import TrainBridgeError
 from trainbridge.ranks.world import is_known_to_all, known_to_all
-from trainbridge.scoring.recount import Recount, uncounted
 from trainbridge.step.workers import Workers
 from trainbridge.values.batch import Batch
 
 _TRUSTED = Findings(is_proven=True)
-_SURVEYS_BORNE = 8
 _NO_ROWS = "the batch's arrays share no axis of rows"
 _SIDE_BY_SIDE = "To use every device, have fit accumulate batches, which then run side by side"
 _AS_DDP = (
@@ -36,7 +32,6 @@ class Cut(NamedTuple):
     is_split: bool  # Here, or between the ranks.
     schedule: Schedule
     cause: str | None = None  # Of a whole pass that the user should hear of.
-    survey: Callable[[], ByTerms | None] | None = None
 
 
 class Splitter:
@@ -64,8 +59,6 @@ class Splitter:
                 cut = self._audited(batch, program, schedule, training, with_ranks, steps)
             else:
                 cut = self._whole(batch, program, schedule, training, with_ranks)
-            if cut.findings.loss and self._setup.world.size == 1:
-                cut = cut._replace(survey=partial(self._survey, batch, program, schedule, training))
         return self._with_uploads(batch, cut) if training else cut
 
     def findings(
@@ -87,18 +80,7 @@ class Splitter:
         if cause:
             cut.schedule.is_refused = True
             cut.schedule.findings = replace(cut.findings, obstacle=cause, is_proven=False)
-        return cut._replace(shards=[batch], is_split=False, cause=cause)
-
-    def settle(self, recount: Recount) -> Doubt:
-        if self._setup.world.size > 1:
-            raise uncounted("ranks cannot count it again")
-        if recount.doubt.true_weight is not None:
-            return recount.doubt
-        batch, subject = twice(recount.batch).batch, recount.program.audited
-        where = self._group.rehearsal, subject, batch, recount.training, 1, Findings()
-        auditor = Auditor(*where, with_gradients=False)
-        doubt: Doubt = self._setup.run_on(0, partial(recount.settled, auditor.on_all_rows))
-        return doubt
+        return Cut([batch], cut.findings, False, cut.schedule, cause)
 
     def goes_side_by_side(self, cut: Cut) -> bool:
         is_alone = self._setup.world.size == 1
@@ -162,23 +144,6 @@ class Splitter:
                 schedule.audit_soon()
         schedule.findings = findings
         return auditor
-
-    def _survey(
-        self, batch: Batch, program: Program, schedule: Schedule, training: bool
-    ) -> ByTerms | None:
-        """Inside a pass, find how its new terms are weighed. That proves nothing about a split."""
-        if schedule.fruitless_surveys >= _SURVEYS_BORNE:
-            return None
-        known, rehearse = schedule.findings, self._rehearse_inside_a_pass
-        auditor = replace(self._auditor(batch, program, schedule, training), rehearse=rehearse)
-        rules = replace(auditor, with_gradients=False).survey(batch.is_divisible).loss or known.loss
-        schedule.fruitless_surveys += rules == known.loss
-        if not known.is_proven:
-            schedule.findings = replace(known, loss=rules)
-        return rules
-
-    def _rehearse_inside_a_pass(self, manner: Manner) -> AbstractContextManager[Rehearsal]:
-        return self._group.rehearsal(manner._replace(is_inside_a_pass=True))
 
     def _whole(
         self, batch: Batch, program: Program, schedule: Schedule, training: bool, with_ranks: bool

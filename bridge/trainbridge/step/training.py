@@ -124,7 +124,6 @@ class TrainingPasses(PassRunner):
         pending.recounts += (x._replace(batch=deepcopy(x.batch)) for x in recounts_of(shards, plan))
         if self.setup.always_splits:
             return
-
         if known.is_mixed and not was_mixed:
             self.pending_totals()  # That waits for the cards, so their counts can be read.
             steady_weights.require_counts_to_fit_rows(known, partial(number, self.operations))
@@ -137,10 +136,8 @@ class TrainingPasses(PassRunner):
     def _recount(self) -> None:
         """A step's only batch is divided by its own count, whether or not that was raised."""
         pending = self.pending
-        if not (pending.recounts and steady_weights.goes_by_counts(self.weighing)):
-            return
-        if pending.passes > 1 or (self.world.size == 1 and not self.pending_totals()["loss"].sum):
-            pending.settled += map(self._splitter.settle, pending.recounts)
+        if pending.passes > 1 and steady_weights.goes_by_counts(self.weighing):
+            pending.settled += map(self._weight_audits.settle, pending.recounts)
             pending.recounts.clear()
 
     def _train_waiting(self, is_last: bool, is_late: bool) -> None:

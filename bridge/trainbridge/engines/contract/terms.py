@@ -21,7 +21,7 @@ class Factor(NamedTuple):
     is_unclamped: bool = False  # This time it is the very count that went into a clamp.
     clamped_from: float | None = None  # If this time a clamp has changed it.
     has_gradient: bool = False  # Then it is no count, since weights are constants in backward.
-    source: Hashable = None  # Divisors that have the same are one count.
+    source: Hashable = None  # Tells which tensor it was.
     is_ratio: bool = False  # It is a mean, such as the share of a mask.
     # These three are for plain numbers, which may be counts that Python has raised.
     follows_zero: bool = False  # A count that Python read was zero, or a sum had no elements.

@@ -36,15 +36,20 @@ class Norms:
     def note(self, op: Any, result: Any) -> None:
         if self._each is None or (kind := _kind_of(op)) == "plain" or compat.is_in_backward():
             return
-        x = result[0] if isinstance(result, (tuple, list)) else result
-        if kind == "layer" and type(x) is Tensor and x.layout is torch.strided:
-            real = x if x.is_floating_point() or x.is_complex() else x.float()
-            self._each.append(torch.linalg.vector_norm(real.detach()))
+        x = next(iter(result), None) if isinstance(result, (tuple, list)) else result
+        if kind == "layer" and type(x) is Tensor and _has_plain_values(x):
+            self._each.append(torch.linalg.vector_norm(x.detach().float()))
         else:
             self.give_up()
 
     def read(self) -> list[float] | None:
         return None if self._each is None else [float(norm) for norm in self._each]
+
+
+def _has_plain_values(x: Tensor) -> bool:
+    return x.layout is torch.strided and not (
+        x.is_meta or x.is_nested or x.is_quantized or x.is_complex()
+    )
 
 
 @cache

@@ -22,7 +22,7 @@ class ReadCounts:
 
     def __init__(self) -> None:
         self._comparison: _Comparison | None = None
-        self._read: list[float] = []
+        self._read: set[float] = set()
         self._under: dict[float, float] = {}  # By its bound, a count that ``max`` has replaced.
         self._tested: set[float] = set()  # These were only told from zero.
         self._has_sized_nothing = False
@@ -38,9 +38,9 @@ class ReadCounts:
             if bool(result) == last.answer_for_zero:
                 value = float(last.compared.detach())
                 self._under[last.bound] = value
-                (self._read.append if last.bound else self._tested.add)(value)
+                (self._read if last.bound else self._tested).add(value)
         elif count is not None:
-            (self._tested.add if isinstance(result, bool) else self._read.append)(float(count))
+            (self._tested if isinstance(result, bool) else self._read).add(float(count))
 
     def follow_list(self, x: Tensor) -> None:
         """Python may count a mask's marks itself."""
@@ -53,18 +53,16 @@ class ReadCounts:
 
     def described(self, factor: Factor, total: Tensor, terms: Sequence[Term]) -> Factor:
         """Add what is known of a plain number that is a factor of ``total``."""
-        value, seen = float(factor.value), {*self._read, *self._tested}
+        value, seen = float(factor.value), self._read | self._tested
         if any(not term.origin or any(f.is_inside for f in term.factors) for term in terms):
             return factor
         if factor.divides and 0 < self._under.get(value, 0) < value:
             factor = factor._replace(clamped_from=self._under[value])
-        sources = [index for index, count in enumerate(self._read) if max(count, 1) == value]
         are_empty = [term.origin not in ("number", PRODUCT) and not term.size for term in terms]
         # Programs often test for what is not there. That says little of a divisor other than 1.
         has_read_zero = 0 in (seen if value == 1 else self._read)
         follows_zero = has_read_zero or self._has_sized_nothing or any(are_empty)
         return factor._replace(
-            source=sources[0] if len(sources) == 1 else None,
             follows_zero=follows_zero,
             follows_one=1 in self._read and not follows_zero,
             is_of_nothing=all(are_empty) or (0 in seen and 1 not in seen and not total),

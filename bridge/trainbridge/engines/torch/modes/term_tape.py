@@ -73,6 +73,7 @@ class TermTape(compat.FunctionMode):
         self._notes: dict[int, tuple[weakref.ref[Tensor], int, Any]] = {}
         self._clamps, self._reads = ClampedCounts(), ReadCounts()
         self._divisors: list[Tensor] = []  # Kept, so that their ids stay theirs.
+        self._tested: list[Tensor] = []  # On another batch, Python may put a number in their place.
         # A compiled graph then breaks at the loss, and nowhere before it.
         self._run = torch.compiler.disable(TermTape._record) if is_compiled else TermTape._record
 
@@ -166,6 +167,8 @@ class TermTape(compat.FunctionMode):
 
     def _follow_read(self, func: Any, kind: str, x: Tensor, other: Any, result: Any) -> None:
         is_count = self._is_made_of(x, "sum")
+        if is_count and (kind == "compare" or isinstance(result, bool)):
+            self._tested.append(x)
         if kind == "read":
             self._reads.follow_read(x, result if is_count else self._clamps.before_clamp(x), result)
         elif is_count:
@@ -230,7 +233,7 @@ class TermTape(compat.FunctionMode):
             return self._reads.described(factor, x, terms) if terms else factor
         if not divides:
             return factor
-        if not other.is_inference():
+        if not (other.is_inference() or any(other is each for each in self._tested)):
             self._divisors.append(other)
             factor = factor._replace(source=(id(other), compat.version(other)))
         if self._is_made_of(other, "mean"):
