@@ -84,6 +84,7 @@ LOSSES = {
     "two sums beside a zero": lambda h, k: (
         k.sum().item() * 0 + h.square().sum() / 3 + picked(h, k) / 10
     ),
+    "weighted": lambda h, k: masked(h, 0.37 * k) / max((0.37 * k).sum(), 1),
     "a ratio": lambda h, k: (h.square().sum(1) * k).mean() / (k.float().mean() + 1e-6),
     "a read count or a zero": lambda h, k: masked(h, k) / n if (n := int(k.sum())) else 0 * h.sum(),
     "a loop's mean or a zero": lambda h, k: (
@@ -163,6 +164,7 @@ def with_counts(rows, *counts):
         ("looped over clamped", 4, (1, 0, 4)),
         ("looped over constant", 8, (1, 1, 1, 0, 1, 2)),
         ("looped over read", 2, (0, 2, 2)),
+        ("weighted", 8, (4, 0, 1, 3, 0, 5)),
         ("a ratio", 4, (4, 1, 2)),
         ("or a constant", 8, (0, 2, 0, 8, 0, 2)),
         ("or a zero mean", 4, (0, 0, 3)),

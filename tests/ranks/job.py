@@ -19,7 +19,7 @@ import torch.distributed
 import torchmetrics
 
 import trainbridge as tb
-from exact.test_changing_terms import Model, marked, optional, or_else
+from exact.test_changing_terms import Model, marked, masked, optional, or_else
 from kits import KITS, normal, replicas_of
 from ranks import sharded
 from reference import (
@@ -298,6 +298,15 @@ def a_count_that_may_have_been_raised_is_refused_only_beside_other_batches(_, ra
         assert found == pytest.approx(np.mean(each), 1e-5)
 
 
+def one_ranks_audit_of_few_items_keeps_the_way_that_both_have_found(_, rank):
+    model = Model(lambda h, k: masked(h, k) / max(k.sum().item(), 1))
+    with tb.Trainer(model, None, tb.SGD(0.0), "cpu:0") as trainer:
+        train(trainer, marked(8, [*range(6)]), None)
+        x, marks = marked(8, [*range(6)] if rank else [0, 3], rank)
+        sums = trainer._core.world.exchange("sums", (model(x, marks) * marks.sum()).item())
+        assert train(trainer, (x, marks), None).loss == pytest.approx(sum(sums) / 8, 1e-5)
+
+
 def a_good_step_has_two_exchanges_and_its_reduction_begins_in_backward(kit, rank):
     with classifier(kit, 2) as trainer:
         train(trainer, *rows(4))
@@ -398,6 +407,7 @@ CASES |= {
     for promise in (
         whole_batches_whose_losses_are_weighed_in_other_ways_are_refused,
         a_count_that_may_have_been_raised_is_refused_only_beside_other_batches,
+        one_ranks_audit_of_few_items_keeps_the_way_that_both_have_found,
         sharded.unequal_rows_give_the_one_device_update_of_sharded_weights,
         sharded.sharded_weights_keep_the_check_and_lower_precision,
         sharded.autocast_keeps_no_copy_of_sharded_weights_for_backward,

@@ -231,13 +231,16 @@ def _with_rules_of(earlier: Findings, now: Findings) -> Findings:
         return now
     if now.loss is None:
         return replace(now, loss=known, way=earlier.way)
-    return replace(now, loss=with_earlier_rules(now.loss, known))
+    loss = with_earlier_rules(now.loss, known)
+    each = (zip(rules, loss.rules[form], strict=True) for form, rules in now.loss.rules.items())
+    is_overruled = any(own.kind != kept.kind for pairs in each for own, kept in pairs)
+    return replace(now, loss=loss, way=earlier.way if is_overruled else now.way)
 
 
 def _together(earlier: Findings, now: Findings) -> Findings:
     """A loss may have other terms on other batches. What was once mixed stays so."""
 
-    def merged(before: Join | None, join: Join | None) -> Join | None:
+    def merged(before: Join | None, join: Join) -> Join:
         if isinstance(before, ByTerms) and isinstance(join, ByTerms):
             return with_earlier_rules(join, before)
         return join
@@ -245,8 +248,8 @@ def _together(earlier: Findings, now: Findings) -> Findings:
     if not earlier.is_proven:
         return now
     joins = {path: merged(earlier.joins.get(path), join) for path, join in now.joins.items()}
-    loss = merged(earlier.loss, now.loss)
-    return replace(now, joins=joins, loss=loss, mixed=now.mixed | earlier.mixed)  # type: ignore[arg-type]
+    now = _with_rules_of(earlier, now) if now.loss else now
+    return replace(now, joins=joins, mixed=now.mixed | earlier.mixed)
 
 
 def _raise_if_final(error: Exception) -> None:

@@ -114,7 +114,10 @@ class Term(NamedTuple):
 
 def form_of(terms: Sequence[Term]) -> tuple[Hashable, ...]:
     """Describe all of these terms but their values."""
-    return tuple((term.origin, *(factor[1:4] for factor in term.factors)) for term in terms)
+    return tuple(
+        (term.origin, *((factor.divides, factor.is_inside) for factor in term.factors))
+        for term in terms
+    )
 
 
 class TermRule(NamedTuple):

@@ -54,7 +54,8 @@ class ReadCounts:
     def described(self, factor: Factor, total: Tensor, terms: Sequence[Term]) -> Factor:
         """Add what is known of a plain number that is a factor of ``total``."""
         value, seen = float(factor.value), self._read | self._tested
-        if any(not term.origin or any(f.is_inside for f in term.factors) for term in terms):
+        is_a_mean = any(f.is_inside and f.divides for term in terms for f in term.factors)
+        if is_a_mean or not all(term.origin for term in terms):
             return factor
         if factor.divides and 0 < self._under.get(value, 0) < value:
             factor = factor._replace(clamped_from=self._under[value])
