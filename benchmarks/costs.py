@@ -19,10 +19,16 @@ from trainbridge.devices.allocator import keep_freed_memory
 from trainbridge.step.splitter import Splitter
 from workloads import WORKLOADS, read_batches, write_data
 
-STEPS, RANKS = 1000, 4
+STEPS, RUNS, RANKS = 1000, 3, 4
 
 
-def share_of_audits(name: str) -> float:
+def require_finite(_: nn.Module, inputs: tuple[torch.Tensor]) -> None:
+    """A model that reads a value may branch on it, so it is audited more often."""
+    if not inputs[0][0].isfinite().all():
+        raise ValueError("The input is not finite.")
+
+
+def share_of_audits(name: str, reads_a_value: bool) -> float:
     """Return the time in audits, and in deciding whether one is due, over all the rest."""
     keep_freed_memory()
     workload, audit, auditing = WORKLOADS[name], Splitter._audit, [0.0]
@@ -37,8 +43,11 @@ def share_of_audits(name: str) -> float:
         write_data(workload, workload.rows, Path(folder))
         batches = itertools.islice(itertools.cycle(read_batches(workload, Path(folder))), STEPS)
     optimizer = tb.Adam(workload.rate) if workload.adam else tb.SGD(workload.rate)
+    model = network(name)
+    if reads_a_value:
+        model.register_forward_pre_hook(require_finite)
     with (
-        tb.Trainer(network(name), "cross_entropy", optimizer, "cpu:0,cpu:1") as trainer,
+        tb.Trainer(model, "cross_entropy", optimizer, "cpu:0,cpu:1") as trainer,
         mock.patch.object(Splitter, "_audit", timed_audit),
     ):
         began = time.perf_counter()
@@ -63,11 +72,12 @@ def bytes_a_weight(rank: int, store: str) -> float:
 
 if __name__ == "__main__":
     spawning = multiprocessing.get_context("spawn")
-    for workload_name in ("mlp", "strided", "cnn", "transformer"):
-        with spawning.Pool(1) as fresh:
-            print(
-                f"Audits add {fresh.apply(share_of_audits, [workload_name]):.1%} on {workload_name}"
-            )
+    fixed = [(name, False) for name in ("mlp", "strided", "cnn", "transformer")]
+    for workload_name, reads in (*fixed, ("mlp", True)):
+        with spawning.Pool(1, maxtasksperchild=1) as fresh:
+            shares = fresh.starmap(share_of_audits, [(workload_name, reads)] * RUNS, 1)
+        listed = ", ".join(f"{share:.1%}" for share in sorted(shares))
+        print(f"Audits add {listed} on {workload_name}{', if it reads a value' * reads}")
     with tempfile.TemporaryDirectory() as scratch, spawning.Pool(RANKS) as ranks:
         places = [(rank, Path(scratch, "store").as_uri()) for rank in range(RANKS)]
         print(f"A weight takes {max(ranks.starmap(bytes_a_weight, places, 1)):.1f} bytes on a rank")

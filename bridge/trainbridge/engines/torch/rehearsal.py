@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -177,7 +177,7 @@ class TorchRehearsal:
         with compat.without_dispatch_modes(), compat.without_function_modes():
             self._state.stillness.find_unseen_writes()
             trace = self._state.trace(_read, self._habits)
-            norms = None if self.drew else self._state.stillness.norms.read()
+        norms = None if self.drew else copy(self._state.stillness.norms.values)
         return trace._replace(written={**trace.written, **self._sums}, norms=norms)
 
     def keeping_versions(self) -> AbstractContextManager[object]:

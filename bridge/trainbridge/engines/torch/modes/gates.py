@@ -27,37 +27,31 @@ class Norms:
     """Those of a layer's results on the shards make up the whole's, unless it mixes rows."""
 
     def __init__(self) -> None:
-        self._each: list[Tensor] | None = []
+        self.values: list[float] | None = []
 
     def give_up(self) -> None:
         """Something may read values, draw them or move rows about, which no norm would show."""
-        self._each = None
+        self.values = None
 
     def note(self, op: Any, result: Any) -> None:
-        if self._each is None or (kind := _kind_of(op)) == "plain" or compat.is_in_backward():
+        if self.values is None or (kind := _kind_of(op)) == "plain" or compat.is_in_backward():
             return
         x = next(iter(result), None) if isinstance(result, (tuple, list)) else result
         if kind == "layer" and type(x) is Tensor and _has_plain_values(x):
-            self._each.append(torch.linalg.vector_norm(x.detach().float()))
+            self.values.append(float(torch.linalg.vector_norm(x.detach().float())))
         else:
             self.give_up()
 
-    def read(self) -> list[float] | None:
-        return None if self._each is None else [float(norm) for norm in self._each]
-
 
 def _has_plain_values(x: Tensor) -> bool:
-    return x.layout is torch.strided and not (
-        x.is_meta or x.is_nested or x.is_quantized or x.is_complex()
-    )
+    is_special = x.is_meta or x.is_nested or x.is_quantized or x.is_complex()
+    return x.layout is torch.strided and not is_special
 
 
 @cache
 def _kind_of(op: Any) -> Literal["plain", "layer", "unknown"]:
     name, _ = compat.schema_of(op)
-    is_elementwise = torch.Tag.pointwise in op.tags
-    if (is_elementwise and torch.Tag.data_dependent_output not in op.tags) or _PLAIN.fullmatch(
-        name
-    ):
+    reads_values = torch.Tag.data_dependent_output in op.tags
+    if (torch.Tag.pointwise in op.tags and not reads_values) or _PLAIN.fullmatch(name):
         return "plain"
     return "layer" if _LAYERS.fullmatch(name) else "unknown"
