@@ -24,14 +24,14 @@ def doubt_of_batch(context: PassContext, term: Term, rule: TermRule, rows: int) 
         return Doubt(weight, weight * share) if share < 1 else None
     if not (context.plan.batch.is_divisible and may_be_least(weight, rule.unit)):
         return None
-    signs = follows_zero, is_zero = signs_of(
-        term._replace(core=number(context.ops, term.core)), rule
-    )
+    term = term._replace(core=number(context.ops, term.core))  # One wait for all that follows.
+    signs = follows_zero, is_zero = signs_of(term, rule)
     is_a_row = _is_of_rows(rule, weight, rows) and not count.is_computed
     has_one_item = count.follows_one and not is_zero
     if has_one_item or (is_a_row and not _may_be_empty(context, term, rule)):
         return None
-    return Doubt(weight, None, signs, 0 < 2 * rule.unit < weight and not follows_zero)
+    has_fractions = 0 < 2 * rule.unit < weight and not follows_zero
+    return Doubt(weight, signs=signs, has_fractions=has_fractions)
 
 
 def signs_of(term: Term, rule: TermRule) -> tuple[bool, bool]:

@@ -29,9 +29,8 @@ def steady_weight(plan: Pass, own: Weighed, is_zero: IsZero) -> tuple[Weighed, A
     if (known := plan.weighing) is None:
         return own, own.weight
     # A batch with nothing to learn from may give 0 * x.sum(), or a plain zero, in place of a mean.
-    may_stand_in = own.way != known.way and (
-        own.way == SUMMED or way_in_use(known) not in ("", BY_ROWS)
-    )
+    is_set = way_in_use(known) not in ("", BY_ROWS)
+    may_stand_in = own.way != known.way and (own.way == SUMMED or is_set)
     if may_stand_in and is_zero(bool(known.way)):
         weight = None if own.way == SUMMED else 0
         return own._replace(way="", weight=weight, is_empty=True, doubt=None), None
@@ -40,9 +39,9 @@ def steady_weight(plan: Pass, own: Weighed, is_zero: IsZero) -> tuple[Weighed, A
     if known.is_empty and own.is_empty and own.way == BY_ROWS:  # A mean may yet follow.
         own = own._replace(doubt=Doubt(own.rows, 0.0, is_floor=False, names=own.names))
     keeps_the_way = known.way in ("", own.way) and not known.is_mixed
-    return own, own.weight if _begins_anew(
-        known, own.way
-    ) or keeps_the_way else known.per_row * own.rows
+    if keeps_the_way or _begins_anew(known, own.way):
+        return own, own.weight
+    return own, known.per_row * own.rows
 
 
 def begin_step(known: Weighing) -> None:

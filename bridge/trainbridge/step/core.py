@@ -136,8 +136,8 @@ class Core(PassesThatFit):
             self.group.finish_reduction(agreed.reached)
         # A loss that reaches no weight at all will not do better on the next batch.
         if request.allows_zeros and not (self.check.seen_non_zero or agreed.reached.any()):
-            is_alone = self.world.size == 1 and agreed.rows
-            is_padding = is_alone and (agreed.totals or self.pending_totals())["loss"].weight == 0
+            can_tell = self.world.size == 1 and agreed.rows
+            is_padding = can_tell and (agreed.totals or self.pending_totals())["loss"].weight == 0
             request = request._replace(allows_zeros=bool(is_padding))
         return request, agreed
 
