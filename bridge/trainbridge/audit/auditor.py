@@ -13,6 +13,7 @@ from trainbridge.audit.comparison import (
     Subject,
     other_layers,
 )
+from trainbridge.audit.floors import may_have_floors, with_floors
 from trainbridge.audit.rule_finding import with_earlier_rules
 from trainbridge.audit.samples import Sample, as_cut, few_rows, twice
 from trainbridge.engines.contract.audit import Findings, Join, Manner, Rehearsal
@@ -92,10 +93,11 @@ class Auditor:
             return replace(describe(rehearsal, few_rows(self.batch, 2)), least_rows=2)
 
         try:
-            return _with_rules_of(self.earlier, self._rehearsing(survey))
+            findings = _with_rules_of(self.earlier, self._rehearsing(survey))
         except Exception as error:
             _raise_if_final(error)
             return Findings()
+        return self._with_floors(findings) if is_divisible else findings
 
     def prove(self, is_full: bool) -> Findings:
         try:
@@ -105,13 +107,15 @@ class Auditor:
             if self.saw_no_items and self.earlier.is_proven:
                 return self.earlier
             seen = _with_rules_of(self.earlier, self._seen)
-            return replace(seen, obstacle=str(error), is_proven=False)
+            return self._with_floors(replace(seen, obstacle=str(error), is_proven=False))
         except Exception as error:
             _raise_if_final(error)
             self.has_failed, line = True, str(error).strip().partition("\n")[0].rstrip(".")
             cause = f"the audit of a split could not run ({type(error).__name__}: {line})"
             return replace(self._seen, obstacle=cause, is_proven=False)
-        if self._saw_only_part and self._checks_gradients:
+        if is_full or findings.loss != self.earlier.loss:
+            findings = self._with_floors(findings)
+        if self._saw_only_part and self._checks_gradients and findings.is_proven:
             return self.on_many_rows(self.batch, findings)
         return findings
 
@@ -162,6 +166,22 @@ class Auditor:
                 if is_fatal_to_card(error) or not rehearsal.is_rough:
                     raise
                 return audit(rehearsal)
+
+    def _with_floors(self, findings: Findings) -> Findings:
+        def search(rehearsal: Rehearsal) -> Findings:
+            def compare(sample: Sample) -> Comparison:
+                return Comparison(rehearsal, self.program, *sample, _COINS[0])
+
+            return with_floors(findings, self.batch, compare, self.program.describe)
+
+        if not may_have_floors(findings):
+            return findings
+        try:
+            return replace(self, with_gradients=False)._rehearsing(search)
+        except Exception as error:
+            if is_fatal_to_card(error):
+                raise
+            return findings  # A model need not take more rows than its batches have.
 
     def _prove(self, rehearsal: Rehearsal, is_full: bool) -> Findings:
         batch, earlier, least_rows = self.batch, self.earlier, self.earlier.least_rows

@@ -11,7 +11,7 @@ import numpy as np
 
 from trainbridge.audit.joins import Sketch, find_join, is_close, is_same
 from trainbridge.audit.probe import Place, Probe
-from trainbridge.audit.rule_finding import find_rules
+from trainbridge.audit.rule_finding import find_rules, with_free_coefficients
 from trainbridge.audit.term_rules import Scalar
 from trainbridge.audit.watch import refill, snapshot
 from trainbridge.engines.contract.audit import Join, Rehearsal, Trace
@@ -23,6 +23,7 @@ from trainbridge.values.outputs import Path, parts_of
 from trainbridge.values.trees import Array, Tree
 
 LOSS = object()  # The paths of the loss begin with it.
+_LARGEST_RESULT = 2**24  # Elements, in a sample of more rows than the user's own batch.
 _MERGES: dict[str, Callable[..., Array]] = {"pooled": np.sum, "min": np.min, "max": np.max}
 
 
@@ -91,6 +92,12 @@ class Comparison:
     @property
     def loss_writes(self) -> bool:
         return self.whole.loss_writes
+
+    @property
+    def room(self) -> int:
+        """How many such rows can be run at once with little memory."""
+        largest = self.whole.trace.largest
+        return _LARGEST_RESULT * self.sample.rows // largest if largest else 0
 
     @contextmanager
     def running(
@@ -180,7 +187,7 @@ class Comparison:
                 with rehearsal.unwatched():
                     scalar = probe and probe.scalar(context, tensors | of_loss, parts, place)
                 gradients = None if scalar is None else rehearsal.gradient_sketch(scalar)
-                return Run(parts, trace, writes, gradients)
+                return Run(parts, trace._replace(largest=after.largest), writes, gradients)
         finally:
             rehearsal.restore()
 
@@ -210,7 +217,8 @@ class Comparison:
         if not parts:
             return "never", False
         if all(isinstance(x, Scalar) for x in (whole, *parts)):
-            return find_rules(self._ops, whole, parts, self._sizes, self.tolerance)  # type: ignore[arg-type]
+            join, holds = find_rules(self._ops, whole, parts, self._sizes, self.tolerance)  # type: ignore[arg-type]
+            return with_free_coefficients(join) if self.rehearsal.drew else join, holds
         # MXNet's scalars look like one row's values.
         parts = [Sketch.of(np.array([x.value])) if isinstance(x, Scalar) else x for x in parts]
         return find_join(whole, parts, self._sizes, self.tolerance)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Hashable, Sequence
 
 from trainbridge.audit.term_rules import (
-    NEGLIGIBLE,
     Scalar,
     as_one,
     common_unit,
@@ -18,6 +17,7 @@ from trainbridge.audit.term_rules import (
 )
 from trainbridge.engines.contract.operations import Operations
 from trainbridge.engines.contract.terms import (
+    NEGLIGIBLE,
     ByTerms,
     Factor,
     Term,
@@ -56,19 +56,41 @@ def with_earlier_rules(join: ByTerms, earlier: ByTerms) -> ByTerms:
     return ByTerms({**earlier.rules, **better})
 
 
+def with_free_coefficients(join: ByTerms) -> ByTerms:
+    """A sum's factor may have been drawn, and then moves in every pass but an audit's."""
+
+    def freed(rule: TermRule) -> TermRule:
+        ones = tuple((index, value) for index, value in rule.held if value == 1)
+        return rule if rule.saw_no_items else rule._replace(held=ones)
+
+    return ByTerms({form: tuple(map(freed, rules)) for form, rules in join.rules.items()})
+
+
 def _better(old: TermRule, new: TermRule) -> TermRule:
     """On some rows a count is alike in all the shards, or is that of the rows, only by chance."""
+    if old.floor:
+        return old
     if old.counts and not math.isclose(old.per_row, new.per_row):
         new = new._replace(per_row=0.0)
-    if old.is_blind or (old.held and not new.held):
+    if old.counts and old.counts == new.counts:
+        least = min(old.least or new.least, new.least or old.least)
+        is_read, is_even = old.is_read and new.is_read, old.is_even and new.is_even
+        new = new._replace(least=least, is_read=is_read, is_even=is_even)
+    if old.is_blind or (old.saw_no_items and not new.saw_no_items):
         return new._replace(unit=common_unit(old.unit if old.per_row else 0, new.unit))
+    if old.kind == new.kind == "sum":  # What has moved on all the shards alike is no floor.
+        new = new._replace(
+            held=tuple(each for each in new.held if each in old.held or each[1] == 1)
+        )
     lost = {*old.counts} - {*new.counts}
-    has_lost_a_count = {*new.counts} < {*old.counts} and (new.counts or lost <= {*new.ones})
-    knows_less = new.is_blind or (new.held and not old.held)
+    has_lost_a_count = {*new.counts} < {*old.counts} and (new.counts or lost <= {*dict(new.held)})
+    knows_less = new.is_blind or (new.saw_no_items and not old.saw_no_items)
     better = old if knows_less or has_lost_a_count else new
     ignores_zeros = bool(new.per_row) and (old.ignores_zeros or new.ignores_zeros)
     unit = common_unit(old.unit, new.unit)
-    return better._replace(per_row=new.per_row, ignores_zeros=ignores_zeros, unit=unit)
+    return better._replace(
+        per_row=new.per_row, ignores_zeros=ignores_zeros, unit=unit, is_even=new.is_even
+    )
 
 
 def _is_no_sum(term: Term) -> bool:
@@ -87,11 +109,11 @@ def _rule(
     is_blind = has_no_loss(whole) or (is_empty and not varied)
     varied = varied or _raised_count(whole, is_empty)
     ones = tuple(
-        index
+        (index, 1.0)
         for index, factor in enumerate(whole.factors)
         if index not in varied and factor.divides and not factor.is_exact and factor.value == 1
     )
-    mean = TermRule("mean", varied, ones=ones, is_blind=is_blind)
+    mean = TermRule("mean", varied, held=ones, is_blind=is_blind)
     is_learnt = any(whole.factors[index].has_gradient for index in varied)
     is_counted = varied and not is_learnt and _counts_add_up(whole, parts, mean)
     if is_counted:
@@ -103,20 +125,22 @@ def _rule(
         return found
     # A mean of the shards' values may fit today. But so does a mean whose count is hidden, until
     # there is padding, and a clamped mean, until it reaches its bound.
-    return (mean if is_counted else TermRule("rows", ones=ones)), False
+    if is_counted:
+        return mean, False
+    return TermRule("rows", least=_least_if_raised(whole, parts, mean), held=ones), False
 
 
 def _as_no_mean(
     ops: Operations, whole: Term, parts: Sequence[Term], tolerance: float, mean: TermRule
 ) -> tuple[TermRule, bool] | None:
     """Try it as a sum, and as the same on all the shards. It has been tried as this ``mean``."""
-    varied, ones, is_blind = mean.counts, mean.ones, mean.is_blind
+    varied, is_blind = mean.counts, mean.is_blind
     # A coefficient that is zero today must not hide what it multiplies.
     wanted, *values = (
         numerator_of(ops, x._replace(factors=tuple(x.factors[i] for i in varied)), TermRule("sum"))
         for x in (whole, *parts)
     )
-    summed = TermRule("sum", ones=ones, held=_possible_counts(whole, parts), is_blind=is_blind)
+    summed = _as_sum(whole, parts, mean)
     if not (wanted or any(values)):
         sums_rows = not varied and all(part.size < whole.size for part in parts)
         return summed._replace(kind="sum" if sums_rows else "zero", is_blind=True), True
@@ -127,27 +151,41 @@ def _as_no_mean(
     shows_a_sum = whole.origin and not is_counted_once
     if _adds_up(values, wanted, tolerance) and (shows_a_sum or not is_lone):
         is_over_columns = whole.size and all(part.size == whole.size for part in parts)
-        each = enumerate(whole.factors)  # A 1.0 may also be the reciprocal of a count.
-        ones += tuple(i for i, f in each if i not in varied and not f.divides and f.value == 1)
         has_few_items = is_lone or (any(map(_follows_zero, parts)) and not _follows_zero(whole))
         may_count = has_few_items and bool(whole.factors) and not (varied or is_blind)
-        rule = summed._replace(ones=ones, is_blind=is_blind or may_count, is_lone=may_count)
+        held = dict(summed.held) | _possible_floors(whole, varied)
+        rule = summed._replace(
+            held=tuple(held.items()), is_blind=is_blind or may_count, is_lone=may_count
+        )
         return rule, not (is_lone and is_over_columns)
     if all(_adds_up([value], wanted, min(tolerance, 1e-5)) for value in values):
-        return TermRule("same", ones=ones), True
+        return TermRule("same", held=mean.held), True
     return None
 
 
-def _possible_counts(whole: Term, parts: Sequence[Term]) -> tuple[tuple[int, float], ...]:
-    """Return the divisors that may be the same on every shard only since none had an item."""
-    return tuple(
-        (index, factor.value)
+def _as_sum(whole: Term, parts: Sequence[Term], mean: TermRule) -> TermRule:
+    """Some divisors may be the same on every shard only since none had an item."""
+    empty = {
+        index: factor.value
         for index, factor in enumerate(whole.factors)
         if factor.divides
         and not (factor.is_inside or factor.has_gradient)
         and (factor.follows_zero or (factor.is_exact and factor.is_computed and factor.value == 1))
         and all(part.factors[index].value == factor.value for part in parts)
-    )
+    }
+    held = tuple((dict(mean.held) | empty).items())
+    return TermRule("sum", held=held, saw_no_items=bool(empty), is_blind=mean.is_blind)
+
+
+def _possible_floors(whole: Term, varied: Sequence[int]) -> dict[int, float]:
+    """A sum's factor may be a count that has yet to pass its floor, or the reciprocal of one."""
+
+    def may_be_one(factor: Factor) -> bool:
+        if factor.is_computed and not factor.divides:  # Reading it may cost a wait.
+            return factor.value == 1
+        return factor.value > 0 and not (factor.is_exact or factor.has_gradient)
+
+    return {i: f.value for i, f in enumerate(whole.factors) if i not in varied and may_be_one(f)}
 
 
 def _varied_factors(whole: Term, parts: Sequence[Term]) -> tuple[int, ...]:
@@ -201,7 +239,21 @@ def _with_unit(mean: TermRule, whole: Term, parts: Sequence[Term], rows: Sequenc
     first, *others = (weight / n for weight, n in zip(weights, (sum(rows), *rows), strict=True))
     if all(math.isclose(first, each) for each in others):
         mean = mean._replace(per_row=first, ignores_zeros=_follows_zero(whole))
+    if not all(whole.factors[i].is_exact or whole.factors[i].is_unclamped for i in mean.counts):
+        counted = [term for term in (whole, *parts) if not _follows_zero(term)]
+        is_read = all(term.factors[mean.counts[0]].is_read for term in counted or [whole])
+        least = min((weight for weight in weights if weight > NEGLIGIBLE), default=0.0)
+        mean = mean._replace(least=least, is_read=is_read, is_even=bool(mean.per_row))
     return mean._replace(unit=common_unit(*weights))
+
+
+def _least_if_raised(whole: Term, parts: Sequence[Term], mean: TermRule) -> float:
+    """Counts that add up to too much may have a floor, which is then the least of them."""
+    counts = [whole.factors[index] for index in mean.counts]
+    if not counts or any(count.is_exact or count.has_gradient for count in counts):
+        return 0.0
+    weights = [weight_of(part, mean, 0) for part in parts]
+    return min(weights) if max(weights) <= weight_of(whole, mean, 0) < sum(weights) else 0.0
 
 
 def _follows_zero(term: Term) -> bool:

@@ -1,12 +1,12 @@
 """The rows of a batch that an audit runs, and how it cuts them."""
 
 import math
-from collections.abc import Container, Hashable
+from collections.abc import Container, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainbridge.values.batch import Batch, RowList, arrays_of, is_array, on_host, shard_sizes
+from trainbridge.values.batch import Batch, RowList, is_array, on_host, shard_sizes
 from trainbridge.values.trees import Array, leaves, map_leaves
 
 _FEW, _LEAST = 5, 3  # Two rows cannot be cut unequally.
@@ -43,12 +43,37 @@ def as_cut(batch: Batch, devices: int, least_rows: int) -> Sample:
 
 def twice(batch: Batch) -> Sample:
     """A count of one item looks like a constant, until another shard has that item too."""
-    return Sample(batch.take(np.tile(np.arange(batch.rows), 2)), [batch.rows] * 2)
+    return Sample(repeated(batch, 2), [batch.rows] * 2)
+
+
+def repeated(batch: Batch, times: int) -> Batch:
+    return batch.take(np.tile(np.arange(batch.rows), times))
+
+
+def crowded(batch: Batch, rows: int) -> Sample:
+    """As many items as so many rows can have, from copies of each input's fullest row."""
+    every_row, half = np.arange(batch.rows), rows // 2
+    fullest = sorted({int(fill.argmax()) for fill in _fills(batch).values() if np.ptp(fill)})
+    # The items may be in other rows, so with room to spare all get a share.
+    others = np.resize(every_row, half // 2 if half >= 2 * batch.rows else 0)
+    return twice(batch.take(np.r_[np.resize(fullest or every_row, half - len(others)), others]))
 
 
 def uneven_parts(batch: Batch, known: Container[Hashable]) -> set[Hashable]:
     """Name the other inputs of which some rows may have more padding than others."""
     return {name for name, counts in _fills(batch, known).items() if counts.min() != counts.max()}
+
+
+def kinds_of_rows(batch: Batch) -> set[Hashable]:
+    """Say of each input, and each field of listed rows, whether rows have something or nothing."""
+    found: set[Hashable] = set()
+    for name, fill in _fills(batch).items():
+        found |= {(name, bool(fill.min() > 0)), (name, bool(fill.max() > 0))}
+    for index, leaf in enumerate(leaves((batch.inputs, batch.labels))):
+        for row in leaf.items if isinstance(leaf, RowList) else ():
+            fields = row.items() if isinstance(row, Mapping) else ()
+            found |= {(index, key, _size_of(field) > 0) for key, field in fields}
+    return found
 
 
 def kind_of(batch: Batch) -> Hashable:
@@ -70,12 +95,15 @@ def _fills(batch: Batch, known: Container[Hashable] = ()) -> dict[Hashable, Arra
         if index in known:
             continue
         if isinstance(leaf, RowList):
-            sizes = (sum(np.prod(x.shape) for x in arrays_of(row)) for row in leaf.items)
-            found[index] = np.fromiter(sizes, float)
+            found[index] = np.fromiter(map(_size_of, leaf.items), float)
         elif is_array(leaf) and _may_tell_of_padding(leaf):
             x = on_host(leaf)
             found[index] = x * 1.0 if x.ndim == 1 else (x.reshape(len(x), -1) > 0).sum(1)
     return found
+
+
+def _size_of(row: Any) -> int:
+    return sum(math.prod(x.shape) if is_array(x) else x not in (0, "") for x in leaves(row))
 
 
 def _may_tell_of_padding(x: Any) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from trainbridge.audit.samples import uneven_parts
+from trainbridge.audit.samples import kinds_of_rows, uneven_parts
 from trainbridge.engines.contract.audit import Findings
 from trainbridge.engines.contract.terms import LossHistory
 from trainbridge.values.batch import Batch
@@ -26,10 +26,12 @@ class Schedule:
     _edits: Hashable = None
     _most_rows: int = 0
     _uneven: set[Hashable] = field(default_factory=set)
+    _kinds_of_rows: set[Hashable] = field(default_factory=set)
 
     def next_audit(self, batch: Batch, edits: Hashable) -> Literal["full", "light", None]:
         """A full one takes the whole batch as well as a few rows."""
         self.passes += 1
+        self._watch_rows(batch)
         is_new = self._is_due or edits != self._edits or batch.rows > self._most_rows
         if self.is_divisible and not self.is_refused and (now := uneven_parts(batch, self._uneven)):
             is_new = True
@@ -44,8 +46,9 @@ class Schedule:
             return "full"
         return "light" if self.findings.can_change or self.passes in _STEADY_AUDITS else None
 
-    def first_audit(self) -> bool:
+    def is_survey_due(self, batch: Batch) -> bool:
         """For a pass that is not split, whose loss only has to be understood."""
+        self._watch_rows(batch)
         is_due, self._is_due = self._is_due, False
         return is_due
 
@@ -56,3 +59,11 @@ class Schedule:
     @property
     def is_often_surprised(self) -> bool:
         return self._surprises > max(_SURPRISES_BORNE, self.passes // 2)
+
+    def _watch_rows(self, batch: Batch) -> None:
+        """A count looks like the rows if each has one item, and like a constant if none has."""
+        loss = self.findings.loss
+        if batch.is_divisible and (loss.may_hide_a_count if loss else self._is_due):
+            now = kinds_of_rows(batch)
+            self._is_due |= not now <= self._kinds_of_rows
+            self._kinds_of_rows |= now

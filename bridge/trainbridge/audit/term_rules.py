@@ -1,12 +1,13 @@
 """What a term weighs and adds up to, under the rule that says whether it is a mean or a sum."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
 from trainbridge.engines.contract.operations import Operations, Tensor
 from trainbridge.engines.contract.terms import (
+    NEGLIGIBLE,
     PRODUCT,
     UNSEEN,
     ByTerms,
@@ -16,7 +17,7 @@ from trainbridge.engines.contract.terms import (
     form_of,
 )
 
-NEGLIGIBLE = 1e-3  # A count that is clamped to less adds nothing to the others'.
+Ruled = Sequence[tuple[Term, TermRule]]
 
 
 class Scalar(NamedTuple):
@@ -124,20 +125,37 @@ def may_be_least(weight: float, unit: float) -> bool:
     return weight > NEGLIGIBLE and (weight <= 1 or is_a_unit)
 
 
-def with_empty_counts(ruled: Sequence[tuple[Term, TermRule]]) -> list[tuple[Term, TermRule]]:
+def with_empty_counts(ruled: Ruled) -> Ruled:
     """Take a raised 1 for the nothing that it stands for. Only a rule tells it from a constant."""
-    nothings: dict[int, float] = {}  # Terms that share a count still do, and no others.
 
-    def emptied(factor: Factor) -> Factor:
-        if not (factor.is_of_nothing and factor.value == 1):
-            return factor
-        nothing = factor.value * (0.0 if factor.divides else math.inf)
-        value = nothings.setdefault(id(factor.value), nothing)
-        return factor._replace(value=value, is_unclamped=True)
+    def emptied(count: Factor) -> Factor:
+        if not (count.is_of_nothing and count.value == 1):
+            return count
+        nothing = count.value * (0.0 if count.divides else math.inf)
+        return count._replace(value=nothing, is_unclamped=True)
+
+    return _with_counts(ruled, emptied)
+
+
+def without_epsilons(ruled: Ruled) -> Ruled:
+    """A whole batch adds its epsilon once, so all its shards but one must leave theirs out."""
+    return _with_counts(ruled, lambda f: f._replace(value=f.value - f.epsilon) if f.epsilon else f)
+
+
+def _with_counts(ruled: Ruled, change: Callable[[Factor], Factor]) -> Ruled:
+    values: dict[int, Any] = {}  # Terms that share a count still do, and no others.
+
+    def changed(count: Factor) -> Factor:
+        new = change(count)
+        return (
+            new
+            if new is count
+            else new._replace(value=values.setdefault(id(count.value), new.value))
+        )
 
     def counted(term: Term, rule: TermRule) -> Term:
         each = enumerate(term.factors)
-        return term._replace(factors=tuple(emptied(f) if i in rule.counts else f for i, f in each))
+        return term._replace(factors=tuple(changed(f) if i in rule.counts else f for i, f in each))
 
     return [(counted(term, rule), rule) for term, rule in ruled]
 

@@ -11,7 +11,7 @@ from trainbridge.audit.term_rules import (
     weight_of,
 )
 from trainbridge.engines.contract.program import PassContext
-from trainbridge.engines.contract.terms import Doubt, Factor, Term, TermRule
+from trainbridge.engines.contract.terms import NEGLIGIBLE, Doubt, Factor, Term, TermRule
 
 
 def doubt_of_batch(context: PassContext, term: Term, rule: TermRule, rows: int) -> Doubt | None:
@@ -22,16 +22,24 @@ def doubt_of_batch(context: PassContext, term: Term, rule: TermRule, rows: int) 
     if count.clamped_from is not None:
         share = count.clamped_from / number(context.ops, count.value)
         return Doubt(weight, weight * share) if share < 1 else None
-    if not (context.plan.batch.is_divisible and may_be_least(weight, rule.unit)):
+    is_low = _may_be_at_a_floor(count, weight, rule)
+    if not (context.plan.batch.is_divisible and (is_low or may_be_least(weight, rule.unit))):
         return None
     term = term._replace(core=number(context.ops, term.core))  # One wait for all that follows.
-    signs = follows_zero, is_zero = signs_of(term, rule)
+    signs = signs_of(term, rule)
     is_a_row = _is_of_rows(rule, weight, rows) and not count.is_computed
-    has_one_item = count.follows_one and not is_zero
+    has_one_item = count.follows_one and not (is_low or has_no_loss(term))
     if has_one_item or (is_a_row and not _may_be_empty(context, term, rule)):
         return None
-    has_fractions = 0 < 2 * rule.unit < weight and not follows_zero
-    return Doubt(weight, signs=signs, has_fractions=has_fractions)
+    context.plan.has_new_terms |= is_low and weight < rule.least  # An audit may show it to be true.
+    unit = rule.unit or weight
+    is_at_floor = is_low and bool(rule.floor)
+    return Doubt(
+        weight,
+        signs=signs,
+        unit=min(unit, 1) if is_low and weight < unit else unit,
+        is_at_floor=is_at_floor,
+    )
 
 
 def signs_of(term: Term, rule: TermRule) -> tuple[bool, bool]:
@@ -48,9 +56,23 @@ def is_shard_in_doubt(context: PassContext, term: Term, rule: TermRule) -> bool:
     if not _is_of_rows(rule, weight, rows):
         if any(map(may_be_clamped, counts, values)):
             return True
+        if values[0] < NEGLIGIBLE and counts[0].divides:  # Nothing but an epsilon.
+            return bool(number(context.ops, term.core))
+        own = number(context.ops, weight_of(term, rule, rows)) if math.isnan(weight) else weight
+        is_evidence = context.plan.can_be_repeated or rule.is_read or rule.floor
+        if is_evidence and _may_be_at_a_floor(counts[0], own, rule):
+            return True
     elif not context.plan.can_be_repeated:
         return rows == 1 and counts[0].is_of_nothing
     return may_be_least(weight, rule.unit) and _may_be_empty(context, term, rule)
+
+
+def _may_be_at_a_floor(count: Factor, weight: float, rule: TermRule) -> bool:
+    """A weight that is above any other is no floor. Nor is a count that Python has read."""
+    highest = rule.floor or (0 if count.is_read else rule.least)
+    if math.isclose(weight, highest, rel_tol=1e-6):  # As is each row's of one length.
+        return weight > NEGLIGIBLE and (rule.is_read or not rule.is_even)
+    return NEGLIGIBLE < weight < highest
 
 
 def _inexact_counts(term: Term, rule: TermRule) -> list[Factor]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from trainbridge.audit.comparison import LOSS, Comparison
-from trainbridge.audit.term_rules import Scalar, guess, weight_of
+from trainbridge.audit.term_rules import guess, weight_of
 from trainbridge.engines.contract.program import Pass, Program
 from trainbridge.engines.contract.terms import Doubt
 from trainbridge.errors import TrainBridgeError, is_fatal_to_card
@@ -18,6 +18,9 @@ from trainbridge.scoring.weighing import one_mean
 from trainbridge.values.batch import Batch
 from trainbridge.values.totals import Totals
 
+RunOver = Callable[[int], Comparison]  # It runs a batch so many times over.
+_MOST_TIMES = 32
+
 
 class Recount(NamedTuple):
     doubt: Doubt
@@ -25,18 +28,8 @@ class Recount(NamedTuple):
     program: Program
     training: bool
 
-    def settled(self, run_twice_over: Callable[[], Comparison]) -> Doubt:
-        try:
-            twice_over = run_twice_over()
-        except Exception as error:
-            if is_fatal_to_card(error):
-                raise
-            follows_zero, is_zero = self.doubt.signs
-            if follows_zero != is_zero:
-                raise uncounted("the model fails on twice its rows, or has no room") from None
-            return self.doubt._replace(true_weight=0.0 if is_zero else self.doubt.weight)
-        loss = twice_over.whole.parts[LOSS, 0]
-        return self.doubt._replace(true_weight=_true_weight(self.doubt, loss))
+    def settled(self, run_over: RunOver) -> Doubt:
+        return self.doubt._replace(true_weight=_true_weight(self.doubt, run_over, times=2))
 
 
 def recounts_of(shards: Sequence[Batch], plan: Pass) -> Iterator[Recount]:
@@ -50,7 +43,7 @@ def with_true_weights(totals: Totals, settled: Iterable[Doubt]) -> Totals:
     totals = dict(totals)
     for doubt in settled:
         assert doubt.true_weight is not None
-        is_raised = doubt.is_floor and doubt.true_weight < doubt.weight
+        is_raised = doubt.is_least and doubt.true_weight < doubt.weight
         for name in doubt.names:
             if (total := totals[name]).weight is not None:
                 left = total.weight - doubt.weight + doubt.true_weight
@@ -68,21 +61,34 @@ def at_their_floors(totals: Totals) -> Totals:
 
 def uncounted(cause: str) -> TrainBridgeError:
     return TrainBridgeError(
-        f"A batch has so few items that the loss's count may have been raised to 1, and {cause}. "
+        f"A batch has so few items that the loss's count may have been raised, and {cause}. "
         "So it cannot be combined with other batches. Have a loss function return (sum, count), "
         "with the count as it is."
     )
 
 
-def _true_weight(doubt: Doubt, twice_over: Scalar) -> float:
-    """A count doubles with the batch, unless it has been raised."""
-    ruled = doubt.rules and twice_over.matched_to(doubt.rules)
-    mean = one_mean(ruled or [(term, guess(term)) for term in twice_over.terms])
+def _true_weight(doubt: Doubt, run_over: RunOver, times: int) -> float:
+    """A count grows with the batch, once it has passed its floor."""
+    follows_zero, is_zero = doubt.signs
+    try:
+        comparison = run_over(times)
+    except Exception as error:
+        if is_fatal_to_card(error):
+            raise
+        if follows_zero != is_zero or (not is_zero and (times > 2 or doubt.is_at_floor)):
+            raise uncounted("the model fails on more of its rows, or has no room") from None
+        return 0.0 if is_zero else doubt.weight
+    loss = comparison.whole.parts[LOSS, 0]
+    ruled = doubt.rules and loss.matched_to(doubt.rules)
+    mean = one_mean(ruled or [(term, guess(term)) for term in loss.terms])
     if mean is None or signs_of(*mean) != doubt.signs:
         # The model picks its own items, and picks others with BatchNorm and its draws set aside.
-        return 0.0 if doubt.signs[0] else doubt.weight
-    if not math.isclose(twice := weight_of(*mean, rows=0), doubt.weight, rel_tol=1e-4):
-        return float(min(twice / 2, doubt.weight))
-    if doubt.has_fractions:
-        raise uncounted("its items may count for less than half of that")
+        return 0.0 if follows_zero else doubt.weight
+    if not math.isclose(grown := weight_of(*mean, rows=0), doubt.weight, rel_tol=1e-4):
+        return float(min(grown / times, doubt.weight))
+    more = min(_MOST_TIMES, times * comparison.room // comparison.sample.rows)
+    if more > times and not (follows_zero and doubt.weight == 1):
+        return _true_weight(doubt, run_over, more)
+    if times * doubt.unit <= doubt.weight and not follows_zero:
+        raise uncounted("its items may count for too small a part of that")
     return 0.0

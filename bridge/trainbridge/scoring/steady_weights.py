@@ -37,7 +37,7 @@ def steady_weight(plan: Pass, own: Weighed, is_zero: IsZero) -> tuple[Weighed, A
     if known.is_empty and not (may_stand_in or own.is_empty):
         own = own._replace(is_empty=is_zero(False))
     if known.is_empty and own.is_empty and own.way == BY_ROWS:  # A mean may yet follow.
-        own = own._replace(doubt=Doubt(own.rows, 0.0, is_floor=False, names=own.names))
+        own = own._replace(doubt=Doubt(own.rows, 0.0, is_least=False, names=own.names))
     keeps_the_way = known.way in ("", own.way) and not known.is_mixed
     if keeps_the_way or _begins_anew(known, own.way):
         return own, own.weight

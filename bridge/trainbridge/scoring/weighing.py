@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from trainbridge.audit.term_rules import (
+    Ruled,
     guess,
     is_hard_to_guess,
     is_zeroed,
@@ -18,6 +19,7 @@ from trainbridge.audit.term_rules import (
     times,
     weight_of,
     with_empty_counts,
+    without_epsilons,
 )
 from trainbridge.engines.contract.operations import Tensor
 from trainbridge.engines.contract.program import PassContext
@@ -29,8 +31,6 @@ from trainbridge.scoring.named_losses import Loss
 from trainbridge.scoring.rowless import ruled_without_rows
 from trainbridge.scoring.steady_weights import IsZero, steady_weight
 from trainbridge.values.totals import BY_ROWS, SUMMED
-
-Ruled = Sequence[tuple[Term, TermRule]]
 
 
 def weigh_whole(context: PassContext, loss: Loss, rows: int) -> dict[str, Score]:
@@ -188,20 +188,23 @@ def _required(context: PassContext, join: ByTerms | None, value: Tensor) -> Rule
     if (ruled := _as_audited(context, join, value)) is None:
         raise UnsplittableError("the loss has other terms on some rows than its audit saw")
     if any(is_shard_in_doubt(context, *pair) for pair in ruled):
-        raise UnsplittableError("a count that the loss divides by may have been clamped to 1")
-    return ruled
+        raise UnsplittableError("a count that the loss divides by may have been clamped")
+    return ruled if context.shard is context.plan.first_shard else without_epsilons(ruled)
 
 
 def _as_audited(context: PassContext, join: ByTerms | None, value: Tensor) -> Ruled | None:
     def has_moved(term: Term, rule: TermRule) -> bool:
         if rule.kind == "zero" and number(context.ops, term.core):
             return True
-        held = [*((index, 1) for index in rule.ones), *rule.held]
-        if any(number(context.ops, term.factors[index].value) != old for index, old in held):
+        held = [(term.factors[index], old) for index, old in rule.held]
+        moved = [(factor, old) for factor, old in held if number(context.ops, factor.value) != old]
+        if any(old == 1 or (rule.saw_no_items and factor.divides) for factor, old in moved):
             return True
-        divisors = (term.factors[index] for index, _ in rule.held)
-        may_have_one = not all(each.follows_zero or each.is_computed for each in divisors)
-        return may_have_one and (context.plan.can_be_repeated or bool(context.plan.survey))
+        signs = [f.follows_zero or f.is_computed for f, _ in held if f.divides and not f.is_inside]
+        may_have_one = rule.saw_no_items and bool(signs) and not any(signs)
+        return bool(moved or may_have_one) and (
+            context.plan.can_be_repeated or bool(context.plan.survey)
+        )
 
     ruled = matched(join, context.terms_of(value)) if join else None
     if ruled is not None and not any(has_moved(*pair) for pair in ruled):

@@ -151,7 +151,7 @@ class LockstepCore(Core):
         audits.passes += 1
         uneven = uneven_parts(batch, audits.uneven) if batch.has_rows else set()
         is_edited, audits.edits = audits.edits != self.group.traits.edits, self.group.traits.edits
-        is_unproven = audits.schedule.first_audit() or audits.schedule.findings.obstacle
+        is_unproven = audits.schedule.is_survey_due(batch) or audits.schedule.findings.obstacle
         is_due = is_unproven or uneven or is_edited or audits.passes.bit_count() == 1
         return repr((_kind_of(batch), sorted(map(repr, uneven)))) if is_due else ""
 

@@ -127,10 +127,9 @@ class PassesThatFit(TrainingPasses):
         if counts and self.world.size > 1:
             raise UnsplittableError(_WITH_RANKS)
         rounds = pieces.rounds(batch, left, findings.least_rows)
-        where = batch, training, findings, self.notices
-        plan = partial(
-            Pass, program, _ALONE, *where, is_split=True, all_sum=counts, weighing=weighing
-        )
+        first_shard = None if self.world.rank else rounds[0][0]
+        where = batch, training, findings, self.notices, True, first_shard
+        plan = partial(Pass, program, _ALONE, *where, all_sum=counts, weighing=weighing)
         if counts:
             for shards in rounds:
                 self._infer(shards, plan())

@@ -279,7 +279,8 @@ class PassRunner:
         normalises = training and self.group.traits.synchronises
         needs_it = traits.needs_peers or normalises or hints.get("waits_for_all", False)
         gathers = needs_it if cut.is_split else with_ranks and normalises
-        where = findings, self.notices, cut.is_split, gathers, cut.cause
+        first_shard = None if with_ranks and self.world.rank else cut.shards[0]
+        where = findings, self.notices, cut.is_split, first_shard, gathers, cut.cause
         hints = {**hints, "loss_history": cut.schedule.loss_history}
         hints["can_be_repeated"] = cut.is_split and not with_ranks
         # No other device may be at work meanwhile. They all wait for a gathered loss.

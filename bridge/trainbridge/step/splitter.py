@@ -153,7 +153,7 @@ class Splitter:
         if is_shared:
             is_due = schedule.next_audit(batch, self._group.traits.edits) is not None
         else:
-            is_due = program.has_own_loss and schedule.first_audit()
+            is_due = program.has_own_loss and schedule.is_survey_due(batch)
         if is_due:
             auditor = self._auditor(batch, program, schedule, training)
             is_divisible = schedule.is_divisible and batch.is_divisible

@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import partial
 
 from trainbridge.audit.auditor import Auditor
-from trainbridge.audit.samples import twice
+from trainbridge.audit.comparison import Comparison
+from trainbridge.audit.samples import repeated
 from trainbridge.audit.schedule import Schedule
 from trainbridge.engines.contract.audit import Findings, Manner, Rehearsal
 from trainbridge.engines.contract.program import Program
@@ -43,10 +44,13 @@ class WeightAudits:
             raise uncounted("ranks cannot count it again")
         if recount.doubt.true_weight is not None:
             return recount.doubt
-        batch, subject = twice(recount.batch).batch, recount.program.audited
-        where = self._group.rehearsal, subject, batch, recount.training, 1, Findings()
-        auditor = Auditor(*where, with_gradients=False)
-        doubt: Doubt = self._setup.run_on(0, partial(recount.settled, auditor.on_all_rows))
+
+        def run_over(times: int) -> Comparison:
+            batch, subject = repeated(recount.batch, times), recount.program.audited
+            where = self._group.rehearsal, subject, batch, recount.training, 1, Findings()
+            return Auditor(*where, with_gradients=False).on_all_rows()
+
+        doubt: Doubt = self._setup.run_on(0, partial(recount.settled, run_over))
         return doubt
 
     def _inside_a_pass(self, manner: Manner) -> AbstractContextManager[Rehearsal]:

@@ -61,6 +61,7 @@ class Trace(NamedTuple):
     wrote_shared: bool  # Whether an array that they share was written.
     has_state: bool  # Whether anything in the model but BatchNorm's statistics has changed.
     norms: Sequence[float] | None = None  # Of each layer's result, if the rest is elementwise.
+    largest: int | None = None  # The most elements in any operation's result, if that is seen.
 
 
 class Manner(NamedTuple):

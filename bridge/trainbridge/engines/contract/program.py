@@ -82,6 +82,7 @@ class Pass:
     findings: Findings
     notices: Notices
     is_split: bool = False  # Whether the batch has other shards, here or on other ranks.
+    first_shard: Batch | None = None  # Of them all, if it is among this pass's.
     gathers: bool = False  # Whether the replicas exchange values in the middle of it.
     why_whole: str | None = None  # The other devices are then idle, as in most such passes.
     adds_gradients: bool = False

@@ -8,6 +8,7 @@ from trainbridge.engines.contract.operations import Tensor
 
 PRODUCT = "product"  # Of vectors. It adds up, but either may have been divided by a count.
 UNSEEN = "unseen"  # The origin of every term, on an engine that does not show its operations.
+NEGLIGIBLE = 1e-3  # An epsilon, or a floor, that adds nothing to a count of items.
 
 
 class Factor(NamedTuple):
@@ -23,7 +24,9 @@ class Factor(NamedTuple):
     has_gradient: bool = False  # Then it is no count, since weights are constants in backward.
     source: Hashable = None  # Tells which tensor it was.
     is_ratio: bool = False  # It is a mean, such as the share of a mask.
-    # These three are for plain numbers, which may be counts that Python has raised.
+    epsilon: float = 0.0  # What has been added to a count, to keep it from being zero.
+    # The rest are for plain numbers, which may be counts that Python has raised.
+    is_read: bool = False  # Python has read a count of just this value.
     follows_zero: bool = False  # A count that Python read was zero, or a sum had no elements.
     follows_one: bool = False  # One that it read was 1, and none was zero.
     is_of_nothing: bool = False  # Nothing that it divides can have had an item either.
@@ -72,8 +75,9 @@ class Doubt(NamedTuple):
     weight: float
     true_weight: float | None = None  # Where that is known.
     signs: tuple[bool, bool] = (False, False)  # Its count followed a zero, and its loss was zero.
-    has_fractions: bool = False  # Even two such batches may then stay under the count's floor.
-    is_floor: bool = True  # One large batch would divide by this weight at least.
+    unit: float = 1.0  # What a single item may weigh.
+    is_at_floor: bool = False  # One that an audit has found.
+    is_least: bool = True  # One large batch would divide by this weight at least.
     names: tuple[str, ...] = ()  # Of the scores that have it.
     rules: "ByTerms | None" = None
 
@@ -131,8 +135,12 @@ class TermRule(NamedTuple):
     per_row: float = 0.0  # Of that weight, if it was in proportion to the rows.
     ignores_zeros: bool = False  # It was so even where the count followed a zero.
     unit: float = 0.0  # All such weights were its multiples, so one item counts for no more.
-    ones: tuple[int, ...] = ()  # Factors that were 1, and may be counts that were clamped.
-    held: tuple[tuple[int, float], ...] = ()  # Likewise a sum's other divisors, with their values.
+    least: float = 0.0  # Of those weights, if Python made them. No floor can be higher.
+    floor: float = 0.0  # To which Python is known to raise them.
+    is_read: bool = False  # Each was a count that Python had read.
+    is_even: bool = False  # In each sample they were in proportion to the rows.
+    held: tuple[tuple[int, float], ...] = ()  # Other factors' values, which may be floors.
+    saw_no_items: bool = False  # One of a sum's may be so only since its sample had none.
     is_blind: bool = False  # Its sample had too few items, so an earlier rule knows better.
     is_lone: bool = False  # It is blind, since only one shard had any.
 
@@ -173,7 +181,14 @@ class ByTerms:
     @property
     def is_open(self) -> bool:
         """Whether its sample may have had too few rows to show what it divides by."""
-        return any(rule.is_blind or rule.ones or rule.held for rule in self.every_rule)
+        return any(rule.is_blind or rule.held for rule in self.every_rule)
+
+    @property
+    def may_hide_a_count(self) -> bool:
+        """Whether what Python divides by has so far been a constant, or the number of rows."""
+        return any(
+            rule.per_row and rule.least if rule.counts else rule.held for rule in self.every_rule
+        )
 
     @property
     def needs_peers(self) -> bool:

@@ -177,8 +177,9 @@ class TorchRehearsal:
         with compat.without_dispatch_modes(), compat.without_function_modes():
             self._state.stillness.find_unseen_writes()
             trace = self._state.trace(_read, self._habits)
-        norms = None if self.drew else copy(self._state.stillness.norms.values)
-        return trace._replace(written={**trace.written, **self._sums}, norms=norms)
+        stillness, written = self._state.stillness, {**trace.written, **self._sums}
+        norms = None if self.drew else copy(stillness.norms.values)
+        return trace._replace(written=written, norms=norms, largest=stillness.largest)
 
     def keeping_versions(self) -> AbstractContextManager[object]:
         return self._state.keeping_versions()

@@ -64,6 +64,7 @@ class ReadCounts:
         has_read_zero = 0 in (seen if value == 1 else self._read)
         follows_zero = has_read_zero or self._has_sized_nothing or any(are_empty)
         return factor._replace(
+            is_read=value in self._read,
             follows_zero=follows_zero,
             follows_one=1 in self._read and not follows_zero,
             is_of_nothing=all(are_empty) or (0 in seen and 1 not in seen and not total),

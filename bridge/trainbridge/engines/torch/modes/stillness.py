@@ -22,7 +22,7 @@ class Stillness(compat.DispatchMode):
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.drew = self.used_default_generator = False
-        self.norms = Norms()
+        self.norms, self.largest = Norms(), 1
         self.meddle: Callable[[], None] | None = None
         self._held: set[int] = set()
         self._saved: dict[int, tuple[Any, Any]] = {}
@@ -37,7 +37,7 @@ class Stillness(compat.DispatchMode):
 
     def begin(self, rows: range, of: int, coin: float) -> None:
         self._rows, self._of, self._coin, self._draws = rows, of, coin, 0
-        self.norms = Norms()
+        self.norms, self.largest = Norms(), 1
         if len(rows) == of:
             self._lengths.clear()
 
@@ -74,6 +74,8 @@ class Stillness(compat.DispatchMode):
             self.meddle()
         result = self._run(op, args, kwargs)
         self.norms.note(op, result)
+        if type(result) is Tensor and not op.is_view:
+            self.largest = max(self.largest, result.numel())
         return result
 
     def _run(self, op: Any, args: Sequence[Any], kwargs: Any) -> Any:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainbridge.engines.contract.scores import SeenLoss
-from trainbridge.engines.contract.terms import PRODUCT, Factor, Term
+from trainbridge.engines.contract.terms import NEGLIGIBLE, PRODUCT, Factor, Term
 from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.modes import lineage
 from trainbridge.engines.torch.modes.clamped_counts import ClampedCounts
@@ -238,6 +238,8 @@ class TermTape(compat.FunctionMode):
             factor = factor._replace(source=(id(other), compat.version(other)))
         if self._is_made_of(other, "mean"):
             return factor._replace(is_exact=True, is_ratio=True)
+        if factor.is_exact:
+            return factor._replace(epsilon=_epsilon_in(self._noted(other)))
         return self._clamps.described(factor, other, x)
 
     def _kept_terms(self, x: Any) -> Sequence[Term]:
@@ -266,6 +268,11 @@ def _of_stack(func: Any, kind: str, x: Tensor, stacked: _Stacked, result: Tensor
         return None
     factors = (Factor(float(x.numel()), True, False, True),) if kind == "mean" else ()
     return [term._replace(factors=(*term.factors, *factors)) for term in stacked.terms]
+
+
+def _epsilon_in(count: Sequence[Term]) -> float:
+    added = sum(float(term.core) for term in count if term.origin == "number" and not term.factors)
+    return added if 0 < added <= NEGLIGIBLE else 0.0
 
 
 def _count_in(func: Any, x: Tensor, result: Tensor) -> Tensor | float:
