@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from trainbridge.audit.comparison import LOSS, Comparison
-from trainbridge.audit.samples import Sample, crowded, repeated
+from trainbridge.audit.samples import Sample, crowded, repeated, twice
 from trainbridge.audit.term_rules import Scalar, weight_of
 from trainbridge.engines.contract.audit import Findings, Join
 from trainbridge.engines.contract.terms import NEGLIGIBLE, UNSEEN, ByTerms, Term, TermRule
@@ -18,7 +18,7 @@ _NO_SUM = "what looked like a sum over the rows is divided by something else whe
 
 
 def may_have_floors(findings: Findings) -> bool:
-    return any(map(_may_have_floor, (r for x in _scalars(findings).values() for r in x.every_rule)))
+    return any(_may_have_floor(r) for join in _scalars(findings).values() for r in join.every_rule)
 
 
 def with_floors(
@@ -34,20 +34,18 @@ def with_floors(
     if not any(_is_scaled(one.whole.parts.get(path)) for path in known):
         return findings
     crowd = compare(crowded(batch, max(_FEWEST_ROWS, batch.rows, min(one.room, _MOST_ROWS))))
+    if any(_straddles_a_floor(crowd.joins.get(path)) for path in known):
+        crowd = compare(twice(crowd.sample))
     found = {path: _revised(join, one, crowd, path) for path, join in known.items()}
-    changed = [path for path in known if _kinds(found[path]) != _kinds(known[path])]
-    loss = found.pop(_VALUE, None)
+    changed = {path for path in known if _kinds(found[path]) != _kinds(known[path])}
+    on_shards = changed if findings.loss_on_shards else changed - {_VALUE}
+    if findings.is_proven and any(
+        p in crowd.mixed or "rows" in _kinds(found[p]) for p in on_shards
+    ):
+        findings = replace(findings, obstacle=_NO_SUM, is_proven=False)
     way = describe(crowd).way if _VALUE in changed else findings.way
-    findings = replace(findings, loss=loss, way=way, joins={**findings.joins, **found})
-    on_shards = (path for path in changed if path != _VALUE or findings.loss_on_shards)
-    is_mixed = any(
-        path in crowd.mixed or "rows" in _kinds(_scalars(findings)[path]) for path in on_shards
-    )
-    return (
-        replace(findings, obstacle=_NO_SUM, is_proven=False)
-        if is_mixed and findings.is_proven
-        else findings
-    )
+    loss = found.pop(_VALUE, None)
+    return replace(findings, loss=loss, way=way, joins={**findings.joins, **found})
 
 
 def _scalars(findings: Findings) -> dict[Path, ByTerms]:
@@ -61,6 +59,11 @@ def _kinds(join: ByTerms) -> list[str]:
 
 def _may_have_floor(rule: TermRule) -> bool:
     return rule.kind == "sum" or (rule.kind == "rows" and rule.least > 0)
+
+
+def _straddles_a_floor(join: Join | None) -> bool:
+    """The whole may be past one that its halves are still under."""
+    return isinstance(join, ByTerms) and any(r.kind == "rows" and r.least for r in join.every_rule)
 
 
 def _is_scaled(value: object) -> bool:

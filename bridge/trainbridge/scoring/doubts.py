@@ -27,7 +27,7 @@ def doubt_of_batch(context: PassContext, term: Term, rule: TermRule, rows: int) 
         return None
     term = term._replace(core=number(context.ops, term.core))  # One wait for all that follows.
     signs = signs_of(term, rule)
-    is_a_row = _is_of_rows(rule, weight, rows) and not count.is_computed
+    is_a_row = _is_of_rows(rule, weight, rows) and not (is_low or count.is_computed)
     has_one_item = count.follows_one and not (is_low or has_no_loss(term))
     if has_one_item or (is_a_row and not _may_be_empty(context, term, rule)):
         return None

@@ -19,7 +19,7 @@ from trainbridge.values.batch import Batch
 from trainbridge.values.totals import Totals
 
 RunOver = Callable[[int], Comparison]  # It runs a batch so many times over.
-_MOST_TIMES = 32
+_FURTHER_TIMES = 32, 512  # The second is for a floor that one item would not yet pass.
 
 
 class Recount(NamedTuple):
@@ -86,9 +86,11 @@ def _true_weight(doubt: Doubt, run_over: RunOver, times: int) -> float:
         return 0.0 if follows_zero else doubt.weight
     if not math.isclose(grown := weight_of(*mean, rows=0), doubt.weight, rel_tol=1e-4):
         return float(min(grown / times, doubt.weight))
-    more = min(_MOST_TIMES, times * comparison.room // comparison.sample.rows)
+    may_be_under = times * doubt.unit <= doubt.weight and not follows_zero
+    wanted = _FURTHER_TIMES[times > 2 and may_be_under]
+    more = min(wanted, times * comparison.room // comparison.sample.rows)
     if more > times and not (follows_zero and doubt.weight == 1):
         return _true_weight(doubt, run_over, more)
-    if times * doubt.unit <= doubt.weight and not follows_zero:
+    if may_be_under:
         raise uncounted("its items may count for too small a part of that")
     return 0.0

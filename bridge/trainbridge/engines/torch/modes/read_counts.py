@@ -57,8 +57,9 @@ class ReadCounts:
         is_a_mean = any(f.is_inside and f.divides for term in terms for f in term.factors)
         if is_a_mean or not all(term.origin for term in terms):
             return factor
-        if factor.divides and 0 < self._under.get(value, 0) < value:
-            factor = factor._replace(clamped_from=self._under[value])
+        under = self._under.get(value, value)
+        if factor.divides and 0 <= under < value and (under or value > 1):
+            factor = factor._replace(clamped_from=under)
         are_empty = [term.origin not in ("number", PRODUCT) and not term.size for term in terms]
         # Programs often test for what is not there. That says little of a divisor other than 1.
         has_read_zero = 0 in (seen if value == 1 else self._read)
