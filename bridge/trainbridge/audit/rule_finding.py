@@ -68,7 +68,7 @@ def with_free_coefficients(join: ByTerms) -> ByTerms:
 
 def _better(old: TermRule, new: TermRule) -> TermRule:
     """On some rows a count is alike in all the shards, or is that of the rows, only by chance."""
-    if old.floor:
+    if old.floor and (new.kind != "sum" or new.is_blind or _has_lost_a_count(old, new)):
         return old
     if old.counts and not math.isclose(old.per_row, new.per_row):
         new = new._replace(per_row=0.0)
@@ -82,15 +82,20 @@ def _better(old: TermRule, new: TermRule) -> TermRule:
         new = new._replace(
             held=tuple(each for each in new.held if each in old.held or each[1] == 1)
         )
-    lost = {*old.counts} - {*new.counts}
-    has_lost_a_count = {*new.counts} < {*old.counts} and (new.counts or lost <= {*dict(new.held)})
     knows_less = new.is_blind or (new.saw_no_items and not old.saw_no_items)
-    better = old if knows_less or has_lost_a_count else new
+    better = old if knows_less or _has_lost_a_count(old, new) else new
     ignores_zeros = bool(new.per_row) and (old.ignores_zeros or new.ignores_zeros)
     unit = common_unit(old.unit, new.unit)
     return better._replace(
         per_row=new.per_row, ignores_zeros=ignores_zeros, unit=unit, is_even=new.is_even
     )
+
+
+def _has_lost_a_count(old: TermRule, new: TermRule) -> bool:
+    """At its floor, a count looks like a constant. Any higher constant is one, after an edit."""
+    highest = max(1, old.floor, old.least) * (1 + 1e-6)
+    floors = {index for index, value in new.held if value <= highest}
+    return {*new.counts} < {*old.counts} and bool(new.counts or {*old.counts} <= floors)
 
 
 def _is_no_sum(term: Term) -> bool:
