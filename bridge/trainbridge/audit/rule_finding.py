@@ -74,8 +74,9 @@ def _better(old: TermRule, new: TermRule) -> TermRule:
         new = new._replace(per_row=0.0)
     if old.counts and old.counts == new.counts:
         least = min(old.least or new.least, new.least or old.least)
-        is_read, is_even = old.is_read and new.is_read, old.is_even and new.is_even
-        new = new._replace(least=least, is_read=is_read, is_even=is_even)
+        shown = [rule.is_even for rule in (old, new) if rule.is_even is not None]
+        is_even = all(shown) if shown else None
+        new = new._replace(least=least, is_read=old.is_read and new.is_read, is_even=is_even)
     if old.is_blind or (old.saw_no_items and not new.saw_no_items):
         return new._replace(unit=common_unit(old.unit if old.per_row else 0, new.unit))
     if old.kind == new.kind == "sum":  # What has moved on all the shards alike is no floor.
@@ -248,7 +249,8 @@ def _with_unit(mean: TermRule, whole: Term, parts: Sequence[Term], rows: Sequenc
         counted = [term for term in (whole, *parts) if not _follows_zero(term)]
         is_read = all(term.factors[mean.counts[0]].is_read for term in counted or [whole])
         least = min((weight for weight in weights if weight > NEGLIGIBLE), default=0.0)
-        mean = mean._replace(least=least, is_read=is_read, is_even=bool(mean.per_row))
+        is_even = None if mean.per_row and len({*rows}) == 1 else bool(mean.per_row)
+        mean = mean._replace(least=least, is_read=is_read, is_even=is_even)
     return mean._replace(unit=common_unit(*weights))
 
 

@@ -138,7 +138,7 @@ class TermRule(NamedTuple):
     least: float = 0.0  # Of those weights, if Python made them. No floor can be higher.
     floor: float = 0.0  # To which Python is known to raise them.
     is_read: bool = False  # Each was a count that Python had read.
-    is_even: bool = False  # In each sample they were in proportion to the rows.
+    is_even: bool | None = False  # They went with the rows. Equal shards alone cannot tell.
     held: tuple[tuple[int, float], ...] = ()  # Other factors' values, which may be floors.
     saw_no_items: bool = False  # One of a sum's may be so only since its sample had none.
     is_blind: bool = False  # Its sample had too few items, so an earlier rule knows better.
