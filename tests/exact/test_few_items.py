@@ -189,12 +189,12 @@ def test_and_those_of_a_step_that_a_card_would_decide(gpus, name):
     [
         (LOSSES["focal over scaled"], (0, 2, 1), "was a sum"),
         (lambda h, k: focal(h, k) / (k.sum() + 1), (0, 2, 1), "was a sum"),
-        (lambda h, k: focal(h, k) / max((k * 0.3).sum().item(), 1), (64, 1, 9), "less than half"),
-        (lambda h, k: focal(h + ZEROS[: len(h)], k) / COUNTS["read"](k), (9, 0, 1), "its rows"),
+        (lambda h, k: focal(h, k) / max((k / 700).sum().item(), 1), (999, 1, 9), "too small"),
+        (lambda h, k: focal(h + ZEROS[: len(h)], k) / COUNTS["read"](k), (9, 0, 1), "more of its"),
     ],
 )
-def test_what_twice_the_rows_cannot_tell_is_refused(loss, counts, cause):
-    data = [(each, None) for each in with_counts(64, *counts)]
+def test_what_more_rows_cannot_tell_is_refused(loss, counts, cause):
+    data = [(each, None) for each in with_counts(max(64, *counts), *counts)]
     with (
         tb.Trainer(Model(loss), None, tb.SGD(0.01), "cpu:0") as trainer,
         pytest.raises(tb.TrainBridgeError, match=cause),

@@ -307,6 +307,30 @@ def one_ranks_audit_of_few_items_keeps_the_way_that_both_have_found(_, rank):
         assert train(trainer, (x, marks), None).loss == pytest.approx(sum(sums) / 8, 1e-5)
 
 
+def ranks_add_one_epsilon_and_take_no_constant_for_a_floor(_, rank):
+    model = Model(lambda h, k: 1e-6 * h.square().sum() / (k.sum() + 1e-6))
+    with tb.Trainer(model, None, tb.SGD(0.0), "cpu:0") as trainer:
+        train(trainer, marked(8, [0, 1, 5], rank), None)
+        empty = marked(8, [], rank)
+        each = trainer._core.world.exchange("sums", model(*empty).item())
+        assert train(trainer, empty, None).loss == pytest.approx(sum(each), 1e-4)
+    model = Model(lambda h, k: h.square().sum() / scale)
+    with tb.Trainer(model, None, tb.SGD(0.0), "cpu:0") as trainer:
+        for step in range(7):
+            scale, own = 20 + step * (-1) ** step, marked(8, [0], rank)
+            each = trainer._core.world.exchange("sums", model(*own).item())
+            assert train(trainer, own, None).loss == pytest.approx(sum(each), 1e-5)
+
+
+def a_count_under_its_floor_is_not_added_up_as_a_constant(_, rank):
+    model = Model(lambda h, k: masked(h, k) / max(k.sum().item(), 10))
+    with (
+        tb.Trainer(model, None, tb.SGD(0.0), "cpu:0") as trainer,
+        pytest.raises(tb.TrainBridgeError, match='split="always"'),
+    ):
+        train(trainer, marked(8, [*range(7)], rank), None)
+
+
 def a_good_step_has_two_exchanges_and_its_reduction_begins_in_backward(kit, rank):
     with classifier(kit, 2) as trainer:
         train(trainer, *rows(4))
@@ -408,6 +432,8 @@ CASES |= {
         whole_batches_whose_losses_are_weighed_in_other_ways_are_refused,
         a_count_that_may_have_been_raised_is_refused_only_beside_other_batches,
         one_ranks_audit_of_few_items_keeps_the_way_that_both_have_found,
+        ranks_add_one_epsilon_and_take_no_constant_for_a_floor,
+        a_count_under_its_floor_is_not_added_up_as_a_constant,
         sharded.unequal_rows_give_the_one_device_update_of_sharded_weights,
         sharded.sharded_weights_keep_the_check_and_lower_precision,
         sharded.autocast_keeps_no_copy_of_sharded_weights_for_backward,

@@ -111,12 +111,12 @@ def may_be_clamped(factor: Factor, value: float) -> bool:
 
 
 def common_unit(*weights: float) -> float:
-    """Return their greatest common divisor, which for reals is tiny."""
+    """Return their greatest common divisor, which for reals is as small as a weight can be."""
     unit, noise = 0.0, 1e-5 * min((x for x in weights if x > NEGLIGIBLE), default=0.0)
     for weight in (x for x in weights if NEGLIGIBLE < x < math.inf):
         while weight > noise:
             unit, weight = weight, abs(math.remainder(unit, weight))
-    return unit
+    return unit and max(unit, math.nextafter(NEGLIGIBLE, 1))
 
 
 def may_be_least(weight: float, unit: float) -> bool:

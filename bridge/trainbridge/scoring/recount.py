@@ -19,7 +19,7 @@ from trainbridge.values.batch import Batch
 from trainbridge.values.totals import Totals
 
 RunOver = Callable[[int], Comparison]  # It runs a batch so many times over.
-_FURTHER_TIMES = 32, 512  # The second is for a floor that one item would not yet pass.
+_FURTHER_TIMES = 32, 512  # The second is for a high floor, or for items that are fractions.
 
 
 class Recount(NamedTuple):
@@ -87,8 +87,7 @@ def _true_weight(doubt: Doubt, run_over: RunOver, times: int) -> float:
     if not math.isclose(grown := weight_of(*mean, rows=0), doubt.weight, rel_tol=1e-4):
         return float(min(grown / times, doubt.weight))
     may_be_under = times * doubt.unit <= doubt.weight and not follows_zero
-    may_have_fractions = doubt.is_at_floor and not (follows_zero or is_zero)
-    wanted = _FURTHER_TIMES[times > 2 and (may_be_under or may_have_fractions)]
+    wanted = _FURTHER_TIMES[times > 2 and (may_be_under or not any(doubt.signs))]
     more = min(wanted, times * comparison.room // comparison.sample.rows)
     if more > times and not (follows_zero and doubt.weight == 1):
         return _true_weight(doubt, run_over, more)
