@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import trainbridge as tb
+from exact.test_few_items import Model, assert_one_large_batch, focal, masked, picked, with_counts
 from oracle import assert_exact, batch, compare, cpus
-from test_few_items import Model, assert_one_large_batch, focal, masked, picked, with_counts
 
 may_run_whole = pytest.mark.filterwarnings("ignore::trainbridge.SplitWarning")
 FLOORED = {
