@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from torch import nn
 
 import trainbridge as tb
 from exact.test_few_items import Model, assert_one_large_batch, focal, masked, picked, with_counts
@@ -72,8 +73,41 @@ def test_one_item_in_each_single_row_is_not_taken_for_the_rows(devices):
     assert found == pytest.approx(wanted, 1e-5)
 
 
+def test_a_recount_that_picks_other_items_than_the_pass_is_not_believed():
+    def sum_and_count(h, k):
+        kept = model.norm(h)[k]
+        kept = kept[kept[:, 0] > 0]
+        return kept.square().sum(), sum(kept[:, 0].gt(0).tolist())
+
+    def loss(h, k):
+        summed, items = sum_and_count(h, k)
+        return summed / max(items, 1)
+
+    torch.manual_seed(0)
+    model, batches = Model(loss), with_counts(256, 256, 24, 20, 16, 12)
+    model.norm = nn.BatchNorm1d(4, affine=False)
+    nn.init.constant_(model.bias, -0.5)  # Fewer are positive without the batch's own mean.
+    each = [sum_and_count(nn.Linear.forward(model, x), k) for x, k in batches]
+    with tb.Trainer(model, None, tb.SGD(0.0), "cpu:0") as trainer:
+        for inputs in batches:
+            trainer.train_batch(inputs, None)
+        wanted = sum(summed.item() for summed, _ in each) / sum(items for _, items in each)
+        assert trainer.step().loss == pytest.approx(wanted, 1e-5)
+
+
+@pytest.mark.parametrize("count", [lambda k: len(k[k]), lambda k: k.sum().item() + 1e-6])
+def test_a_true_count_that_is_often_at_its_least_stays_split(count):
+    choose, draw = random.Random(0), torch.Generator().manual_seed(0)
+
+    def marks():
+        return torch.arange(6) < torch.tensor([[choose.choice([2, 2, 3, 4])] for _ in range(2)])
+
+    data = [((torch.randn(2, 6, 8, generator=draw), marks()), None) for _ in range(24)]
+    assert_exact(lambda: (Model(lambda h, k: picked(h, k) / count(k)), None), data)
+
+
 def over_a_padded_count(h, k):
-    return 1e-6 * focal(h, k) / (k.sum() + 1e-6)
+    return 1e-6 * focal(h, k) / ((k.sum() + 1e-6) * 3)
 
 
 @pytest.mark.parametrize("devices", [2, 3])
@@ -107,19 +141,24 @@ def test_a_divisor_that_follows_the_length_stays_split(rows, per_row):
     assert_exact(lambda: (Model(loss), None), data)
 
 
-def test_a_coefficient_that_is_annealed_stays_split():
+def test_a_coefficient_that_is_annealed_stays_split_and_is_searched_once(capsys):
     def make():
-        model = Model(lambda h, k: model.beta * h.square().sum() / 8 + h.abs().sum() / model.scale)
+        def loss(h, k):
+            print(len(h))
+            return model.beta * h.square().sum() / 8 + h.abs().sum() / model.scale
+
+        model = Model(loss)
         model.beta, model.scale = 0.1, 40.0
         return model, None
 
     def anneal(model, step):
-        model.beta, model.scale = 0.1 * (step + 2), 40.0 - 3 * step
+        model.beta, model.scale = 0.1 + 0.05 * (step + 1), 40.0 - 3 * step
 
     assert_exact(make, [(each, None) for each in with_counts(8, *[4] * 10)], between=anneal)
+    assert capsys.readouterr().out.split().count("128") == 1
 
 
-def test_so_does_one_that_is_drawn():
+def test_one_that_is_drawn_stays_split():
     model = Model(lambda h, k: random.random() * h.square().sum() / 8)
     with tb.Trainer(model, None, tb.SGD(0.01), cpus(2)) as trainer:
         for each in with_counts(8, *[4] * 12):

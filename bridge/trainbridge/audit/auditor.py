@@ -13,7 +13,7 @@ from trainbridge.audit.comparison import (
     Subject,
     other_layers,
 )
-from trainbridge.audit.floors import may_have_floors, with_floors
+from trainbridge.audit.floors import may_have_floors, scope_of_search, with_floors
 from trainbridge.audit.rule_finding import with_earlier_rules
 from trainbridge.audit.samples import Sample, as_cut, few_rows, twice
 from trainbridge.engines.contract.audit import Findings, Join, Manner, Rehearsal
@@ -113,8 +113,7 @@ class Auditor:
             self.has_failed, line = True, str(error).strip().partition("\n")[0].rstrip(".")
             cause = f"the audit of a split could not run ({type(error).__name__}: {line})"
             return replace(self._seen, obstacle=cause, is_proven=False)
-        if is_full or findings.loss != self.earlier.loss:
-            findings = self._with_floors(findings)
+        findings = self._with_floors(findings)
         if self._saw_only_part and self._checks_gradients and findings.is_proven:
             return self.on_many_rows(self.batch, findings)
         return findings
@@ -174,14 +173,15 @@ class Auditor:
 
             return with_floors(findings, self.batch, compare, self.program.describe)
 
-        if not may_have_floors(findings):
-            return findings
-        try:
-            return replace(self, with_gradients=False)._rehearsing(search)
-        except Exception as error:
-            if is_fatal_to_card(error):
-                raise
-            return findings  # A model need not take more rows than its batches have.
+        searched = self.earlier.searched
+        if may_have_floors(findings) and not scope_of_search(findings, self.batch) <= searched:
+            try:
+                findings = replace(self, with_gradients=False)._rehearsing(search)
+            except Exception as error:  # A model need not take more rows than its batches have.
+                if is_fatal_to_card(error):
+                    raise
+            searched |= scope_of_search(findings, self.batch)
+        return replace(findings, searched=searched)
 
     def _prove(self, rehearsal: Rehearsal, is_full: bool) -> Findings:
         batch, earlier, least_rows = self.batch, self.earlier, self.earlier.least_rows

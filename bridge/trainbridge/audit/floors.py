@@ -1,24 +1,35 @@
 """Finding a count's floor, as in ``max(count, 10)``. Under it, the count looks like a constant."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 
 from trainbridge.audit.comparison import LOSS, Comparison
-from trainbridge.audit.samples import Sample, crowded, repeated, twice
+from trainbridge.audit.samples import Sample, crowded, fullness, repeated, twice
 from trainbridge.audit.term_rules import Scalar, weight_of
 from trainbridge.engines.contract.audit import Findings, Join
 from trainbridge.engines.contract.terms import NEGLIGIBLE, UNSEEN, ByTerms, Term, TermRule
 from trainbridge.values.batch import Batch
 from trainbridge.values.outputs import Path
 
-_FEWEST_ROWS, _MOST_ROWS = 4, 256
+_FEWEST_ROWS, _ENOUGH_ROWS, _MOST_ROWS = 4, 64, 256
+_MOST_BATCHES = 16  # In a crowd, which keeps its cost to that of a few steps.
 _VALUE = LOSS, 0
 _NO_SUM = "what looked like a sum over the rows is divided by something else when it has more items"
 
 
 def may_have_floors(findings: Findings) -> bool:
     return any(_may_have_floor(r) for join in _scalars(findings).values() for r in join.every_rule)
+
+
+def scope_of_search(findings: Findings, batch: Batch) -> frozenset[Hashable]:
+    """Another search can find more only in other terms, or with far fuller rows."""
+    terms = {
+        (path, form, tuple((rule.kind, rule.is_blind, rule.saw_no_items) for rule in rules))
+        for path, join in _scalars(findings).items()
+        for form, rules in join.rules.items()
+    }
+    return frozenset({*terms, *fullness(batch)})
 
 
 def with_floors(
@@ -33,7 +44,8 @@ def with_floors(
     known = _scalars(findings)
     if not any(_is_scaled(one.whole.parts.get(path)) for path in known):
         return findings
-    crowd = compare(crowded(batch, max(_FEWEST_ROWS, batch.rows, min(one.room, _MOST_ROWS))))
+    wanted = min(max(_MOST_BATCHES * batch.rows, _ENOUGH_ROWS), _MOST_ROWS, one.room)
+    crowd = compare(crowded(batch, max(_FEWEST_ROWS, batch.rows, wanted)))
     if any(_straddles_a_floor(crowd.joins.get(path)) for path in known):
         crowd = compare(twice(crowd.sample))
     found = {path: _revised(join, one, crowd, path) for path, join in known.items()}

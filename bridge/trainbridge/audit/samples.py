@@ -59,6 +59,12 @@ def crowded(batch: Batch, rows: int) -> Sample:
     return twice(batch.take(np.r_[np.resize(fullest or every_row, half - len(others)), others]))
 
 
+def fullness(batch: Batch) -> set[Hashable]:
+    """Each power of two that an input's fullest row reaches."""
+    powers = {name: math.frexp(max(fill.max(), 0))[1] for name, fill in _fills(batch).items()}
+    return {(name, power) for name, most in powers.items() for power in range(most)}
+
+
 def uneven_parts(batch: Batch, known: Container[Hashable]) -> set[Hashable]:
     """Name the other inputs of which some rows may have more padding than others."""
     return {name for name, counts in _fills(batch, known).items() if counts.min() != counts.max()}

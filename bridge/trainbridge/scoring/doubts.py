@@ -65,8 +65,9 @@ def is_shard_in_doubt(context: PassContext, term: Term, rule: TermRule) -> bool:
 def _may_be_at_a_floor(count: Factor, weight: float, rule: TermRule) -> bool:
     """A weight that is above any other is no floor. Nor is a count that Python has read."""
     highest = rule.floor or (0 if count.is_read else rule.least)
-    if math.isclose(weight, highest, rel_tol=1e-6):  # As is each row's of one length.
-        return weight > NEGLIGIBLE and (rule.is_read or not rule.is_even)
+    if math.isclose(weight, highest, rel_tol=1e-6):  # True counts often reach their least.
+        looks_true = bool(rule.is_even) or (count.is_size and not rule.floor)
+        return weight > NEGLIGIBLE and (rule.is_read or not looks_true)
     return NEGLIGIBLE < weight < highest
 
 

@@ -19,7 +19,9 @@ from trainbridge.values.batch import Batch
 from trainbridge.values.totals import Totals
 
 RunOver = Callable[[int], Comparison]  # It runs a batch so many times over.
-_FURTHER_TIMES = 32, 512  # The second is for a high floor, or for items that are fractions.
+_ROUNDING = 1e-4
+_MANY_TIMES = 32
+_MOST_TIMES = 512  # For a high floor, or for items that are fractions.
 
 
 class Recount(NamedTuple):
@@ -78,19 +80,31 @@ def _true_weight(doubt: Doubt, run_over: RunOver, times: int) -> float:
         if follows_zero != is_zero or (not is_zero and (times > 2 or doubt.is_at_floor)):
             raise uncounted("the model fails on more of its rows, or has no room") from None
         return 0.0 if is_zero else doubt.weight
-    loss = comparison.whole.parts[LOSS, 0]
-    ruled = doubt.rules and loss.matched_to(doubt.rules)
-    mean = one_mean(ruled or [(term, guess(term)) for term in loss.terms])
-    if mean is None or signs_of(*mean) != doubt.signs:
+    grown = _weight_in(comparison, doubt)
+    if grown >= times * doubt.weight * (1 - _ROUNDING):
+        return doubt.weight
+    if not math.isclose(grown, doubt.weight, rel_tol=_ROUNDING):
+        once = _weight_in(run_over(1), doubt)
+        if math.isclose(once, doubt.weight, rel_tol=_ROUNDING) and not math.isnan(grown):
+            return grown / times
         # The model picks its own items, and picks others with BatchNorm and its draws set aside.
         return 0.0 if follows_zero else doubt.weight
-    if not math.isclose(grown := weight_of(*mean, rows=0), doubt.weight, rel_tol=1e-4):
-        return float(min(grown / times, doubt.weight))
     may_be_under = times * doubt.unit <= doubt.weight and not follows_zero
-    wanted = _FURTHER_TIMES[times > 2 and (may_be_under or not any(doubt.signs))]
+    may_have_items = may_be_under or not any(doubt.signs)
+    wanted = _MOST_TIMES if times > 2 and may_have_items else _MANY_TIMES
     more = min(wanted, times * comparison.room // comparison.sample.rows)
     if more > times and not (follows_zero and doubt.weight == 1):
         return _true_weight(doubt, run_over, more)
     if may_be_under:
         raise uncounted("its items may count for too small a part of that")
     return 0.0
+
+
+def _weight_in(comparison: Comparison, doubt: Doubt) -> float:
+    """It is NaN if that run is unlike the pass."""
+    loss = comparison.whole.parts[LOSS, 0]
+    ruled = doubt.rules and loss.matched_to(doubt.rules)
+    mean = one_mean(ruled or [(term, guess(term)) for term in loss.terms])
+    if mean is None or signs_of(*mean) != doubt.signs:
+        return math.nan
+    return float(weight_of(*mean, rows=0))

@@ -128,8 +128,14 @@ class PassesThatFit(TrainingPasses):
             raise UnsplittableError(_WITH_RANKS)
         rounds = pieces.rounds(batch, left, findings.least_rows)
         first_shard = None if self.world.rank else rounds[0][0]
-        where = batch, training, findings, self.notices, True, first_shard
-        plan = partial(Pass, program, _ALONE, *where, all_sum=counts, weighing=weighing)
+        plan = partial(
+            Pass,
+            *(program, _ALONE, batch, training, findings, self.notices),
+            is_split=True,
+            first_shard=first_shard,
+            all_sum=counts,
+            weighing=weighing,
+        )
         if counts:
             for shards in rounds:
                 self._infer(shards, plan())

@@ -45,6 +45,7 @@ class Findings:
     is_stateless: bool = False  # Whether batches can run side by side as they would in turn.
     has_statistics: bool = False  # Whether forward takes any of its batch, as BatchNorm does.
     can_change: bool = True  # Whether a later pass may mix rows with no edit to the model.
+    searched: frozenset[Hashable] = frozenset()  # What the searches for a floor have covered.
 
 
 class Written(NamedTuple):

@@ -27,6 +27,7 @@ class Factor(NamedTuple):
     epsilon: float = 0.0  # What has been added to a count, to keep it from being zero.
     # The rest are for plain numbers, which may be counts that Python has raised.
     is_read: bool = False  # Python has read a count of just this value.
+    is_size: bool = False  # It has asked for the size of a tensor that has so many items.
     follows_zero: bool = False  # A count that Python read was zero, or a sum had no elements.
     follows_one: bool = False  # One that it read was 1, and none was zero.
     is_of_nothing: bool = False  # Nothing that it divides can have had an item either.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from trainbridge.engines.contract.terms import PRODUCT, Factor, Term
+from trainbridge.engines.contract.terms import NEGLIGIBLE, PRODUCT, Factor, Term
 
 
 class _Comparison(NamedTuple):
@@ -25,6 +25,7 @@ class ReadCounts:
         self._read: set[float] = set()
         self._under: dict[float, float] = {}  # By its bound, a count that ``max`` has replaced.
         self._tested: set[float] = set()  # These were only told from zero.
+        self._sizes: set[int] = set()
         self._has_sized_nothing = False
 
     def follow_comparison(self, func: Any, count: Tensor, bound: Any, answer: Tensor) -> None:
@@ -50,6 +51,7 @@ class ReadCounts:
     def follow_size(self, x: Tensor) -> None:
         """An empty vector of reals is only a placeholder, as in a cache that is yet to fill."""
         self._has_sized_nothing |= not x.numel() and (x.ndim > 1 or not x.is_floating_point())
+        self._sizes.update((*x.shape[:1], x.numel()))
 
     def described(self, factor: Factor, total: Tensor, terms: Sequence[Term]) -> Factor:
         """Add what is known of a plain number that is a factor of ``total``."""
@@ -65,7 +67,8 @@ class ReadCounts:
         has_read_zero = 0 in (seen if value == 1 else self._read)
         follows_zero = has_read_zero or self._has_sized_nothing or any(are_empty)
         return factor._replace(
-            is_read=value in self._read,
+            is_read=any(0 <= value - count <= NEGLIGIBLE for count in self._read),
+            is_size=any(0 <= value - size <= NEGLIGIBLE for size in self._sizes),
             follows_zero=follows_zero,
             follows_one=1 in self._read and not follows_zero,
             is_of_nothing=all(are_empty) or (0 in seen and 1 not in seen and not total),

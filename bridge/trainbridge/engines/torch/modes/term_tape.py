@@ -271,8 +271,14 @@ def _of_stack(func: Any, kind: str, x: Tensor, stacked: _Stacked, result: Tensor
 
 
 def _epsilon_in(count: Sequence[Term]) -> float:
-    added = sum(float(term.core) for term in count if term.origin == "number" and not term.factors)
-    return added if 0 < added <= NEGLIGIBLE else 0.0
+    """It is scaled with the count, as in ``(n + 1e-6) * 3``."""
+    return sum(
+        term.core * math.prod(1 / f.value if f.divides else f.value for f in term.factors)
+        for term in count
+        if term.origin == "number"
+        and 0 < term.core <= NEGLIGIBLE
+        and all(isinstance(f.value, float) and f.value for f in term.factors)
+    )
 
 
 def _count_in(func: Any, x: Tensor, result: Tensor) -> Tensor | float:
