@@ -7,7 +7,16 @@ import torch
 from torch import nn
 
 import trainbridge as tb
-from exact.test_few_items import Model, assert_one_large_batch, focal, masked, picked, with_counts
+from exact.test_few_items import (
+    Model,
+    assert_one_large_batch,
+    focal,
+    hinge,
+    looped,
+    masked,
+    picked,
+    with_counts,
+)
 from oracle import assert_exact, batch, compare, cpus
 
 may_run_whole = pytest.mark.filterwarnings("ignore::trainbridge.SplitWarning")
@@ -20,6 +29,9 @@ FLOORED = {
     "fraction": lambda h, k: picked(h, k) / max((0.3 * k).sum().item(), 10),
     "small fraction": lambda h, k: focal(h, k) / max((0.3 * k).sum().item(), 1),
     "tiny fraction": lambda h, k: focal(h, k) / max((k / 32).sum().item(), 1) / 100,
+    "no loss": lambda h, k: hinge(h, k) / max(k.sum().item(), 3),
+    "fraction with no loss": lambda h, k: hinge(h, k) / max((0.3 * k).sum().item(), 10),
+    "loop": lambda h, k: looped(h, k) / max(sum(k.tolist()), 10),
     "reciprocal": lambda h, k: masked(h, k) * (1 / max(k.sum().item(), 3)),
 }
 
@@ -39,6 +51,10 @@ FLOORED = {
         ("fraction", 32, (32, 1, 1, 1, 3, 1), 1),
         ("small fraction", 64, (64, 1, 9), 1),
         ("tiny fraction", 64, (64, 0, 1), 2),
+        ("no loss", 4, (4, 2, 1, 2, 3, 4), 1),
+        ("fraction with no loss", 32, (4, 4, 3, 1, 2, 32), 3),
+        ("loop", 16, (16, 8, 2, 2, 16, 0), 1),
+        ("loop", 16, (16, 0, 4, 16, 3, 4), 3),
         ("reciprocal", 8, (3, 0, 1, 4, 4, 2), 3),
     ],
 )
@@ -154,8 +170,8 @@ def test_a_coefficient_that_is_annealed_stays_split_and_is_searched_once(capsys)
     def anneal(model, step):
         model.beta, model.scale = 0.1 + 0.05 * (step + 1), 40.0 - 3 * step
 
-    assert_exact(make, [(each, None) for each in with_counts(8, *[4] * 10)], between=anneal)
-    assert capsys.readouterr().out.split().count("128") == 1
+    assert_exact(make, [(each, None) for each in with_counts(8, 4)] * 10, between=anneal)
+    assert capsys.readouterr().out.split().count("130") == 1
 
 
 def test_one_that_is_drawn_stays_split():

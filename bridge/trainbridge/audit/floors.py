@@ -46,7 +46,8 @@ def with_floors(
         return findings
     wanted = min(max(_MOST_BATCHES * batch.rows, _ENOUGH_ROWS), _MOST_ROWS, one.room)
     crowd = compare(crowded(batch, max(_FEWEST_ROWS, batch.rows, wanted)))
-    if any(_straddles_a_floor(crowd.joins.get(path)) for path in known):
+    joins = [crowd.joins.get(path) for path in known]
+    if any(isinstance(join, ByTerms) and join.straddles_a_floor for join in joins):
         crowd = compare(twice(crowd.sample))
     found = {path: _revised(join, one, crowd, path) for path, join in known.items()}
     changed = {path for path in known if _kinds(found[path]) != _kinds(known[path])}
@@ -71,11 +72,6 @@ def _kinds(join: ByTerms) -> list[str]:
 
 def _may_have_floor(rule: TermRule) -> bool:
     return rule.kind == "sum" or (rule.kind == "rows" and rule.least > 0)
-
-
-def _straddles_a_floor(join: Join | None) -> bool:
-    """The whole may be past one that its halves are still under."""
-    return isinstance(join, ByTerms) and any(r.kind == "rows" and r.least for r in join.every_rule)
 
 
 def _is_scaled(value: object) -> bool:

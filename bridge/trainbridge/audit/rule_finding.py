@@ -127,13 +127,15 @@ def _rule(
         mean = _with_unit(mean, whole, parts, rows)
         if _adds_up(sums, wanted, tolerance):
             return mean, True
-    if found := _as_no_mean(ops, whole, parts, tolerance, mean):
+    least = 0.0 if is_counted else _least_if_raised(whole, parts, mean)
+    hides_a_floor = least > 1 and has_no_loss(whole)  # Zeros add up, whatever divides them.
+    if not hides_a_floor and (found := _as_no_mean(ops, whole, parts, tolerance, mean)):
         return found
     # A mean of the shards' values may fit today. But so does a mean whose count is hidden, until
     # there is padding, and a clamped mean, until it reaches its bound.
     if is_counted:
         return mean, False
-    return TermRule("rows", least=_least_if_raised(whole, parts, mean), held=ones), False
+    return TermRule("rows", least=least, held=ones), False
 
 
 def _as_no_mean(

@@ -52,7 +52,8 @@ def repeated(batch: Batch, times: int) -> Batch:
 
 def crowded(batch: Batch, rows: int) -> Sample:
     """As many items as so many rows can have, from copies of each input's fullest row."""
-    every_row, half = np.arange(batch.rows), rows // 2
+    # Odd, since loops over 64 items and over 128 leave terms that look alike.
+    every_row, half = np.arange(batch.rows), rows // 2 | 1
     fullest = sorted({int(fill.argmax()) for fill in _fills(batch).values() if np.ptp(fill)})
     # The items may be in other rows, so with room to spare all get a share.
     others = np.resize(every_row, half // 2 if half >= 2 * batch.rows else 0)

@@ -88,7 +88,8 @@ class AuditedObjective:
             rows, ruled = comparison.sample.rows, whole.matched_to(join) or ()
             per_row = (pass_weight(ruled, rows) or rows) / rows
             # If the shards had other terms and do not add up, they have shown nothing of them.
-            loss = None if None in join.rules and _VALUE in comparison.mixed else join
+            shows_nothing = None in join.rules and _VALUE in comparison.mixed
+            loss = None if shows_nothing and not join.straddles_a_floor else join
             findings = replace(findings, loss=loss, way=way_of(ruled), weight_per_row=per_row)
         return replace(
             findings,

@@ -89,13 +89,11 @@ def _true_weight(doubt: Doubt, run_over: RunOver, times: int) -> float:
             return grown / times
         # The model picks its own items, and picks others with BatchNorm and its draws set aside.
         return 0.0 if follows_zero else doubt.weight
-    may_be_under = times * doubt.unit <= doubt.weight and not follows_zero
-    may_have_items = may_be_under or not any(doubt.signs)
-    wanted = _MOST_TIMES if times > 2 and may_have_items else _MANY_TIMES
+    wanted = _MOST_TIMES if times > 2 and not follows_zero else _MANY_TIMES
     more = min(wanted, times * comparison.room // comparison.sample.rows)
     if more > times and not (follows_zero and doubt.weight == 1):
         return _true_weight(doubt, run_over, more)
-    if may_be_under:
+    if times * doubt.unit <= doubt.weight and not follows_zero:
         raise uncounted("its items may count for too small a part of that")
     return 0.0
 

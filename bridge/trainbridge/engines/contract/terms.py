@@ -185,6 +185,11 @@ class ByTerms:
         return any(rule.is_blind or rule.held for rule in self.every_rule)
 
     @property
+    def straddles_a_floor(self) -> bool:
+        """Whether its sample's count may have been past one that the shards' were under."""
+        return any(rule.kind == "rows" and rule.least for rule in self.every_rule)
+
+    @property
     def may_hide_a_count(self) -> bool:
         """Whether what Python divides by has so far been a constant, or the number of rows."""
         return any(
