@@ -133,7 +133,7 @@ build/djl-pytorch: | $(HAS_GRADLE)
 .tools/free-threaded/installed: requirements-dev.txt
 	$(CONDA) --prefix $(CURDIR)/$(@D) python-freethreading=3.14 pip
 	$(@D)/bin/pip install --quiet numpy \
-		$(shell grep -E '^(filelock|hypothesis|pytest|pytest-timeout|safetensors|torch|tqdm)==' $<)
+		$(shell grep -E '^(filelock|hypothesis|psutil|pytest|pytest-timeout|safetensors|torch|tqdm)==' $<)
 	touch $@
 
 # uv can take the lowest version that each requirement allows.
@@ -144,5 +144,5 @@ $(foreach end,oldest oldest-onnx newest,.tools/$(end)/installed): .tools/%/insta
 		$(if $(findstring onnx,$*),--extra onnx,--extra tune --extra tensorboard) \
 		$(if $(findstring oldest,$*),--resolution lowest-direct)
 	$(@D)/bin/uv pip install --quiet --python $(@D) \
-		hypothesis pytest pytest-timeout $(if $(findstring onnx,$*),onnxruntime)
+		hypothesis psutil pytest pytest-timeout $(if $(findstring onnx,$*),onnxruntime)
 	touch $@
