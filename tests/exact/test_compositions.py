@@ -1,7 +1,7 @@
 """Random models, losses and batches from awkward ingredients. Each gives the plain update."""
 
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
@@ -105,6 +105,7 @@ EDITS = {
     devices=st.integers(1, 4),
     reducer=st.sampled_from(["auto", "copy"]),
 )
+@example(["plain"], "sums", False, "mixing", [2, 2], 0, 2, "auto")  # One shard has every label.
 def test_any_composition_gives_the_one_device_update(
     layers, loss, is_own, edit, sizes, padded_from, devices, reducer
 ):

@@ -108,6 +108,12 @@ class Comparison:
         with self.rehearsal.running(self.sample, rows, chosen, meddle) as context:
             yield context, self._subject.forward(context, rows)
 
+    def is_in_one_shard(self, path: Path) -> bool:
+        """Whether one shard has all of a number and the others none, as with a rare count."""
+        whole, *parts = (run.parts.get(path) for run in (self.whole, *self._parts))
+        sketches = [x for x in parts if isinstance(x, Sketch) and x.along[0].any()]
+        return len(sketches) == 1 and is_close(sketches[0], whole, self.tolerance)
+
     def check_state(self) -> None:
         """The first replica's state is kept, so it must be the whole batch's, or of no account."""
         whole, parts = self.whole.trace, [run.trace for run in self._parts]

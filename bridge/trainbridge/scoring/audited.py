@@ -261,7 +261,8 @@ def _adds_up(comparison: Comparison) -> bool:
 
 def _require_sum_and_weight(comparison: Comparison) -> None:
     value, weight = comparison.joins[_VALUE], comparison.joins[_WEIGHT]
-    is_mean = "mean" in _kinds(value) or (weight not in ("sum", "same") and "rows" in _kinds(value))
+    may_count = weight in ("sum", "same") or comparison.is_in_one_shard(_WEIGHT)
+    is_mean = "mean" in _kinds(value) or ("rows" in _kinds(value) and not may_count)
     is_constant = weight == "same" and _CONSTANT in comparison.whole.parts
     if is_mean and comparison.whole.parts[_WEIGHT] is not None and not is_constant:
         raise TrainBridgeError(
