@@ -59,7 +59,8 @@ def test_a_pass_frees_its_tensors_without_the_garbage_collector(kit, loss):
     with classifier(kit, loss=loss, metrics="accuracy") as trainer:
         for _ in range(9):  # Past the audits and the captures.
             use(trainer)
-        gc.collect()
+        while gc.collect():  # What earlier tests have compiled takes several rounds to go.
+            pass
         gc.set_debug(gc.DEBUG_SAVEALL)
         try:
             use(trainer)
