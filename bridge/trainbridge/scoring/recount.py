@@ -6,6 +6,7 @@ The batch's gradients are those of its sum in any case. Only the total weight is
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from trainbridge.audit.comparison import LOSS, Comparison
@@ -83,9 +84,9 @@ def _true_weight(doubt: Doubt, run_over: RunOver, times: int) -> float:
     grown = _weight_in(comparison, doubt)
     if grown >= times * doubt.weight * (1 - _ROUNDING):
         return doubt.weight
-    if not math.isclose(grown, doubt.weight, rel_tol=_ROUNDING):
-        once = _weight_in(run_over(1), doubt)
-        if math.isclose(once, doubt.weight, rel_tol=_ROUNDING) and not math.isnan(grown):
+    is_unchanged = partial(math.isclose, doubt.weight, rel_tol=_ROUNDING)
+    if not is_unchanged(grown):
+        if not math.isnan(grown) and is_unchanged(_weight_in(run_over(1), doubt)):
             return grown / times
         # The model picks its own items, and picks others with BatchNorm and its draws set aside.
         return 0.0 if follows_zero else doubt.weight

@@ -128,13 +128,9 @@ class PassesThatFit(TrainingPasses):
             raise UnsplittableError(_WITH_RANKS)
         rounds = pieces.rounds(batch, left, findings.least_rows)
         first_shard = None if self.world.rank else rounds[0][0]
+        where = program, _ALONE, batch, training, findings, self.notices
         plan = partial(
-            Pass,
-            *(program, _ALONE, batch, training, findings, self.notices),
-            is_split=True,
-            first_shard=first_shard,
-            all_sum=counts,
-            weighing=weighing,
+            Pass, *where, is_split=True, first_shard=first_shard, all_sum=counts, weighing=weighing
         )
         if counts:
             for shards in rounds:
