@@ -40,8 +40,7 @@ def batch_norm(
         if count == 1:
             raise ValueError("BatchNorm needs more than one value for each channel in training")
         if running_mean is not None and running_var is not None:
-            follow(running_mean, mean, momentum)
-            follow(running_var, unbiased, momentum)
+            follow((running_mean, running_var), (mean, unbiased), momentum)
 
     if training and this_thread.normaliser:
         mark = weight if running_mean is None else running_mean

@@ -83,8 +83,8 @@ def batch_norm(
     correction = pooled / max(pooled - 1, 1) if unbiased_over else 1
 
     def track(_: float | None, batch_mean: Tensor, biased: Tensor, __: Tensor) -> None:
-        follow(mean, batch_mean, 1 - momentum)
-        follow(variance, biased * correction if unbiased_over else biased, 1 - momentum)
+        spread = biased * correction if unbiased_over else biased
+        follow((mean, variance), (batch_mean, spread), 1 - momentum)
 
     if peers is not None or rounds_badly(x):
         return normalise(x, gamma, beta, epsilon, track, peers)

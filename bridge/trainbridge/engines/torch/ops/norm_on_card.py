@@ -5,38 +5,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainbridge.engines.torch.device.exchange import Rows
+from trainbridge.engines.torch.ops.norm_statistics import Statistics
+
 _LEAST_EPSILON = 1e-20
 
 
-def moments(x: Tensor, epsilon: float) -> Tensor:
+def moments(x: Tensor, epsilon: float) -> Rows:
     epsilon = max(epsilon, _LEAST_EPSILON)
-    mean, scale = torch.stack(torch.batch_norm_stats(x, epsilon)).double()
-    count = torch.full_like(mean, x.numel() // x.shape[1])
-    return torch.stack([count, mean, (scale.pow(-2) - epsilon).clamp_(min=0)])
+    mean, scale = torch.batch_norm_stats(x, epsilon)
+    variance = (scale.double().pow(-2) - epsilon).clamp_(min=0)
+    return x.numel() // x.shape[1], mean, variance.to(mean.dtype)
 
 
-def statistics(pooled: Tensor, x: Tensor, epsilon: float) -> tuple[Tensor, ...]:
-    count, mean, variance = pooled.to(torch.promote_types(x.dtype, torch.float32))
-    unbiased = variance * (count / (count - 1).clamp_(min=1))
-    return mean, variance, unbiased, (variance + epsilon).rsqrt_()
+def output(x: Tensor, weight: Any, bias: Any, whole: Statistics) -> Tensor:
+    return torch.batch_norm_elemt(x, weight, bias, whole.mean, whole.scale, 0.0)
 
 
-def output(x: Tensor, weight: Any, bias: Any, mean: Tensor, scale: Tensor) -> Tensor:
-    return torch.batch_norm_elemt(x, weight, bias, mean, scale, 0.0)
-
-
-def gradient_sums(
-    gradient: Tensor, x: Tensor, weight: Any, mean: Tensor, scale: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    given = gradient, x, mean, scale, weight, True, False, False
+def gradient_sums(gradient: Tensor, x: Tensor, weight: Any, whole: Statistics) -> Rows:
+    given = gradient, x, whole.mean, whole.scale, weight, True, False, False
     plain, centred, *_ = torch.batch_norm_backward_reduce(*given)
-    return torch.stack([plain, centred]).double(), centred * scale, plain
+    return centred * whole.scale, plain
+
+
+def corrections(x: Tensor, whole: Statistics, of_weight: Tensor, of_bias: Tensor) -> Rows:
+    return of_bias / whole.values, of_weight / (whole.scale * whole.values)
 
 
 def input_gradient(
-    gradient: Tensor, x: Tensor, weight: Any, mean: Tensor, scale: Tensor, *whole: Tensor
+    gradient: Tensor, x: Tensor, weight: Any, whole: Statistics, plain: Tensor, centred: Tensor
 ) -> Tensor:
-    sums, pooled = whole
-    plain, centred = (sums / pooled[0]).to(mean.dtype)
     once = torch.ones(1, dtype=torch.int32, device=x.device)
-    return torch.batch_norm_backward_elemt(gradient, x, mean, scale, weight, plain, centred, once)
+    given = gradient, x, whole.mean, whole.scale, weight
+    return torch.batch_norm_backward_elemt(*given, plain, centred, once)

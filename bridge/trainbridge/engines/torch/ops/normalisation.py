@@ -1,27 +1,26 @@
 """BatchNorm in training, over the rows of all the replicas, with one collective each way.
 
-Each device finds its own moments, and they are pooled in doubles. ``norm_on_card`` and
-``norm_on_host`` each have these parts, for a device that has rows:
+``norm_on_card`` and ``norm_on_host`` each have these parts, for a device that has rows:
 
-- ``moments``: each channel's count, mean and biased variance, as the rows of a table of doubles;
-- ``statistics``: from the pooled table, the mean, both variances, and one over the deviation;
+- ``moments``: how many values a channel has, and each one's mean and biased variance;
 - ``output``;
-- ``gradient_sums``: a table of the sums of the gradient, and of it times the centred input, and
-  then the weight's and the bias's gradients;
-- ``input_gradient``, from both tables of the whole batch.
+- ``gradient_sums``: the weight's and the bias's gradients;
+- ``corrections``: from the whole batch's sums, what its statistics add to the input's gradient;
+- ``input_gradient``, with those.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainbridge.engines.common.statistics import pool_moments
 from trainbridge.engines.contract.program import Peers
 from trainbridge.engines.torch import compat
-from trainbridge.engines.torch.device.exchange import combined
+from trainbridge.engines.torch.device.exchange import combined, pooled
 from trainbridge.engines.torch.ops import norm_on_card, norm_on_host
+from trainbridge.engines.torch.ops.norm_statistics import MOMENTS, SUMS, statistics
 
 # It is told a channel's count, unless that is on a card, the means, and both kinds of variance.
 Track = Callable[[float | None, Tensor, Tensor, Tensor], None]
@@ -40,27 +39,29 @@ def normalise(
         given = x if x.is_cuda or x.element_size() >= 4 else x.float()
         given = given if norm_on_host.has_channels_last(given) else given.contiguous()
         topic = f"the BatchNorm {name} of {x.shape[1]} channels"
-        output: Tensor = _Normalise.apply(given, weight, bias, track, epsilon, peers, topic)  # type: ignore[no-untyped-call]
+        output: Tensor = _Normalise.apply(given, weight, bias, (epsilon, track, peers, topic))  # type: ignore[no-untyped-call]
         return output if output.dtype == x.dtype else output.to(x.dtype)
 
 
-def follow(running: Tensor, value: Tensor, momentum: float) -> None:
-    running.lerp_(value if value.dtype == running.dtype else value.to(running.dtype), momentum)
+def follow(running: Sequence[Tensor], values: Sequence[Tensor], momentum: float) -> None:
+    pairs = zip(running, values, strict=True)
+    alike = [new if new.dtype == old.dtype else new.to(old.dtype) for old, new in pairs]
+    compat.foreach_lerp_(list(running), alike, momentum)
 
 
 class _Normalise(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, *arguments: Any) -> Tensor:
-        x, weight, bias, track, epsilon, peers, topic = arguments
+        x, weight, bias, (epsilon, track, peers, topic) = arguments
         parts = norm_on_card if x.is_cuda else norm_on_host
-        own = parts.moments(x, epsilon) if x.numel() else _no_sums(x, 3)
-        pooled = combined(peers, topic, own, pool_moments) if peers else own
-        mean, variance, unbiased, scale = parts.statistics(pooled, x, epsilon)
-        if (count := None if x.is_cuda else pooled.numpy()[0, 0]) != 0:
-            track(count, mean, variance, unbiased)
-        context.save_for_backward(x, weight, bias, mean, scale, pooled)
-        context.settings = epsilon, peers, topic
-        return parts.output(x, weight, bias, mean, scale) if x.numel() else torch.clone(x)
+        own = parts.moments(x, epsilon) if x.numel() else (0, *_no_sums(x))
+        whole = pooled(peers, topic, own, MOMENTS, partial(statistics, epsilon))
+        context.save_for_backward(x, weight)
+        context.settings = whole, peers, topic
+        output = parts.output(x, weight, bias, whole) if x.numel() else torch.clone(x)
+        if (count := None if x.is_cuda else whole.values) != 0:
+            track(count, whole.mean, whole.variance, whole.unbiased)
+        return output
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Any, ...]:
@@ -69,37 +70,35 @@ class _Normalise(torch.autograd.Function):
             go_back = _differentiably if torch.is_grad_enabled() else _backward
             found = go_back(gradients[0], context.needs_input_grad[0], *saved, *context.settings)
             needed = zip(found, context.needs_input_grad, strict=False)
-            return *(gradient if is_needed else None for gradient, is_needed in needed), *[None] * 4
+            return *(gradient if is_needed else None for gradient, is_needed in needed), None
 
 
 def _backward(gradient: Tensor, reaches_input: bool, *saved: Any) -> tuple[Any, Tensor, Tensor]:
-    x, weight, _, mean, scale, pooled, _, peers, topic = saved
+    x, weight, whole, peers, topic = saved
     parts = norm_on_card if x.is_cuda else norm_on_host
     is_last = x.ndim == 4 and not x.is_contiguous()
     layout = torch.channels_last if is_last else torch.contiguous_format
-    given = gradient.contiguous(memory_format=layout), x, weight, mean, scale
-    if x.numel():
-        sums, of_weight, of_bias = parts.gradient_sums(*given)
-    else:
-        sums, of_weight, of_bias = _no_sums(x, 2), torch.zeros_like(mean), torch.zeros_like(mean)
+    given = gradient.contiguous(memory_format=layout), x, weight, whole
+    of_weight, of_bias = sums = parts.gradient_sums(*given) if x.numel() else _no_sums(x)
     if not reaches_input:
         return None, of_weight, of_bias
-    sums = combined(peers, f"the gradient of {topic}", sums) if peers else sums
-    return parts.input_gradient(*given, sums, pooled) if x.numel() else gradient, of_weight, of_bias
+    finish = partial(parts.corrections, x, whole)
+    corrections = pooled(peers, f"the gradient of {topic}", sums, SUMS, finish)
+    return parts.input_gradient(*given, *corrections) if x.numel() else gradient, of_weight, of_bias
 
 
 def _differentiably(gradient: Tensor, _: bool, *saved: Any) -> tuple[Tensor, Tensor, Tensor]:
     """For a second derivative, as in a gradient penalty."""
-    x, weight, _, _, _, moments, epsilon, peers, topic = saved
+    x, weight, whole, peers, topic = saved
     axes = [0, *range(2, x.ndim)]
 
     def mean_of(values: Tensor, what: str) -> Tensor:
         own = values.sum(axes, dtype=torch.float64)
         total = _AllSum.apply(own, peers, f"the {what} of {topic}") if peers else own  # type: ignore[no-untyped-call]
-        return _by_channel(total / moments[0], x).to(x.dtype)
+        return _by_channel(total / whole.values, x).to(x.dtype)
 
     centred = x - mean_of(x, "mean")
-    scale = (mean_of(centred.square(), "variance") + epsilon).rsqrt()
+    scale = (mean_of(centred.square(), "variance") + whole.epsilon).rsqrt()
     unit, gain = centred * scale, scale if weight is None else scale * _by_channel(weight, x)
     rest = gradient - mean_of(gradient, "gradient") - unit * mean_of(gradient * unit, "slope")
     return rest * gain, (gradient * unit).sum(axes), gradient.sum(axes)
@@ -119,8 +118,9 @@ class _AllSum(torch.autograd.Function):
         return _AllSum.apply(gradients[0], context.peers, topic), None, None  # type: ignore[no-untyped-call]
 
 
-def _no_sums(x: Tensor, rows: int) -> Tensor:
-    return x.new_zeros(rows, x.shape[1], dtype=torch.float64)
+def _no_sums(x: Tensor) -> list[Tensor]:
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return [x.new_zeros(x.shape[1], dtype=wide) for _ in range(2)]
 
 
 def _by_channel(values: Tensor, x: Tensor) -> Tensor:
