@@ -18,6 +18,11 @@ def moments(x: Tensor, epsilon: float) -> Rows:
     return x.numel() // x.shape[1], mean, variance.to(mean.dtype)
 
 
+def statistics(epsilon: float, count: Any, mean: Tensor, variance: Tensor) -> Statistics:
+    unbiased = variance * (count / (count - 1).clamp_(min=1))
+    return Statistics(count, mean, variance, unbiased, epsilon, (variance + epsilon).rsqrt_())
+
+
 def output(x: Tensor, weight: Any, bias: Any, whole: Statistics) -> Tensor:
     return torch.batch_norm_elemt(x, weight, bias, whole.mean, whole.scale, 0.0)
 
@@ -28,13 +33,10 @@ def gradient_sums(gradient: Tensor, x: Tensor, weight: Any, whole: Statistics) -
     return centred * whole.scale, plain
 
 
-def corrections(x: Tensor, whole: Statistics, of_weight: Tensor, of_bias: Tensor) -> Rows:
-    return of_bias / whole.values, of_weight / (whole.scale * whole.values)
-
-
 def input_gradient(
-    gradient: Tensor, x: Tensor, weight: Any, whole: Statistics, plain: Tensor, centred: Tensor
+    gradient: Tensor, x: Tensor, weight: Any, whole: Statistics, of_weight: Tensor, of_bias: Tensor
 ) -> Tensor:
+    plain, centred = of_bias / whole.values, of_weight / (whole.scale * whole.values)
     once = torch.ones(1, dtype=torch.int32, device=x.device)
     given = gradient, x, whole.mean, whole.scale, weight
     return torch.batch_norm_backward_elemt(*given, plain, centred, once)

@@ -1,12 +1,14 @@
 """The parts of a synchronised BatchNorm on the CPU.
 
 The devices leave a collective together, and each call into PyTorch then hands the GIL from one to
-another. So those calls are few. NumPy is no quicker here, since each layer leaves its code cold.
+another. The layer before has also pushed every kernel's code out of the cache, which costs more
+than a pass over a small image. So the calls are few, and use the same few kernels.
 
 The stock kernel rounds the sums of a large image badly if its channels are last. So its columns
 are taken as channels of their own, and pooled.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -39,39 +41,48 @@ def moments(x: Tensor, epsilon: float) -> Rows:
     return x.numel() // channels, mean, variance
 
 
+def statistics(epsilon: float, count: Any, mean: Tensor, variance: Tensor) -> Statistics:
+    count = float(count[0]) if isinstance(count, Tensor) else count
+    unbiased = torch.add(variance, variance, alpha=1 / max(count - 1, 1))
+    return Statistics(count, mean, variance, unbiased, epsilon)
+
+
 def output(x: Tensor, weight: Any, bias: Any, whole: Statistics) -> Tensor:
-    return _normalised(x, weight, bias, whole.mean, whole)
+    return _normalised(x, _like(x, weight), _like(x, bias), whole.mean, whole)
 
 
 def gradient_sums(gradient: Tensor, x: Tensor, _: Any, whole: Statistics) -> Rows:
     if x.ndim == 4 and 1 < x.shape[2] * x.shape[3] < _FEWEST_PIXELS:
         gradient, x = (each.contiguous(memory_format=torch.channels_last) for each in (gradient, x))
-    columns, mean, scale = _in_columns(x, x), whole.mean, whole.scale
+    columns, mean, variance = _in_columns(x, x), whole.mean, whole.variance
     if columns is not x:
-        mean, scale = (torch.cat([each] * x.shape[3]) for each in (mean, scale))
-    # It must have a weight, whose values count only for the input's gradient.
-    _, *sums = _stock_backward(
-        _in_columns(gradient, x), columns, scale, None, None, mean, scale, True, 0.0, _OF_WEIGHTS
-    )
+        mean, variance = (torch.cat([each] * x.shape[3]) for each in (mean, variance))
+    weight = mean  # It must have one, whose values count only for the input's gradient.
+    given = _in_columns(gradient, x), columns, weight, mean, variance, None, None
+    _, *sums = _stock_backward(*given, False, whole.epsilon, _OF_WEIGHTS)
     return sums if columns is x else [each.view(-1, x.shape[1]).sum(0) for each in sums]
 
 
-def corrections(x: Tensor, whole: Statistics, of_weight: Tensor, of_bias: Tensor) -> Rows:
-    share = 1 / max(whole.values, 1)
-    slope = (of_weight * whole.scale).mul_(-share)
-    return slope.view(-1, *[1] * (x.ndim - 2)), (slope * whole.mean).add_(of_bias, alpha=share)
-
-
 def input_gradient(
-    gradient: Tensor, x: Tensor, weight: Any, whole: Statistics, slope: Tensor, shift: Tensor
+    gradient: Tensor, x: Tensor, weight: Any, whole: Statistics, of_weight: Tensor, of_bias: Tensor
 ) -> Tensor:
-    return _normalised(torch.addcmul(gradient, x, slope), weight, None, shift, whole)
+    through_statistics = _normalised(x, of_weight, of_bias, whole.mean, whole)
+    rest = torch.add(gradient, through_statistics, alpha=-1 / whole.values, out=through_statistics)
+    return _normalised(rest, _like(x, weight), None, _zeros(x.shape[1], x.dtype), whole)
 
 
 def _normalised(x: Tensor, weight: Any, bias: Any, mean: Tensor, whole: Statistics) -> Tensor:
-    weight, bias = (y if y is None or y.dtype == x.dtype else y.to(x) for y in (weight, bias))
     given = x, weight, bias, mean, whole.variance
     return torch.native_batch_norm(*given, False, 0.0, whole.epsilon)[0]
+
+
+def _like(x: Tensor, weight: Tensor | None) -> Tensor | None:
+    return weight if weight is None or weight.dtype == x.dtype else weight.to(x)
+
+
+@cache
+def _zeros(count: int, dtype: torch.dtype) -> Tensor:
+    return torch.zeros(count, dtype=dtype, device="cpu")
 
 
 def _in_columns(x: Tensor, like: Tensor) -> Tensor:

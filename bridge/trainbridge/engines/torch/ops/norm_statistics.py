@@ -15,18 +15,8 @@ class Statistics(NamedTuple):
     mean: Tensor
     variance: Tensor
     unbiased: Tensor
-    scale: Tensor  # One over the deviation.
     epsilon: float
-
-
-def statistics(epsilon: float, count: Any, mean: Tensor, variance: Tensor) -> Statistics:
-    if isinstance(count, Tensor) and count.is_cuda:
-        correction = count / (count - 1).clamp_(min=1)
-    else:
-        count = float(count[0]) if isinstance(count, Tensor) else count
-        correction = count / max(count - 1, 1)
-    scale = (variance + epsilon).rsqrt_()
-    return Statistics(count, mean, variance, variance * correction, scale, epsilon)
+    scale: Any = None  # One over the deviation, which CUDA's kernels take.
 
 
 def _pair_of_moments(ours: Rows, theirs: Rows) -> Rows:

@@ -3,10 +3,10 @@
 ``norm_on_card`` and ``norm_on_host`` each have these parts, for a device that has rows:
 
 - ``moments``: how many values a channel has, and each one's mean and biased variance;
+- ``statistics``, from those of the whole batch;
 - ``output``;
 - ``gradient_sums``: the weight's and the bias's gradients;
-- ``corrections``: from the whole batch's sums, what its statistics add to the input's gradient;
-- ``input_gradient``, with those.
+- ``input_gradient``, from those of the whole batch.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ from trainbridge.engines.contract.program import Peers
 from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.device.exchange import combined, pooled
 from trainbridge.engines.torch.ops import norm_on_card, norm_on_host
-from trainbridge.engines.torch.ops.norm_statistics import MOMENTS, SUMS, statistics
+from trainbridge.engines.torch.ops.norm_statistics import MOMENTS, SUMS
 
 # It is told a channel's count, unless that is on a card, the means, and both kinds of variance.
 Track = Callable[[float | None, Tensor, Tensor, Tensor], None]
@@ -55,7 +55,7 @@ class _Normalise(torch.autograd.Function):
         x, weight, bias, (epsilon, track, peers, topic) = arguments
         parts = norm_on_card if x.is_cuda else norm_on_host
         own = parts.moments(x, epsilon) if x.numel() else (0, *_no_sums(x))
-        whole = pooled(peers, topic, own, MOMENTS, partial(statistics, epsilon))
+        whole = pooled(peers, topic, own, MOMENTS, partial(parts.statistics, epsilon))
         context.save_for_backward(x, weight)
         context.settings = whole, peers, topic
         output = parts.output(x, weight, bias, whole) if x.numel() else torch.clone(x)
@@ -82,9 +82,8 @@ def _backward(gradient: Tensor, reaches_input: bool, *saved: Any) -> tuple[Any, 
     of_weight, of_bias = sums = parts.gradient_sums(*given) if x.numel() else _no_sums(x)
     if not reaches_input:
         return None, of_weight, of_bias
-    finish = partial(parts.corrections, x, whole)
-    corrections = pooled(peers, f"the gradient of {topic}", sums, SUMS, finish)
-    return parts.input_gradient(*given, *corrections) if x.numel() else gradient, of_weight, of_bias
+    sums = pooled(peers, f"the gradient of {topic}", sums, SUMS, lambda *rows: rows)
+    return parts.input_gradient(*given, *sums) if x.numel() else gradient, of_weight, of_bias
 
 
 def _differentiably(gradient: Tensor, _: bool, *saved: Any) -> tuple[Tensor, Tensor, Tensor]:
