@@ -2,6 +2,8 @@
 
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 _PASSWORD_IN_URL = re.compile(r"(://[^\s/:]*:)[^\s/]+(?=@)")
@@ -86,3 +88,13 @@ def describe(error: BaseException) -> dict[str, str]:
     kind = type(error).__name__
     ours = isinstance(error, TrainBridgeError)
     return {"kind": kind, "message": without_passwords(str(error) if ours else f"{kind}: {error}")}
+
+
+@contextmanager
+def unless_fatal() -> Iterator[None]:
+    """Suppress any error that leaves the card usable."""
+    try:
+        yield
+    except Exception as error:
+        if is_fatal_to_card(error):
+            raise

@@ -17,7 +17,7 @@ from exact.test_few_items import (
     picked,
     with_counts,
 )
-from oracle import assert_exact, batch, compare, cpus
+from oracle import assert_exact, assert_runs_whole, batch, compare, cpus
 
 may_run_whole = pytest.mark.filterwarnings("ignore::trainbridge.SplitWarning")
 FLOORED = {
@@ -31,6 +31,9 @@ FLOORED = {
     "tiny fraction": lambda h, k: focal(h, k) / max((k / 32).sum().item(), 1) / 100,
     "no loss": lambda h, k: hinge(h, k) / max(k.sum().item(), 3),
     "fraction with no loss": lambda h, k: hinge(h, k) / max((0.3 * k).sum().item(), 10),
+    "hidden beside a background": lambda h, k: focal(h, k) / max(len(k.nonzero()), 10),
+    "past any crowd": lambda h, k: focal(h, k) / max(len(k.nonzero()), 1000),
+    "a branch": lambda h, k: picked(h, k) / (n if (n := sum(k.tolist())) > 10 else 10),
     "loop": lambda h, k: looped(h, k) / max(sum(k.tolist()), 10),
     "reciprocal": lambda h, k: masked(h, k) * (1 / max(k.sum().item(), 3)),
 }
@@ -47,12 +50,18 @@ FLOORED = {
         ("compared", 8, (8, 0, 1, 0, 1, 0), 2),
         ("listed", 8, (1, 8, 0, 2, 2, 0), 2),
         ("hidden", 8, (4, 8, 3, 1, 0, 2), 1),
+        ("hidden beside a background", 32, (32, 32, 16, 16, 0, 4), 3),
+        ("past any crowd", 512, (400, 500, 300, 20, 512, 10), 1),
+        ("past any crowd", 512, (0, 500, 510), 2),
+        ("a branch", 8, (4, 8, 3, 1, 0, 2), 1),
+        ("a branch", 16, (2, 3, 1, 16, 12, 2), 2),
         ("high", 32, (20, 32, 9, 1, 2, 3), 2),
         ("fraction", 32, (32, 1, 1, 1, 3, 1), 1),
         ("small fraction", 64, (64, 1, 9), 1),
         ("tiny fraction", 64, (64, 0, 1), 2),
         ("no loss", 4, (4, 2, 1, 2, 3, 4), 1),
         ("fraction with no loss", 32, (4, 4, 3, 1, 2, 32), 3),
+        ("loop", 4, (0, 2, 4, 4, 1, 1), 1),
         ("loop", 16, (16, 8, 2, 2, 16, 0), 1),
         ("loop", 16, (16, 0, 4, 16, 3, 4), 3),
         ("reciprocal", 8, (3, 0, 1, 4, 4, 2), 3),
@@ -89,7 +98,46 @@ def test_one_item_in_each_single_row_is_not_taken_for_the_rows(devices):
     assert found == pytest.approx(wanted, 1e-5)
 
 
-def test_a_recount_that_picks_other_items_than_the_pass_is_not_believed():
+@pytest.mark.parametrize(("rows", "devices"), [(1, 1), (2, 2)])
+@may_run_whole
+def test_nor_is_one_that_every_row_has_had_so_far(rows, devices):
+    def loss(h, items):
+        return h.sigmoid().sum() / max(sum(row["name"] != "background" for row in items), 1)
+
+    names = [["cat", "dog"]] * 5 + [["background", "cat"], ["dog", "dog"]]
+    batches = [
+        (batch(rows, at)[0], [{"name": x} for x in two[:rows]]) for at, two in enumerate(names)
+    ]
+    model = Model(loss)
+    wanted = model(torch.cat([x for x, _ in batches]), [x for _, some in batches for x in some])
+    with tb.Trainer(model, None, None, cpus(devices)) as trainer:
+        found = trainer.evaluate([(each, None) for each in batches])["loss"]
+    assert found == pytest.approx(wanted.item(), 1e-5)
+
+
+def test_the_number_of_rows_stays_split_into_single_rows_though_it_has_a_floor():
+    data = [(each, None) for each in with_counts(2, *[2] * 12)]
+    assert_exact(lambda: (Model(lambda h, k: masked(h, k) / max(len(h), 1)), None), data)
+
+
+def test_a_sum_stays_one_beside_other_uses_of_max():
+    def loss(h, k):
+        padded = nn.functional.pad(h, (max(2, 0), max(k.sum().item(), 3) * 0), value=1.0)
+        return padded.square().sum() / max(h.shape[1], 2)
+
+    assert_exact(lambda: (Model(loss), None), [(x, None) for x in with_counts(8, 2, 0, 5)])
+
+
+def test_a_floor_under_a_root_keeps_the_pass_whole():
+    def loss(h, k):
+        return masked(h, k) / max(k.sum().item(), 1000) ** 0.5
+
+    data = [(each, None) for each in with_counts(8, 2, 5)]
+    assert_runs_whole("looked like a sum", lambda: (Model(loss), None), data)
+
+
+@pytest.mark.parametrize("floor", [1, 30])
+def test_a_recount_picks_the_items_that_batch_norm_gave_the_pass(floor):
     def sum_and_count(h, k):
         kept = model.norm(h)[k]
         kept = kept[kept[:, 0] > 0]
@@ -97,7 +145,7 @@ def test_a_recount_that_picks_other_items_than_the_pass_is_not_believed():
 
     def loss(h, k):
         summed, items = sum_and_count(h, k)
-        return summed / max(items, 1)
+        return summed / max(items, floor)
 
     torch.manual_seed(0)
     model, batches = Model(loss), with_counts(256, 256, 24, 20, 16, 12)
@@ -109,6 +157,45 @@ def test_a_recount_that_picks_other_items_than_the_pass_is_not_believed():
             trainer.train_batch(inputs, None)
         wanted = sum(summed.item() for summed, _ in each) / sum(items for _, items in each)
         assert trainer.step().loss == pytest.approx(wanted, 1e-5)
+
+
+def picking(is_picked):
+    def loss(h, k):
+        kept = h[k & is_picked(model, h)]
+        return kept.square().sum() / max(len(kept), 40)
+
+    torch.manual_seed(0)
+    model = Model(loss)
+    model.register_buffer("threshold", torch.tensor(1.0))
+    return model
+
+
+def past_a_falling_threshold(model, h):
+    return h[:, 0] > model.threshold.sub_(0.4)
+
+
+@pytest.mark.parametrize(
+    ("is_picked", "cause"),
+    [
+        (lambda _, h: torch.rand(len(h)) < 0.5, "other items each time"),
+        (lambda _, h: nn.functional.dropout(h[:, 0]) > 0, "other items each time"),
+        (past_a_falling_threshold, "state has moved on|other items each time"),
+    ],
+)
+def test_items_under_a_floor_that_cannot_be_picked_again_are_refused(is_picked, cause):
+    data = [(each, None) for each in with_counts(32, 30, 32, 28)]
+    with (
+        tb.Trainer(picking(is_picked), None, tb.SGD(0.01), "cpu:0", seed=0) as trainer,
+        pytest.raises(tb.TrainBridgeError, match=cause),
+    ):
+        trainer.fit(data, accumulate=3, progress=False)
+
+
+def test_dropout_beside_a_count_of_labels_is_no_obstacle():
+    def loss(h, k):
+        return masked(h + 1e-9 * nn.functional.dropout(h), k) / max(len(h[k]), 10)
+
+    assert_one_large_batch(loss, with_counts(16, 2, 3, 1, 16, 7, 2), cpus(1))
 
 
 @pytest.mark.parametrize("count", [lambda k: len(k[k]), lambda k: k.sum().item() + 1e-6])

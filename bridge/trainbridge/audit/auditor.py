@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Protocol, TypeVar
 
 from trainbridge.audit.comparison import (
@@ -13,9 +14,9 @@ from trainbridge.audit.comparison import (
     Subject,
     other_layers,
 )
-from trainbridge.audit.floors import may_have_floors, scope_of_search, with_floors
+from trainbridge.audit.floors import SEARCHES, Search, may_have_floors, scope_of_search
 from trainbridge.audit.rule_finding import with_earlier_rules
-from trainbridge.audit.samples import Sample, as_cut, few_rows, twice
+from trainbridge.audit.samples import Sample, as_cut, few_rows, twice, whole
 from trainbridge.engines.contract.audit import Findings, Join, Manner, Rehearsal
 from trainbridge.engines.contract.program import PassContext
 from trainbridge.engines.contract.terms import ByTerms
@@ -24,6 +25,7 @@ from trainbridge.errors import (
     UnsplittableError,
     is_fatal_to_card,
     is_out_of_memory,
+    unless_fatal,
 )
 from trainbridge.values.batch import Batch
 from trainbridge.values.outputs import Path
@@ -73,7 +75,7 @@ class Auditor:
 
         def survey(rehearsal: Rehearsal) -> Findings:
             if not is_divisible:
-                findings = describe(rehearsal, Sample(self.batch, [self.batch.rows]))
+                findings = describe(rehearsal, whole(self.batch))
                 first = self.earlier.coefficients
                 return findings if first is None else replace(findings, coefficients=first)
             try:
@@ -132,22 +134,24 @@ class Auditor:
             obstacle = obstacle or "the model mixes rows when there are many"
         return replace(findings, obstacle=obstacle, is_proven=False) if obstacle else findings
 
-    def on_all_rows(self) -> Comparison:
-        sample = self.batch, [self.batch.rows], _COINS[0]
-        return self._rehearsing(lambda each: Comparison(each, self.program, *sample))
+    def run_live(self) -> Comparison | None:
+        """Run the whole batch as a pass would, if the model takes it."""
+        with unless_fatal(), self._rehearsal(True, is_live=True) as rehearsal:
+            return Comparison(rehearsal, self.program, *whole(self.batch), _COINS[0])
+        return None
 
     def raise_own_error(self) -> None:
         """Raise what the batch would raise in any case."""
         with self._rehearsal(True) as rehearsal:
-            Comparison(rehearsal, self.program, self.batch, [self.batch.rows], _COINS[0])
+            Comparison(rehearsal, self.program, *whole(self.batch), _COINS[0])
 
     @property
     def _checks_gradients(self) -> bool:
         return self.training and self.with_gradients
 
     @contextmanager
-    def _rehearsal(self, in_own_precision: bool) -> Iterator[Rehearsal]:
-        manner = Manner(self.training, self._checks_gradients, in_own_precision)
+    def _rehearsal(self, in_own_precision: bool, is_live: bool = False) -> Iterator[Rehearsal]:
+        manner = Manner(self.training, self._checks_gradients, in_own_precision, is_live=is_live)
         with self.rehearse(manner) as rehearsal:
             with rehearsal.running(self.batch, range(self.batch.rows), _COINS[0]) as context:
                 parts = self.program.other_parts(context)
@@ -167,19 +171,17 @@ class Auditor:
                 return audit(rehearsal)
 
     def _with_floors(self, findings: Findings) -> Findings:
-        def search(rehearsal: Rehearsal) -> Findings:
+        def search(way: Search, rehearsal: Rehearsal) -> Findings:
             def compare(sample: Sample) -> Comparison:
                 return Comparison(rehearsal, self.program, *sample, _COINS[0])
 
-            return with_floors(findings, self.batch, compare, self.program.describe)
+            return way(findings, self.batch, compare, self.program.describe)
 
         searched = self.earlier.searched
         if may_have_floors(findings) and not scope_of_search(findings, self.batch) <= searched:
-            try:
-                findings = replace(self, with_gradients=False)._rehearsing(search)
-            except Exception as error:  # A model need not take more rows than its batches have.
-                if is_fatal_to_card(error):
-                    raise
+            for way in SEARCHES:
+                with unless_fatal():  # A model need not take more rows than its batches have.
+                    findings = replace(self, with_gradients=False)._rehearsing(partial(search, way))
             searched |= scope_of_search(findings, self.batch)
         return replace(findings, searched=searched)
 

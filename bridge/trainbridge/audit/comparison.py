@@ -193,7 +193,8 @@ class Comparison:
                 with rehearsal.unwatched():
                     scalar = probe and probe.scalar(context, tensors | of_loss, parts, place)
                 gradients = None if scalar is None else rehearsal.gradient_sketch(scalar)
-                return Run(parts, trace._replace(largest=after.largest), writes, gradients)
+                trace = trace._replace(largest=after.largest, reads_values=after.reads_values)
+                return Run(parts, trace, writes, gradients)
         finally:
             rehearsal.restore()
 

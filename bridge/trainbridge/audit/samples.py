@@ -41,6 +41,10 @@ def as_cut(batch: Batch, devices: int, least_rows: int) -> Sample:
     return Sample(batch, shard_sizes(batch.rows, max(devices, 2), least_rows))
 
 
+def whole(batch: Batch) -> Sample:
+    return Sample(batch, [batch.rows])
+
+
 def twice(batch: Batch) -> Sample:
     """A count of one item looks like a constant, until another shard has that item too."""
     return Sample(repeated(batch, 2), [batch.rows] * 2)
@@ -58,6 +62,14 @@ def crowded(batch: Batch, rows: int) -> Sample:
     # The items may be in other rows, so with room to spare all get a share.
     others = np.resize(every_row, half // 2 if half >= 2 * batch.rows else 0)
     return twice(batch.take(np.r_[np.resize(fullest or every_row, half - len(others)), others]))
+
+
+def fullest_row(batch: Batch) -> Batch:
+    return batch.take(sum(_fills(batch).values(), np.zeros(batch.rows)).argmax(keepdims=True))
+
+
+def has_listed_rows(batch: Batch) -> bool:
+    return any(isinstance(leaf, RowList) for leaf in leaves((batch.inputs, batch.labels)))
 
 
 def fullness(batch: Batch) -> set[Hashable]:

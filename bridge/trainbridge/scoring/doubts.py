@@ -34,7 +34,8 @@ def doubt_of_batch(context: PassContext, term: Term, rule: TermRule, rows: int) 
     context.plan.has_new_terms |= is_low and weight < rule.least  # An audit may show it to be true.
     unit = rule.unit or weight
     unit = min(unit, 1) if is_low and weight < unit else unit
-    return Doubt(weight, signs=signs, unit=unit, is_at_floor=is_low and bool(rule.floor))
+    is_at_floor = is_low and bool(rule.floor)
+    return Doubt(weight, signs=signs, core=float(term.core), unit=unit, is_at_floor=is_at_floor)
 
 
 def signs_of(term: Term, rule: TermRule) -> tuple[bool, bool]:

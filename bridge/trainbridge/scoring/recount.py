@@ -6,20 +6,19 @@ The batch's gradients are those of its sum in any case. Only the total weight is
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trainbridge.audit.comparison import LOSS, Comparison
 from trainbridge.audit.term_rules import guess, weight_of
 from trainbridge.engines.contract.program import Pass, Program
-from trainbridge.engines.contract.terms import Doubt
-from trainbridge.errors import TrainBridgeError, is_fatal_to_card
+from trainbridge.engines.contract.terms import Doubt, Term, TermRule
+from trainbridge.errors import TrainBridgeError
 from trainbridge.scoring.doubts import signs_of
 from trainbridge.scoring.weighing import one_mean
 from trainbridge.values.batch import Batch
 from trainbridge.values.totals import Totals
 
-RunOver = Callable[[int], Comparison]  # It runs a batch so many times over.
+RunOver = Callable[[int], Comparison | None]  # It runs a batch so many times over, if it can.
 _ROUNDING = 1e-4
 _MANY_TIMES = 32
 _MOST_TIMES = 512  # For a high floor, or for items that are fractions.
@@ -73,23 +72,13 @@ def uncounted(cause: str) -> TrainBridgeError:
 def _true_weight(doubt: Doubt, run_over: RunOver, times: int) -> float:
     """A count grows with the batch, once it has passed its floor."""
     follows_zero, is_zero = doubt.signs
-    try:
-        comparison = run_over(times)
-    except Exception as error:
-        if is_fatal_to_card(error):
-            raise
+    if (comparison := run_over(times)) is None:
         if follows_zero != is_zero or (not is_zero and (times > 2 or doubt.is_at_floor)):
-            raise uncounted("the model fails on more of its rows, or has no room") from None
+            raise uncounted("the model fails on more of its rows, or has no room")
         return 0.0 if is_zero else doubt.weight
     grown = _weight_in(comparison, doubt)
-    if grown >= times * doubt.weight * (1 - _ROUNDING):
-        return doubt.weight
-    is_unchanged = partial(math.isclose, doubt.weight, rel_tol=_ROUNDING)
-    if not is_unchanged(grown):
-        if not math.isnan(grown) and is_unchanged(_weight_in(run_over(1), doubt)):
-            return grown / times
-        # The model picks its own items, and picks others with BatchNorm and its draws set aside.
-        return 0.0 if follows_zero else doubt.weight
+    if not _is_close(grown, doubt.weight):
+        return _past_the_floor(doubt, run_over, times, grown)
     wanted = _MOST_TIMES if times > 2 and not follows_zero else _MANY_TIMES
     more = min(wanted, times * comparison.room // comparison.sample.rows)
     if more > times and not (follows_zero and doubt.weight == 1):
@@ -99,11 +88,38 @@ def _true_weight(doubt: Doubt, run_over: RunOver, times: int) -> float:
     return 0.0
 
 
+def _past_the_floor(doubt: Doubt, run_over: RunOver, times: int, grown: float) -> float:
+    """Copies of a batch have its items, unless the model picks them by chance or by a state."""
+    hides_items = doubt.is_at_floor and doubt.weight > doubt.unit
+    if grown >= times * doubt.weight * (1 - _ROUNDING) and not hides_items:
+        return doubt.weight
+    once = None if math.isnan(grown) else run_over(1)
+    if once and (mean := _mean_in(once, doubt)) and _is_close(weight_of(*mean, 0), doubt.weight):
+        true_weight = min(grown / times, doubt.weight)
+        if doubt.core and _is_close(mean[0].core, doubt.core):
+            return true_weight
+        more = run_over(times + 1)
+        if more and _is_close(_weight_in(more, doubt) / (times + 1), grown / times):
+            if once.whole.trace.has_state and true_weight < doubt.weight * (1 - _ROUNDING):
+                raise uncounted("the model's state has moved on since")
+            return true_weight
+    if hides_items and not all(doubt.signs):
+        raise uncounted("the model picks other items each time it runs")
+    return 0.0 if doubt.signs[0] else doubt.weight
+
+
 def _weight_in(comparison: Comparison, doubt: Doubt) -> float:
-    """It is NaN if that run is unlike the pass."""
+    mean = _mean_in(comparison, doubt)
+    return float(weight_of(*mean, rows=0)) if mean else math.nan
+
+
+def _mean_in(comparison: Comparison, doubt: Doubt) -> tuple[Term, TermRule] | None:
+    """There is none if that run is unlike the pass."""
     loss = comparison.whole.parts[LOSS, 0]
     ruled = doubt.rules and loss.matched_to(doubt.rules)
     mean = one_mean(ruled or [(term, guess(term)) for term in loss.terms])
-    if mean is None or signs_of(*mean) != doubt.signs:
-        return math.nan
-    return float(weight_of(*mean, rows=0))
+    return mean if mean and signs_of(*mean) == doubt.signs else None
+
+
+def _is_close(found: Any, wanted: float) -> bool:
+    return math.isclose(found, wanted, rel_tol=_ROUNDING)

@@ -63,6 +63,7 @@ class Trace(NamedTuple):
     has_state: bool  # Whether anything in the model but BatchNorm's statistics has changed.
     norms: Sequence[float] | None = None  # Of each layer's result, if the rest is elementwise.
     largest: int | None = None  # The most elements in any operation's result, if that is seen.
+    reads_values: bool = True  # Python may have learnt more of a tensor than its shape.
 
 
 class Manner(NamedTuple):
@@ -72,12 +73,14 @@ class Manner(NamedTuple):
     with_gradients: bool
     in_own_precision: bool  # Else autocast is off.
     is_inside_a_pass: bool = False  # Between its forward and its backward.
+    is_live: bool = False  # BatchNorm and random draws work as they do in a pass.
 
 
 class Rehearsal(Protocol):
     """Runs of the user's own model, on the first device's thread, that can be taken back.
 
-    Random draws are held still, and BatchNorm is set aside. A whole sample must run first.
+    Unless it is live, random draws are held still and BatchNorm is set aside. A whole sample must
+    run first.
     """
 
     @property

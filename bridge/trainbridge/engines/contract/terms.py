@@ -76,6 +76,7 @@ class Doubt(NamedTuple):
     weight: float
     true_weight: float | None = None  # Where that is known.
     signs: tuple[bool, bool] = (False, False)  # Its count followed a zero, and its loss was zero.
+    core: float = 0.0  # Of its mean, by which another run is known to have repeated the pass.
     unit: float = 1.0  # What a single item may weigh.
     is_at_floor: bool = False  # One that an audit has found.
     is_least: bool = True  # One large batch would divide by this weight at least.

@@ -53,13 +53,14 @@ def rehearsing(
         if replica.slot.streams.is_async:
             stack.enter_context(backends.without_tf32())
         stack.enter_context(rng.own_turn())
-        if manner.training and not setup.sync_batch_norm:
+        if manner.training and not (setup.sync_batch_norm or manner.is_live):
             stack.enter_context(_scripted_batch_norm_aside(replica.module))
         rehearsal = (kind or TorchRehearsal)(plain, manner)
         if manner.is_inside_a_pass:
             stack.enter_context(rehearsal.keeping_versions())
         stack.callback(rehearsal.close)
-        stack.enter_context(still_host_draws(rehearsal.draw_on_host))
+        if not manner.is_live:
+            stack.enter_context(still_host_draws(rehearsal.draw_on_host))
         yield rehearsal
 
 
@@ -67,6 +68,7 @@ class TorchRehearsal:
     def __init__(self, replica: ReplicaContext, manner: Manner) -> None:
         self._replica, self._habits = replica, replica.habits
         self._training, self._with_gradients = manner.training, manner.with_gradients
+        self._is_live = manner.is_live
         setup = replica.setup
         self._parts: list[Any] = []
         self._state = ModelState(replica.module, self._parts, setup.callables)
@@ -79,12 +81,13 @@ class TorchRehearsal:
         self._drew_on_host, self._coin = False, 0.5
         self._sizes: dict[str, float] = {}  # Of the whole sample, at each call of a BatchNorm.
         self._sums: dict[str, Written] = {}
-        handlers: dict[Any, Any] = dict.fromkeys(intercept.DROPOUTS, self._dropout)
-        handlers |= dict.fromkeys(_WAYS_OUT, self._expose) | {Tensor.tolist: self._hand_out}
-        handlers |= dict.fromkeys(intercept.RECURRENT, self._recur)
-        self._intercept = intercept.Intercept(
-            handlers | {functional.batch_norm: batch_norm.batch_norm}
-        )
+        handlers: dict[Any, Any] = dict.fromkeys(_WAYS_OUT, self._expose)
+        handlers[Tensor.tolist] = self._hand_out
+        if not manner.is_live:
+            handlers |= dict.fromkeys(intercept.DROPOUTS, self._dropout)
+            handlers |= dict.fromkeys(intercept.RECURRENT, self._recur)
+            handlers[functional.batch_norm] = batch_norm.batch_norm
+        self._intercept = intercept.Intercept(handlers)
 
     @property
     def drew(self) -> bool:
@@ -115,7 +118,7 @@ class TorchRehearsal:
         none: Any = None
         plan = Pass(none, none, sample, self._training, Findings(), replica.setup.notices)
         context = _Context(replica, shard, plan, None)
-        stillness.begin(rows, sample.rows, coin)
+        stillness.begin(rows, sample.rows, coin, self._is_live)
         stillness.meddle, self._coin = meddle, coin
         self.collectives, self._sums, calls = [], {}, Counter[str]()
         takes_gradients = any(getattr(x, "requires_grad", False) for x in arrays_of(shard.inputs))
@@ -179,7 +182,8 @@ class TorchRehearsal:
             trace = self._state.trace(_read, self._habits)
         stillness, written = self._state.stillness, {**trace.written, **self._sums}
         norms = None if self.drew else copy(stillness.norms.values)
-        return trace._replace(written=written, norms=norms, largest=stillness.largest)
+        trace = trace._replace(largest=stillness.largest, reads_values=stillness.has_read)
+        return trace._replace(written=written, norms=norms)
 
     def keeping_versions(self) -> AbstractContextManager[object]:
         return self._state.keeping_versions()
@@ -202,6 +206,7 @@ class TorchRehearsal:
     def _hand_out(self, function: Any, *arguments: Any, **named: Any) -> Any:
         """Python gets these values with no operation that a dispatch mode would see."""
         self._state.stillness.norms.give_up()
+        self._state.stillness.has_read = True
         return function(*arguments, **named)
 
     def _dropout(
@@ -225,7 +230,7 @@ class TorchRehearsal:
         Its own statistics would too, but would blow rounding up in a deep network.
         """
         x, weight, bias, epsilon, _ = given
-        if context.is_in_loss or not self._training:
+        if context.is_in_loss or self._is_live or not self._training:
             return None
         with compat.without_dispatch_modes(), compat.without_function_modes():
             wide = x.detach().to(torch.promote_types(x.dtype, torch.float32))

@@ -21,7 +21,7 @@ class Stillness(compat.DispatchMode):
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.drew = self.used_default_generator = False
+        self.drew = self.used_default_generator = self.has_read = False
         self.norms, self.largest = Norms(), 1
         self.meddle: Callable[[], None] | None = None
         self._held: set[int] = set()
@@ -35,7 +35,8 @@ class Stillness(compat.DispatchMode):
         self._held.update(map(memory_of, tensors))
         self._held.discard(0)
 
-    def begin(self, rows: range, of: int, coin: float) -> None:
+    def begin(self, rows: range, of: int, coin: float, is_live: bool) -> None:
+        self._is_live, self.has_read = is_live, False
         self._rows, self._of, self._coin, self._draws = rows, of, coin, 0
         self.norms, self.largest = Norms(), 1
         if len(rows) == of:
@@ -74,6 +75,7 @@ class Stillness(compat.DispatchMode):
             self.meddle()
         result = self._run(op, args, kwargs)
         self.norms.note(op, result)
+        self.has_read |= _shows_values(op)
         if type(result) is Tensor and not op.is_view:
             self.largest = max(self.largest, result.numel())
         return result
@@ -98,6 +100,9 @@ class Stillness(compat.DispatchMode):
         is_draw = any(rates) or not ("attention" in name or "rnn" in name or "lstm" in name)
         if (generator := given.get("generator")) is not None:
             self._generators.setdefault(generator, generator.get_state())
+        if self._is_live:
+            arguments = [given.pop(each) for each in positional]
+            return op(*arguments, **given)
         self.used_default_generator |= is_draw and generator is None
         given |= {each: off for each, off in _TURNED_OFF.items() if each in given}
         if name == "native_dropout":
@@ -140,6 +145,12 @@ class Stillness(compat.DispatchMode):
 def memory_of(x: Tensor) -> int:
     is_plain = x.layout is torch.strided and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
     return x.untyped_storage().data_ptr() if is_plain and not torch.nn.parameter.is_lazy(x) else 0
+
+
+@cache
+def _shows_values(op: Any) -> bool:
+    """By its result, or by that one's shape."""
+    return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags})
 
 
 @cache

@@ -1,0 +1,58 @@
+"""Watching Python's ``max``, which shows a count's floor however far the count is from it."""
+
+import builtins
+import math
+import sys
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from numbers import Real
+from typing import Any, NamedTuple
+
+from trainbridge.audit.host_draws import replaced
+from trainbridge.engines.contract.terms import NEGLIGIBLE
+
+Calls = dict[Hashable, tuple[float, float]]  # By the line, and by how often it has called before.
+_stock_max = max
+
+
+class Floored(NamedTuple):
+    """A call that takes a constant, and a number that is in proportion to the rows."""
+
+    call: Hashable
+    items: float
+    floor: float
+
+
+@contextmanager
+def watching_max(doubled: Hashable = None) -> Iterator[Calls]:
+    """Collect the calls on two numbers. The one that is ``doubled`` shows where its result goes."""
+    calls: Calls = {}
+    before = Counter[Hashable]()
+
+    def watched(*arguments: Any, **named: Any) -> Any:
+        result, caller = _stock_max(*arguments, **named), sys._getframe(2)
+        pair = arguments[0] if len(arguments) == 1 else arguments
+        is_ours = caller.f_globals.get("__name__", "").startswith("trainbridge.")
+        if is_ours or named or not _is_pair_of_numbers(pair):
+            return result
+        line = caller.f_code, caller.f_lineno
+        before[line] += 1
+        calls[line, before[line]] = float(pair[0]), float(pair[1])
+        return 2 * result if (line, before[line]) == doubled else result
+
+    with replaced(builtins, "max", watched):
+        yield calls
+
+
+def floored(once: Calls, twice: Calls) -> Iterator[Floored]:
+    """Compare the calls on some rows with those on two copies of them. The last comes first."""
+    for call in reversed([call for call in once if call in twice]):
+        for count, floor in (0, 1), (1, 0):
+            grows = math.isclose(twice[call][count], 2 * once[call][count], rel_tol=1e-4)
+            if grows and twice[call][floor] == once[call][floor] > NEGLIGIBLE:
+                yield Floored(call, once[call][count], once[call][floor])
+
+
+def _is_pair_of_numbers(x: object) -> bool:
+    return isinstance(x, (tuple, list)) and len(x) == 2 and all(isinstance(y, Real) for y in x)
