@@ -20,6 +20,12 @@ from exact.test_few_items import (
 from oracle import assert_exact, assert_runs_whole, batch, compare, cpus
 
 may_run_whole = pytest.mark.filterwarnings("ignore::trainbridge.SplitWarning")
+
+
+def if_any(h, k):
+    return h.sigmoid().sum() + picked(h, k) if k.any() else h.sigmoid().sum()
+
+
 FLOORED = {
     "read": lambda h, k: masked(h, k) / max(k.sum().item(), 10),
     "compared": lambda h, k: focal(h, k) / max(k.sum(), 3),
@@ -34,6 +40,12 @@ FLOORED = {
     "hidden beside a background": lambda h, k: focal(h, k) / max(len(k.nonzero()), 10),
     "past any crowd": lambda h, k: focal(h, k) / max(len(k.nonzero()), 1000),
     "a branch": lambda h, k: picked(h, k) / (n if (n := sum(k.tolist())) > 10 else 10),
+    "rows": lambda h, k: picked(h, k) / max(len(k), 1),
+    "loop beside a background": lambda h, k: (
+        (h.sigmoid().sum() + looped(h, k)) / max(len(k.nonzero()), 3)
+    ),
+    "terms for any items": lambda h, k: if_any(h, k) / max((0.3 * k).sum().item(), 3),
+    "those and a branch": lambda h, k: if_any(h, k) / (n if (n := len(k.nonzero())) > 3 else 3),
     "loop": lambda h, k: looped(h, k) / max(sum(k.tolist()), 10),
     "reciprocal": lambda h, k: masked(h, k) * (1 / max(k.sum().item(), 3)),
 }
@@ -55,6 +67,11 @@ FLOORED = {
         ("past any crowd", 512, (0, 500, 510), 2),
         ("a branch", 8, (4, 8, 3, 1, 0, 2), 1),
         ("a branch", 16, (2, 3, 1, 16, 12, 2), 2),
+        ("rows", 2, (0, 1, 2, 0, 0, 2), 3),
+        ("loop beside a background", 16, (4, 8, 4, 0, 1, 4), 2),
+        ("loop beside a background", 1, (0, 1, 0, 1, 1, 1), 1),
+        ("terms for any items", 16, (4, 8, 3, 2, 0, 8), 2),
+        ("those and a branch", 16, (4, 2, 16, 3, 3, 16), 3),
         ("high", 32, (20, 32, 9, 1, 2, 3), 2),
         ("fraction", 32, (32, 1, 1, 1, 3, 1), 1),
         ("small fraction", 64, (64, 1, 9), 1),

@@ -14,7 +14,13 @@ from trainbridge.audit.comparison import (
     Subject,
     other_layers,
 )
-from trainbridge.audit.floors import SEARCHES, Search, may_have_floors, scope_of_search
+from trainbridge.audit.floors.search import (
+    SEARCHES,
+    Search,
+    may_have_floors,
+    scope_of_search,
+    with_floors,
+)
 from trainbridge.audit.rule_finding import with_earlier_rules
 from trainbridge.audit.samples import Sample, as_cut, few_rows, twice, whole
 from trainbridge.engines.contract.audit import Findings, Join, Manner, Rehearsal
@@ -175,7 +181,7 @@ class Auditor:
             def compare(sample: Sample) -> Comparison:
                 return Comparison(rehearsal, self.program, *sample, _COINS[0])
 
-            return way(findings, self.batch, compare, self.program.describe)
+            return with_floors(findings, way, self.batch, compare, self.program.describe)
 
         searched = self.earlier.searched
         if may_have_floors(findings) and not scope_of_search(findings, self.batch) <= searched:

@@ -23,6 +23,7 @@ from trainbridge.values.outputs import Path, parts_of
 from trainbridge.values.trees import Array, Tree
 
 LOSS = object()  # The paths of the loss begin with it.
+LOSS_VALUE: Path = LOSS, 0
 _LARGEST_RESULT = 2**24  # Elements, in a sample of more rows than the user's own batch.
 _MERGES: dict[str, Callable[..., Array]] = {"pooled": np.sum, "min": np.min, "max": np.max}
 

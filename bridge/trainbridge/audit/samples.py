@@ -58,14 +58,15 @@ def crowded(batch: Batch, rows: int) -> Sample:
     """As many items as so many rows can have, from copies of each input's fullest row."""
     # Odd, since loops over 64 items and over 128 leave terms that look alike.
     every_row, half = np.arange(batch.rows), rows // 2 | 1
-    fullest = sorted({int(fill.argmax()) for fill in _fills(batch).values() if np.ptp(fill)})
+    fullest = fullest_rows(batch)
     # The items may be in other rows, so with room to spare all get a share.
     others = np.resize(every_row, half // 2 if half >= 2 * batch.rows else 0)
     return twice(batch.take(np.r_[np.resize(fullest or every_row, half - len(others)), others]))
 
 
-def fullest_row(batch: Batch) -> Batch:
-    return batch.take(sum(_fills(batch).values(), np.zeros(batch.rows)).argmax(keepdims=True))
+def fullest_rows(batch: Batch) -> list[int]:
+    """Of each input whose rows differ."""
+    return sorted({int(fill.argmax()) for fill in _fills(batch).values() if np.ptp(fill)})
 
 
 def has_listed_rows(batch: Batch) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trainbridge.audit.comparison import LOSS, Comparison, FewItemsError, NoItemsError
+from trainbridge.audit.comparison import LOSS, LOSS_VALUE, Comparison, FewItemsError, NoItemsError
 from trainbridge.audit.joins import is_close
 from trainbridge.audit.samples import kind_of
 from trainbridge.audit.term_rules import Scalar
@@ -30,7 +30,7 @@ MIXES_ROWS = (
     "the model's output for a row depends on the other rows: it mixes rows, or its first axis is "
     "time"
 )
-_VALUE, _WEIGHT, _CONSTANT = (LOSS, 0), (LOSS, 1), (LOSS, 2)
+_WEIGHT, _CONSTANT = (LOSS, 1), (LOSS, 2)
 
 
 class AuditedObjective:
@@ -79,7 +79,7 @@ class AuditedObjective:
         )
         if isinstance(self._loss, Scorer):
             return findings
-        join, whole = comparison.joins.get(_VALUE), comparison.whole.parts.get(_VALUE)
+        join, whole = comparison.joins.get(LOSS_VALUE), comparison.whole.parts.get(LOSS_VALUE)
         if _WEIGHT in comparison.joins:
             _require_sum_and_weight(comparison)
         elif comparison.sample.is_rowless and isinstance(whole, Scalar):
@@ -88,7 +88,7 @@ class AuditedObjective:
             rows, ruled = comparison.sample.rows, whole.matched_to(join) or ()
             per_row = (pass_weight(ruled, rows) or rows) / rows
             # If the shards had other terms and do not add up, they have shown nothing of them.
-            shows_nothing = None in join.rules and _VALUE in comparison.mixed
+            shows_nothing = None in join.rules and LOSS_VALUE in comparison.mixed
             loss = None if shows_nothing and not join.straddles_a_floor else join
             findings = replace(findings, loss=loss, way=way_of(ruled), weight_per_row=per_row)
         return replace(
@@ -127,7 +127,7 @@ class AuditedObjective:
             return {(): 0}  # Most likely. If so, the first audit need not run its sample again.
         if not findings.loss_on_shards:
             return {path: x for path, x in findings.joins.items() if path not in findings.mixed}
-        return {_VALUE: findings.loss or "sum"}
+        return {LOSS_VALUE: findings.loss or "sum"}
 
     def _prefers_shards(self, comparison: Comparison, findings: Findings) -> bool:
         """A function sees the whole batch unless it has said that it need not, or gains nothing."""
@@ -230,18 +230,21 @@ def _can_change(comparison: Comparison) -> bool:
 
 
 def _loss_values(comparison: Comparison) -> list[Any]:
-    value = comparison.whole.parts[_VALUE]
+    value = comparison.whole.parts[LOSS_VALUE]
     return [np.ravel(value.value if isinstance(value, Scalar) else value)]
 
 
 def _kinds(join: Join | None) -> set[str]:
-    return {rule.kind for rule in join.every_rule} if isinstance(join, ByTerms) else set()
+    return join.kinds if isinstance(join, ByTerms) else set()
 
 
 def _why_not_on_shards(comparison: Comparison, findings: Findings) -> UnsplittableError:
     if any(isinstance(findings.joins[path], int) for path in findings.mixed):
         return UnsplittableError(MIXES_ROWS)
-    cause, join = "the loss is no sum or mean over independent rows", comparison.joins.get(_VALUE)
+    cause, join = (
+        "the loss is no sum or mean over independent rows",
+        comparison.joins.get(LOSS_VALUE),
+    )
     if comparison.loss_writes or not isinstance(join, ByTerms):
         return UnsplittableError(cause)
     if _kinds(join) - {"same"} == {"zero"} and not comparison.mixed:
@@ -250,17 +253,19 @@ def _why_not_on_shards(comparison: Comparison, findings: Findings) -> Unsplittab
 
 
 def _adds_up(comparison: Comparison) -> bool:
-    if {_VALUE, _WEIGHT} & comparison.mixed or not isinstance(comparison.joins[_VALUE], ByTerms):
+    if {LOSS_VALUE, _WEIGHT} & comparison.mixed or not isinstance(
+        comparison.joins[LOSS_VALUE], ByTerms
+    ):
         return False
     if _WEIGHT not in comparison.joins:  # One that is the same for all rows has shown nothing.
-        return bool(_kinds(comparison.joins[_VALUE]) & {"mean", "sum"})
+        return bool(_kinds(comparison.joins[LOSS_VALUE]) & {"mean", "sum"})
     is_unweighed = comparison.whole.parts[_WEIGHT] is None
     weights_add = is_unweighed or comparison.joins[_WEIGHT] == "sum"
-    return weights_add and _kinds(comparison.joins[_VALUE]) == {"sum"}
+    return weights_add and _kinds(comparison.joins[LOSS_VALUE]) == {"sum"}
 
 
 def _require_sum_and_weight(comparison: Comparison) -> None:
-    value, weight = comparison.joins[_VALUE], comparison.joins[_WEIGHT]
+    value, weight = comparison.joins[LOSS_VALUE], comparison.joins[_WEIGHT]
     may_count = weight in ("sum", "same") or comparison.is_in_one_shard(_WEIGHT)
     is_mean = "mean" in _kinds(value) or ("rows" in _kinds(value) and not may_count)
     is_constant = weight == "same" and _CONSTANT in comparison.whole.parts

@@ -67,7 +67,7 @@ def _may_be_at_a_floor(count: Factor, weight: float, rule: TermRule) -> bool:
     """A weight that is above any other is no floor. Nor is a count that Python has read."""
     highest = rule.floor or (0 if count.is_read else rule.least)
     if math.isclose(weight, highest, rel_tol=1e-6):  # True counts often reach their least.
-        looks_true = bool(rule.is_even) or (count.is_size and not rule.floor)
+        looks_true = not rule.floor and (rule.is_even or count.is_size)
         return weight > NEGLIGIBLE and (rule.is_read or not looks_true)
     return NEGLIGIBLE < weight < highest
 
@@ -80,7 +80,12 @@ def _inexact_counts(term: Term, rule: TermRule) -> list[Factor]:
 def _is_of_rows(rule: TermRule, weight: float, rows: int) -> bool:
     """A sample of equal shards is in proportion by itself. Then a row's weight is not the unit."""
     pairs = (rule.per_row, rule.unit), (weight, rule.unit * rows)
-    return rule.per_row > 0 and all(math.isclose(*pair, rel_tol=1e-5) for pair in pairs)
+    is_past_floor = weight > rule.floor * (1 + 1e-6)
+    return (
+        rule.per_row > 0
+        and is_past_floor
+        and all(math.isclose(*pair, rel_tol=1e-5) for pair in pairs)
+    )
 
 
 def _may_be_empty(context: PassContext, term: Term, rule: TermRule) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from trainbridge.audit.comparison import LOSS, Comparison
+from trainbridge.audit.comparison import LOSS_VALUE, Comparison
 from trainbridge.audit.term_rules import guess, weight_of
 from trainbridge.engines.contract.program import Pass, Program
 from trainbridge.engines.contract.terms import Doubt, Term, TermRule
@@ -115,7 +115,7 @@ def _weight_in(comparison: Comparison, doubt: Doubt) -> float:
 
 def _mean_in(comparison: Comparison, doubt: Doubt) -> tuple[Term, TermRule] | None:
     """There is none if that run is unlike the pass."""
-    loss = comparison.whole.parts[LOSS, 0]
+    loss = comparison.whole.parts[LOSS_VALUE]
     ruled = doubt.rules and loss.matched_to(doubt.rules)
     mean = one_mean(ruled or [(term, guess(term)) for term in loss.terms])
     return mean if mean and signs_of(*mean) == doubt.signs else None

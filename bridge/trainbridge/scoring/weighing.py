@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from trainbridge.audit.floors.rules import like_known_terms
 from trainbridge.audit.term_rules import (
     Ruled,
     guess,
@@ -42,6 +43,9 @@ def weigh_whole(context: PassContext, loss: Loss, rows: int) -> dict[str, Score]
     audited = _as_audited(context, rules := plan.findings.loss, loss.total)
     if audited is None and plan.survey and any(map(is_hard_to_guess, context.terms_of(loss.total))):
         audited = _as_audited(context, rules := plan.survey(), loss.total)
+    if audited is None and rules and not plan.survey:
+        rules = like_known_terms(rules, terms := context.terms_of(loss.total))
+        audited = matched(rules, terms) if rules else None
     ruled = audited or _guessed(context, loss.total)
     own = _weighed(loss, ruled, rows)
     if plan.findings.is_proven or not plan.is_split:  # Else it is to have DDP's meaning.

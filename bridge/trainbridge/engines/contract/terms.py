@@ -163,9 +163,18 @@ class ByTerms:
         return [rule for rules in self.rules.values() for rule in rules]
 
     @property
+    def kinds(self) -> set[str]:
+        return {rule.kind for rule in self.every_rule}
+
+    @property
     def is_sum(self) -> bool:
-        kinds = {rule.kind for rule in self.every_rule}
-        return "sum" in kinds and not kinds & {"mean", "rows"}
+        return "sum" in self.kinds and not self.kinds & {"mean", "rows"}
+
+    @property
+    def common_means(self) -> list[TermRule]:
+        """One rule of each form whose terms are all means, with one floor or none."""
+        each = self.rules.values()
+        return [x[0] for x in each if {(r.kind, r.floor) for r in x} == {("mean", x[0].floor)}]
 
     @property
     def is_blind(self) -> bool:

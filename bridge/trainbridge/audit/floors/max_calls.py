@@ -1,4 +1,4 @@
-"""Watching Python's ``max``, which shows a count's floor however far the count is from it."""
+"""Watching Python's ``max`` on one thread, and telling which of its calls take a count."""
 
 import builtins
 import math
