@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -153,8 +154,8 @@ def test_a_floor_under_a_root_keeps_the_pass_whole():
     assert_runs_whole("looked like a sum", lambda: (Model(loss), None), data)
 
 
-@pytest.mark.parametrize("floor", [1, 30])
-def test_a_recount_picks_the_items_that_batch_norm_gave_the_pass(floor):
+@pytest.mark.parametrize(("floor", "by_max"), [(1, True), (30, True), (30, False), (150, True)])
+def test_a_recount_picks_the_items_that_batch_norm_gave_the_pass(floor, by_max):
     def sum_and_count(h, k):
         kept = model.norm(h)[k]
         kept = kept[kept[:, 0] > 0]
@@ -162,7 +163,7 @@ def test_a_recount_picks_the_items_that_batch_norm_gave_the_pass(floor):
 
     def loss(h, k):
         summed, items = sum_and_count(h, k)
-        return summed / max(items, floor)
+        return summed / (max if by_max else np.maximum)(items, floor)
 
     torch.manual_seed(0)
     model, batches = Model(loss), with_counts(256, 256, 24, 20, 16, 12)
@@ -172,7 +173,7 @@ def test_a_recount_picks_the_items_that_batch_norm_gave_the_pass(floor):
     with tb.Trainer(model, None, tb.SGD(0.0), "cpu:0") as trainer:
         for inputs in batches:
             trainer.train_batch(inputs, None)
-        wanted = sum(summed.item() for summed, _ in each) / sum(items for _, items in each)
+        wanted = sum(x.item() for x, _ in each) / max(sum(items for _, items in each), floor)
         assert trainer.step().loss == pytest.approx(wanted, 1e-5)
 
 

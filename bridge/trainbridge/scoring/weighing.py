@@ -206,6 +206,7 @@ def _as_audited(context: PassContext, join: ByTerms | None, value: Tensor) -> Ru
             return True
         signs = [f.follows_zero or f.is_computed for f, _ in held if f.divides and not f.is_inside]
         may_have_one = rule.saw_no_items and bool(signs) and not any(signs)
+        context.plan.has_new_terms |= bool(moved)
         return bool(moved or may_have_one) and (
             context.plan.can_be_repeated or bool(context.plan.survey)
         )

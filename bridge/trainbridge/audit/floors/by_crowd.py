@@ -26,10 +26,22 @@ def by_crowd(
         return None
     wanted = min(max(_MOST_BATCHES * batch.rows, _ENOUGH_ROWS), _MOST_ROWS, one.room)
     crowd = compare(crowded(batch, max(_FEWEST_ROWS, batch.rows, wanted)))
-    joins = [crowd.joins.get(path) for path in known]
-    if any(isinstance(join, ByTerms) and join.straddles_a_floor for join in joins):
+    if any(_has_fewer_items(join, known[path]) for path, join in _joins(crowd, known).items()):
+        crowd = compare(twice(repeated(batch, max(1, wanted // (2 * batch.rows)))))
+    if any(join.straddles_a_floor for join in _joins(crowd, known).values()):
         crowd = compare(twice(crowd.sample))
     return {path: _revised(join, one, crowd, path) for path, join in known.items()}, crowd
+
+
+def _joins(crowd: Comparison, known: Scalars) -> Scalars:
+    return {path: x for path, x in crowd.joins.items() if path in known and isinstance(x, ByTerms)}
+
+
+def _has_fewer_items(crowd: ByTerms, known: ByTerms) -> bool:
+    """A model that picks its own items may pick none in the row that looks fullest."""
+    if crowd.is_blind:
+        return not known.is_blind
+    return known.straddles_a_floor and not (crowd.straddles_a_floor or "mean" in crowd.kinds)
 
 
 def _is_scaled(value: object) -> bool:

@@ -27,6 +27,9 @@ def by_max(
         plain = compare(whole(rows))
     if not once:
         return None
+    if any(_is_zero(plain.whole.parts.get(path)) for path in known):
+        with watching_max() as once:  # The model may pick its items in other rows.
+            plain = compare(whole(rows := batch))
     with watching_max() as on_two:
         compare(whole(repeated(rows, 2)))
     found, sees_items = dict(known), has_listed_rows(batch) or plain.whole.trace.reads_values
@@ -43,11 +46,15 @@ def by_max(
     return found, plain
 
 
+def _is_zero(value: object) -> bool:
+    return isinstance(value, Scalar) and all(map(has_no_loss, value.terms))
+
+
 def _revised(
     known: ByTerms, call: Floored, plain: Scalar, doubled: Scalar, hides_none: bool
 ) -> ByTerms:
     form = form_of(plain.terms)
-    if form != form_of(doubled.terms) or all(map(has_no_loss, plain.terms)):
+    if form != form_of(doubled.terms) or _is_zero(plain):
         return known
     if common := _mean_over(call, (0,), as_one(plain.terms), as_one(doubled.terms)):
         known = in_every_form(known, common.floor, common.unit)
