@@ -57,11 +57,11 @@ class Probe:
             elif isinstance(whole, Scalar):  # A plain sum.
                 addends.append(x / (abs(whole.value) or 1.0))
             elif isinstance(whole, Sketch) and len(whole.shape) == len(x.shape):
-                addends.append(self._of_array(context, x, path, whole, place) * (1 + number % 3))
+                addends.append(self._of_array(context, x, path, whole, place, 1 + number % 3))
         return sum(addends[1:], addends[0]) if addends else None
 
     def _of_array(
-        self, context: PassContext, x: Tensor, path: Path, whole: Sketch, place: Place
+        self, context: PassContext, x: Tensor, path: Path, whole: Sketch, place: Place, gain: int
     ) -> Tensor:
         ops, join = context.ops, self._joins[path]
         each = [weights(size, axis) for axis, size in enumerate(whole.shape)]
@@ -73,7 +73,7 @@ class Probe:
         for vector in reversed(each):
             x = ops.sum(x * context.put(lambda _, v=vector: v, x.dtype), [len(x.shape) - 1])  # type: ignore[misc]
         share = place.share if join in ("mean", "same") else 1.0
-        return x * (share / (float(np.linalg.norm(whole.along[0])) or 1.0))
+        return x * (gain * share / (float(np.linalg.norm(whole.along[0])) or 1.0))
 
     def _own_part(self, vector: Array, join: Join, path: Path, size: int, place: Place) -> Array:
         if place.share == 1:

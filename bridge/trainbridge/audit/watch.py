@@ -165,6 +165,8 @@ def _are_equal(state: Any, other: Any) -> bool:
         return bool(state.equal(other))
     if type(state) is tuple and len(state) == 3:  # Python's own.
         return bool(state == other)
+    if type(state) is tuple and len(state) == 5:  # NumPy's global one. Pickling it takes long.
+        return bool(state[2:] == other[2:] and state[1].tobytes() == other[1].tobytes())
     return pickle.dumps(state) == pickle.dumps(other)
 
 

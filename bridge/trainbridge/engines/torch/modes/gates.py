@@ -34,7 +34,7 @@ class Norms:
         self.values = None
 
     def note(self, op: Any, result: Any) -> None:
-        if self.values is None or (kind := _kind_of(op)) == "plain" or compat.is_in_backward():
+        if self.values is None or (kind := _kind_of(op)) == "plain":
             return
         x = next(iter(result), None) if isinstance(result, (tuple, list)) else result
         if kind == "layer" and type(x) is Tensor and _has_plain_values(x):

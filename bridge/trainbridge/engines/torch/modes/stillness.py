@@ -74,16 +74,18 @@ class Stillness(compat.DispatchMode):
         if self.meddle:
             self.meddle()
         result = self._run(op, args, kwargs)
-        self.norms.note(op, result)
-        self.has_read |= _shows_values(op)
-        if type(result) is Tensor and not op.is_view:
-            self.largest = max(self.largest, result.numel())
+        if not compat.is_in_backward():
+            self.norms.note(op, result)
+            self.has_read |= _shows_values(op)
+            if type(result) is Tensor and not op.is_view:
+                self.largest = max(self.largest, result.numel())
         return result
 
     def _run(self, op: Any, args: Sequence[Any], kwargs: Any) -> Any:
         name, arguments, written, is_seeded = _facts_of(op)
         if not (written or is_seeded):
-            return op(*args, **kwargs) if kwargs else op(*args)
+            with compat.without_function_modes():  # In backward they would see it a second time.
+                return op(*args, **kwargs) if kwargs else op(*args)
         given = dict(zip(arguments, args, strict=False)) | (kwargs or {})
         if given.get("training") is False or name.endswith("no_training"):
             written = [each for each in written if each not in _STATISTICS]
