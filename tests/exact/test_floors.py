@@ -41,6 +41,7 @@ FLOORED = {
     "hidden beside a background": lambda h, k: focal(h, k) / max(len(k.nonzero()), 10),
     "past any crowd": lambda h, k: focal(h, k) / max(len(k.nonzero()), 1000),
     "a branch": lambda h, k: picked(h, k) / (n if (n := sum(k.tolist())) > 10 else 10),
+    "inside the sum": lambda h, k: (h.square().sum(1) * k / max(k.sum().item(), 1000)).sum(),
     "rows": lambda h, k: picked(h, k) / max(len(k), 1),
     "loop beside a background": lambda h, k: (
         (h.sigmoid().sum() + looped(h, k)) / max(len(k.nonzero()), 3)
@@ -68,6 +69,7 @@ FLOORED = {
         ("past any crowd", 512, (0, 500, 510), 2),
         ("a branch", 8, (4, 8, 3, 1, 0, 2), 1),
         ("a branch", 16, (2, 3, 1, 16, 12, 2), 2),
+        ("inside the sum", 512, (400, 500, 300), 1),
         ("rows", 2, (0, 1, 2, 0, 0, 2), 3),
         ("loop beside a background", 16, (4, 8, 4, 0, 1, 4), 2),
         ("loop beside a background", 1, (0, 1, 0, 1, 1, 1), 1),
@@ -193,27 +195,52 @@ def past_a_falling_threshold(model, h):
 
 
 @pytest.mark.parametrize(
-    ("is_picked", "cause"),
+    ("is_picked", "first"),
     [
-        (lambda _, h: torch.rand(len(h)) < 0.5, "other items each time"),
-        (lambda _, h: nn.functional.dropout(h[:, 0]) > 0, "other items each time"),
-        (past_a_falling_threshold, "state has moved on|other items each time"),
+        (lambda _, h: torch.rand(len(h)) < 0.5, 30),
+        (lambda _, h: torch.rand(len(h)) < 0.5, 256),
+        (lambda _, h: nn.functional.dropout(h[:, 0]) > 0, 30),
+        (past_a_falling_threshold, 30),
     ],
 )
-def test_items_under_a_floor_that_cannot_be_picked_again_are_refused(is_picked, cause):
-    data = [(each, None) for each in with_counts(32, 30, 32, 28)]
+def test_items_under_a_floor_that_cannot_be_picked_again_are_refused(is_picked, first):
+    data = [(each, None) for each in with_counts(256, first, 32, 28)]
     with (
         tb.Trainer(picking(is_picked), None, tb.SGD(0.01), "cpu:0", seed=0) as trainer,
-        pytest.raises(tb.TrainBridgeError, match=cause),
+        pytest.raises(tb.TrainBridgeError, match="other items each time"),
     ):
         trainer.fit(data, accumulate=3, progress=False)
 
 
-def test_dropout_beside_a_count_of_labels_is_no_obstacle():
+def test_dropout_and_a_state_beside_a_count_of_labels_are_no_obstacle():
     def loss(h, k):
-        return masked(h + 1e-9 * nn.functional.dropout(h), k) / max(len(h[k]), 10)
+        summed = masked(nn.functional.dropout(h), k)
+        model.total += summed.item()
+        return summed / max(len(h[k]), 10)
 
-    assert_one_large_batch(loss, with_counts(16, 2, 3, 1, 16, 7, 2), cpus(1))
+    model = Model(loss)
+    model.total = 0.0
+    with tb.Trainer(model, None, tb.SGD(0.01), "cpu:0") as trainer:
+        for inputs in with_counts(16, 2, 9, 4):
+            trainer.train_batch(inputs, None)
+        assert trainer.step().loss == pytest.approx(model.total / 15, 1e-5)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("divisor", [lambda: max(0, 4.0), lambda: max(len([]), 1)])
+def test_a_setting_that_is_zero_is_no_count(divisor, devices):
+    def loss(h, k):
+        return masked(h, k) + h.abs().sum() / divisor()
+
+    assert_one_large_batch(loss, with_counts(8, 2, 5, 3), cpus(devices))
+
+
+def test_nor_is_the_size_of_a_chunk_whose_rounding_moves_the_sum():
+    def loss(h, k):
+        chunks = h.split(size := max(len(h) // 4, 1))
+        return (torch.cat(chunks) * (1 + 1e-6 * (size % 2))).square().sum()
+
+    assert_one_large_batch(loss, with_counts(4, 0, 0, 0), cpus(2))
 
 
 @pytest.mark.parametrize("count", [lambda k: len(k[k]), lambda k: k.sum().item() + 1e-6])

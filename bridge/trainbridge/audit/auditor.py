@@ -140,9 +140,13 @@ class Auditor:
             obstacle = obstacle or "the model mixes rows when there are many"
         return replace(findings, obstacle=obstacle, is_proven=False) if obstacle else findings
 
-    def run_live(self) -> Comparison | None:
+    def run_live(self, a_pass_later: bool) -> Comparison | None:
         """Run the whole batch as a pass would, if the model takes it."""
         with unless_fatal(), self._rehearsal(True, is_live=True) as rehearsal:
+            if a_pass_later:
+                rows = range(self.batch.rows)
+                with rehearsal.running(self.batch, rows, _COINS[0]) as context:
+                    self.program.loss(context, self.program.forward(context, rows))
             return Comparison(rehearsal, self.program, *whole(self.batch), _COINS[0])
         return None
 

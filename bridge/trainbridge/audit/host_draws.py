@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -10,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from trainbridge.audit.replacing import replaced
+
 _PYTHONS = "random uniform randint randrange choice choices sample shuffle gauss betavariate"
 _NUMPYS = "rand randn random random_sample uniform normal randint choice permutation shuffle beta"
-_replacing = threading.RLock()
 
 
 class _Ordered(random.Random):
@@ -37,23 +37,6 @@ def still_host_draws(quantile: Callable[[], float]) -> Iterator[None]:
             for name in names.split():
                 stack.enter_context(replaced(module, name, partial(draw, make, name)))
         yield
-
-
-@contextmanager
-def replaced(owner: object, name: str, function: Callable[..., Any]) -> Iterator[None]:
-    """Other threads, such as a data loader's, still get the original."""
-    with _replacing:
-        original, thread = getattr(owner, name), [threading.get_ident()]
-
-        def call(*arguments: Any, **named: Any) -> Any:
-            return (function if threading.get_ident() in thread else original)(*arguments, **named)
-
-        setattr(owner, name, call)
-        try:
-            yield
-        finally:
-            thread.clear()  # A module that was imported meanwhile may have kept it.
-            setattr(owner, name, original)
 
 
 @cache

@@ -4,9 +4,9 @@ The batch's gradients are those of its sum in any case. Only the total weight is
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from trainbridge.audit.comparison import LOSS_VALUE, Comparison
 from trainbridge.audit.term_rules import guess, weight_of
@@ -18,10 +18,14 @@ from trainbridge.scoring.weighing import one_mean
 from trainbridge.values.batch import Batch
 from trainbridge.values.totals import Totals
 
-RunOver = Callable[[int], Comparison | None]  # It runs a batch so many times over, if it can.
 _ROUNDING = 1e-4
 _MANY_TIMES = 32
 _MOST_TIMES = 512  # For a high floor, or for items that are fractions.
+
+
+class RunOver(Protocol):
+    def __call__(self, times: int, a_pass_later: bool = False) -> Comparison | None:
+        """Run a batch so many times over, if the model takes that."""
 
 
 class Recount(NamedTuple):
@@ -76,9 +80,8 @@ def _true_weight(doubt: Doubt, run_over: RunOver, times: int) -> float:
         if follows_zero != is_zero or (not is_zero and (times > 2 or doubt.is_at_floor)):
             raise uncounted("the model fails on more of its rows, or has no room")
         return 0.0 if is_zero else doubt.weight
-    grown = _weight_in(comparison, doubt)
-    if not _is_close(grown, doubt.weight):
-        return _past_the_floor(doubt, run_over, times, grown)
+    if not _is_close(_weight_in(comparison, doubt), doubt.weight):
+        return _past_the_floor(doubt, run_over, times, comparison)
     wanted = _MOST_TIMES if times > 2 and not follows_zero else _MANY_TIMES
     more = min(wanted, times * comparison.room // comparison.sample.rows)
     if more > times and not (follows_zero and doubt.weight == 1):
@@ -88,24 +91,31 @@ def _true_weight(doubt: Doubt, run_over: RunOver, times: int) -> float:
     return 0.0
 
 
-def _past_the_floor(doubt: Doubt, run_over: RunOver, times: int, grown: float) -> float:
-    """Copies of a batch have its items, unless the model picks them by chance or by a state."""
+def _past_the_floor(doubt: Doubt, run_over: RunOver, times: int, copies: Comparison) -> float:
     hides_items = doubt.is_at_floor and doubt.weight > doubt.unit
-    if grown >= times * doubt.weight * (1 - _ROUNDING) and not hides_items:
+    per_copy, (follows_zero, is_zero) = _weight_in(copies, doubt) / times, doubt.signs
+    if per_copy >= doubt.weight * (1 - _ROUNDING) and not hides_items:
         return doubt.weight
-    once = None if math.isnan(grown) else run_over(1)
-    if once and (mean := _mean_in(once, doubt)) and _is_close(weight_of(*mean, 0), doubt.weight):
-        true_weight = min(grown / times, doubt.weight)
-        if doubt.core and _is_close(mean[0].core, doubt.core):
-            return true_weight
-        more = run_over(times + 1)
-        if more and _is_close(_weight_in(more, doubt) / (times + 1), grown / times):
-            if once.whole.trace.has_state and true_weight < doubt.weight * (1 - _ROUNDING):
-                raise uncounted("the model's state has moved on since")
-            return true_weight
-    if hides_items and not all(doubt.signs):
+    if _have_the_same_items(doubt, run_over, times, copies):
+        return min(per_copy, doubt.weight)
+    if hides_items and not (follows_zero and is_zero):
         raise uncounted("the model picks other items each time it runs")
-    return 0.0 if doubt.signs[0] else doubt.weight
+    return 0.0 if follows_zero else doubt.weight
+
+
+def _have_the_same_items(doubt: Doubt, run_over: RunOver, times: int, copies: Comparison) -> bool:
+    """Each copy has those of the pass, unless the model picks them by chance or by a state."""
+    mean = _mean_in(copies, doubt)
+    once = mean and run_over(1)
+    if not (mean and once and _is_close(_weight_in(once, doubt), doubt.weight)):
+        return False
+    if doubt.core and _is_close(mean[0].core, times * doubt.core):
+        return True
+    # Dropout changes the sum in any case. The counts of a few copies may agree by accident.
+    for more in max(times, min(_MANY_TIMES, once.room // once.sample.rows)) + 1, times + 1:
+        if later := run_over(more, a_pass_later=True):
+            return _is_close(_weight_in(later, doubt) / more, weight_of(*mean, 0) / times)
+    return False
 
 
 def _weight_in(comparison: Comparison, doubt: Doubt) -> float:

@@ -45,10 +45,10 @@ class WeightAudits:
         if recount.doubt.true_weight is not None:
             return recount.doubt
 
-        def run_over(times: int) -> Comparison | None:
+        def run_over(times: int, a_pass_later: bool = False) -> Comparison | None:
             batch, subject = repeated(recount.batch, times), recount.program.audited
             where = self._group.rehearsal, subject, batch, recount.training, 1, Findings()
-            return Auditor(*where, with_gradients=False).run_live()
+            return Auditor(*where, with_gradients=False).run_live(a_pass_later)
 
         doubt: Doubt = self._setup.run_on(0, partial(recount.settled, run_over))
         return doubt

@@ -8,7 +8,7 @@ import numpy as np
 
 from trainbridge.audit.comparison import Comparison
 from trainbridge.audit.floors.max_calls import Floored, floored, watching_max
-from trainbridge.audit.floors.rules import Scalars, in_every_form, may_have_floor
+from trainbridge.audit.floors.rules import Scalars, in_every_form, lacks_a_floor
 from trainbridge.audit.samples import Sample, fullest_rows, has_listed_rows, repeated, whole
 from trainbridge.audit.term_rules import Scalar, as_one, has_no_loss, weight_of
 from trainbridge.engines.contract.terms import ByTerms, Term, TermRule, form_of
@@ -41,8 +41,8 @@ def by_max(
             for path, join in found.items():
                 before, after = plain.whole.parts.get(path), doubled.get(path)
                 if isinstance(before, Scalar) and isinstance(after, Scalar):
-                    found[path] = _revised(join, call, before, after, hides_none)
-    plain.joins |= found
+                    found[path] = _with_call(join, call, before, after, hides_none)
+    plain.joins |= found  # It has no shards, and so has found none itself.
     return found, plain
 
 
@@ -50,29 +50,33 @@ def _is_zero(value: object) -> bool:
     return isinstance(value, Scalar) and all(map(has_no_loss, value.terms))
 
 
-def _revised(
+def _with_call(
     known: ByTerms, call: Floored, plain: Scalar, doubled: Scalar, hides_none: bool
 ) -> ByTerms:
     form = form_of(plain.terms)
     if form != form_of(doubled.terms) or _is_zero(plain):
         return known
-    if common := _mean_over(call, (0,), as_one(plain.terms), as_one(doubled.terms)):
+    common = _mean_over(call, (0,), as_one(plain.terms), as_one(doubled.terms))
+    if common and call.adds_up:
         known = in_every_form(known, common.floor, common.unit)
     if not (ruled := plain.matched_to(known)):
         return known
     each = zip(ruled, doubled.matched_to(known) or (), strict=True)
-    rules = tuple(_with_floor(old, call, x, other, hides_none) for (x, old), (other, _) in each)
+    rules = tuple(_rule_with(call, old, x, other, hides_none) for (x, old), (other, _) in each)
     return ByTerms({**known.rules, form if form in known.rules else None: rules})
 
 
-def _with_floor(
-    old: TermRule, call: Floored, plain: Term, doubled: Term, hides_none: bool
+def _rule_with(
+    call: Floored, old: TermRule, plain: Term, doubled: Term, hides_none: bool
 ) -> TermRule:
-    if not (may_have_floor(old) and (moved := _moved(plain, doubled))):
+    if not (lacks_a_floor(old) and (call.adds_up or old.kind == "mean")):
         return old
+    moved = _moved_factors(plain, doubled)
     if not (mean := _mean_over(call, old.counts or moved[:1], plain, doubled)):
-        # With no items it may be any other number, such as a layer's padding.
-        return TermRule("rows") if call.items and old.kind == "sum" else old
+        # Any less may be rounding, as when the call sets the size of a chunk.
+        is_halved = plain.core and math.isclose(plain.core, 2 * doubled.core, rel_tol=1e-3)
+        is_no_sum = old.kind == "sum" and call.items and (moved or is_halved)
+        return TermRule("rows") if is_no_sum else old
     if old.kind != "mean" or call.floor > 1:
         return mean
     return old._replace(floor=mean.floor) if hides_none and old.per_row and not old.is_read else old
@@ -81,19 +85,20 @@ def _with_floor(
 def _mean_over(
     call: Floored, counts: tuple[int, ...], plain: Term, doubled: Term
 ) -> TermRule | None:
-    """There is none unless the call's result is in these counts, and nowhere else."""
-    moved, mean = _moved(plain, doubled), TermRule("mean", counts)
-    if len(moved) != 1 or moved[0] not in counts or moved[0] == len(plain.factors):
+    """There is none unless the call's result is in these counts, and in no other factor."""
+    moved, mean = _moved_factors(plain, doubled), TermRule("mean", counts)
+    if len(moved) != 1 or moved[0] not in counts:
         return None
     weight = weight_of(plain, mean, 0)
     if not (weight > 0 and math.isclose(weight_of(doubled, mean, 0), 2 * weight, rel_tol=1e-3)):
+        return None
+    # A zero may be any setting, such as the first step. And a raised 1 has rules of its own.
+    if not (call.items or (plain.factors[moved[0]].follows_zero and weight != 1)):
         return None
     per_item = weight / max(call.items, call.floor)
     return mean._replace(floor=per_item * call.floor, unit=min(per_item * (call.items or 1), 1))
 
 
-def _moved(plain: Term, doubled: Term) -> tuple[int, ...]:
-    """Return the places of the factors that differ. The core's comes after theirs."""
-    values = ([*(f.value for f in term.factors), term.core] for term in (plain, doubled))
-    pairs = enumerate(zip(*values, strict=True))
-    return tuple(index for index, (x, y) in pairs if not math.isclose(x, y, rel_tol=1e-6))
+def _moved_factors(plain: Term, doubled: Term) -> tuple[int, ...]:
+    pairs = enumerate(zip(plain.factors, doubled.factors, strict=True))
+    return tuple(at for at, (x, y) in pairs if not math.isclose(x.value, y.value, rel_tol=1e-2))

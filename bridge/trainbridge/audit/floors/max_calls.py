@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from numbers import Real
 from typing import Any, NamedTuple
 
-from trainbridge.audit.host_draws import replaced
+from trainbridge.audit.replacing import replaced
 from trainbridge.engines.contract.terms import NEGLIGIBLE
 
 Calls = dict[Hashable, tuple[float, float]]  # By the line, and by how often it has called before.
@@ -17,11 +17,12 @@ _stock_max = max
 
 
 class Floored(NamedTuple):
-    """A call that takes a constant, and a number that is in proportion to the rows."""
+    """A call that takes a constant, and a number that grows with the rows or is zero."""
 
     call: Hashable
     items: float
     floor: float
+    adds_up: bool  # Items that are drawn do so only roughly.
 
 
 @contextmanager
@@ -31,7 +32,8 @@ def watching_max(doubled: Hashable = None) -> Iterator[Calls]:
     before = Counter[Hashable]()
 
     def watched(*arguments: Any, **named: Any) -> Any:
-        result, caller = _stock_max(*arguments, **named), sys._getframe(2)
+        result = _stock_max(*arguments, **named)
+        caller = sys._getframe(2)  # Past the frame of ``replaced``.
         pair = arguments[0] if len(arguments) == 1 else arguments
         is_ours = caller.f_globals.get("__name__", "").startswith("trainbridge.")
         if is_ours or named or not _is_pair_of_numbers(pair):
@@ -49,9 +51,10 @@ def floored(once: Calls, twice: Calls) -> Iterator[Floored]:
     """Compare the calls on some rows with those on two copies of them. The last comes first."""
     for call in reversed([call for call in once if call in twice]):
         for count, floor in (0, 1), (1, 0):
-            grows = math.isclose(twice[call][count], 2 * once[call][count], rel_tol=1e-4)
-            if grows and twice[call][floor] == once[call][floor] > NEGLIGIBLE:
-                yield Floored(call, once[call][count], once[call][floor])
+            items, more = once[call][count], twice[call][count]
+            adds_up = math.isclose(more, 2 * items, rel_tol=1e-4)
+            if (adds_up or more > items) and twice[call][floor] == once[call][floor] > NEGLIGIBLE:
+                yield Floored(call, items, once[call][floor], adds_up)
 
 
 def _is_pair_of_numbers(x: object) -> bool:

@@ -10,11 +10,13 @@ from trainbridge.values.outputs import Path
 Scalars = dict[Path, ByTerms]
 
 
-def may_have_floor(rule: TermRule) -> bool:
+def lacks_a_floor(rule: TermRule) -> bool:
+    """It is a sum, or is over a count that Python makes, and has none that is known."""
     return not rule.floor and (rule.kind == "sum" or rule.least > 0)
 
 
 def may_be_under_a_floor(rule: TermRule) -> bool:
+    """It would be a mean with more items."""
     return rule.kind == "sum" or (rule.kind == "rows" and rule.least > 0)
 
 

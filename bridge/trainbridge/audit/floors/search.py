@@ -6,7 +6,7 @@ from dataclasses import replace
 from trainbridge.audit.comparison import LOSS_VALUE, Comparison
 from trainbridge.audit.floors.by_crowd import by_crowd
 from trainbridge.audit.floors.by_max import by_max
-from trainbridge.audit.floors.rules import Scalars, in_every_form, may_have_floor
+from trainbridge.audit.floors.rules import Scalars, in_every_form, lacks_a_floor
 from trainbridge.audit.samples import Sample, fullness
 from trainbridge.engines.contract.audit import Findings, Join
 from trainbridge.engines.contract.terms import ByTerms
@@ -21,7 +21,7 @@ _NO_SUM = "what looked like a sum over the rows is divided by something else whe
 
 
 def may_have_floors(findings: Findings) -> bool:
-    return any(may_have_floor(r) for join in _scalars(findings).values() for r in join.every_rule)
+    return any(lacks_a_floor(r) for join in _scalars(findings).values() for r in join.every_rule)
 
 
 def scope_of_search(findings: Findings, batch: Batch) -> frozenset[Hashable]:

@@ -73,7 +73,8 @@ class Manner(NamedTuple):
     with_gradients: bool
     in_own_precision: bool  # Else autocast is off.
     is_inside_a_pass: bool = False  # Between its forward and its backward.
-    is_live: bool = False  # BatchNorm and random draws work as they do in a pass.
+    # BatchNorm and random draws work as in a pass. Only an engine that shows factors is asked to.
+    is_live: bool = False
 
 
 class Rehearsal(Protocol):

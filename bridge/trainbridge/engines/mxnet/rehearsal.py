@@ -13,9 +13,10 @@ import mxnet as mx
 import numpy as np
 from mxnet import autograd, nd
 
-from trainbridge.audit.host_draws import replaced, still_host_draws
+from trainbridge.audit.host_draws import still_host_draws
 from trainbridge.audit.joins import Sketch
 from trainbridge.audit.object_graph import ATOMS, inside, is_layer
+from trainbridge.audit.replacing import replaced
 from trainbridge.audit.watch import PythonState, Watch, left_in
 from trainbridge.engines.contract.audit import Findings, Manner, Trace, Written
 from trainbridge.engines.contract.program import Pass

@@ -46,7 +46,7 @@ class ReadCounts:
     def follow_list(self, x: Tensor) -> None:
         """Python may count a mask's marks itself."""
         if not (x.is_floating_point() or x.any()):
-            self._tested.add(0)
+            self._read.add(0)
 
     def follow_size(self, x: Tensor) -> None:
         """An empty vector of reals is only a placeholder, as in a cache that is yet to fill."""

@@ -21,7 +21,7 @@ class Stillness(compat.DispatchMode):
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.drew = self.used_default_generator = self.has_read = False
+        self.drew = self.used_default_generator = self.has_read = self._is_live = False
         self.norms, self.largest = Norms(), 1
         self.meddle: Callable[[], None] | None = None
         self._held: set[int] = set()
