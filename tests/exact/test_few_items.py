@@ -145,6 +145,7 @@ def with_counts(rows, *counts):
         ("focal over hidden", 4, (0, 1, 3)),
         ("focal over scaled", 4, (0, 2, 1)),
         ("focal over clamped", 4, (0, 0, 0, 2, 0, 1)),
+        ("focal over clamped", 2, (2, 2, 2, 2, 0, 1)),
         ("with_background over compared", 4, (4, 4, 0)),
         ("with_background over constant", 4, (0, 2, 0)),
         ("with_background over scaled", 8, (8, 8, 0, 8, 1, 4)),

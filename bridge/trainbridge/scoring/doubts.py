@@ -47,6 +47,8 @@ def is_shard_in_doubt(context: PassContext, term: Term, rule: TermRule) -> bool:
     """Its batch then runs whole. Between ranks that is an error, so it takes more evidence."""
     if not (counts := _inexact_counts(term, rule)):
         return False
+    if any(count.clamped_from is not None for count in counts):
+        return True
     rows, values = context.shard.rows, [number(context.ops, each.value) for each in counts]
     weight = values[0] if len(rule.counts) == 1 and counts[0].divides else math.nan
     if not _is_of_rows(rule, weight, rows):
