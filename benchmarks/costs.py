@@ -73,7 +73,7 @@ def bytes_a_weight(rank: int, store: str) -> float:
 if __name__ == "__main__":
     spawning = multiprocessing.get_context("spawn")
     fixed = [(name, False) for name in ("mlp", "strided", "cnn", "transformer")]
-    for workload_name, reads in (*fixed, ("mlp", True)):
+    for workload_name, reads in (*fixed, ("mlp", True), ("strided", True)):
         with spawning.Pool(1, maxtasksperchild=1) as fresh:
             shares = fresh.starmap(share_of_audits, [(workload_name, reads)] * RUNS, 1)
         listed = ", ".join(f"{share:.1%}" for share in sorted(shares))

@@ -272,6 +272,49 @@ def test_a_result_that_has_no_norm_does_not_end_the_split(aside):
     assert_exact(lambda: (Gated(lambda x: (aside(x), x)[1]), nn.CrossEntropyLoss()))
 
 
+class Centring(torch.autograd.Function):
+    @staticmethod
+    def forward(context, h, is_on):
+        context.is_on = is_on
+        return h.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient - gradient.mean(0) * context.is_on, None
+
+
+def hooked(h, is_on):
+    if h.requires_grad:
+        h.register_hook(lambda gradient: gradient - gradient.mean(0) * is_on)
+    return h
+
+
+HIDDEN_FROM_OUTPUTS = {
+    "a function": Centring.apply,
+    "a hook": hooked,
+    "a detached copy": lambda h, is_on: h + (h - h.detach()).mean(0) * torch.tensor(is_on),
+    "its data": lambda h, is_on: h + (h - h.data).mean(0) * torch.tensor(is_on),
+}
+
+
+@pytest.mark.parametrize("name", [*HIDDEN_FROM_OUTPUTS, "a shut gate"])
+def test_so_is_mixing_that_only_gradients_show(name):
+    class Switched(nn.Linear):
+        def forward(self, x):
+            h, is_on = super().forward(x), bool(x.min() > 0)
+            if name == "a shut gate":
+                return h + self.gate * h.mean(0) if is_on else h + self.gate * h
+            return HIDDEN_FROM_OUTPUTS[name](h, is_on)
+
+    model, (x, y) = Switched(8, 4), batch()
+    model.gate = nn.Parameter(torch.zeros(()))
+    with tb.Trainer(model, "cross_entropy", tb.SGD(0.0), cpus(2)) as trainer:
+        for _ in range(7):
+            train(trainer, -x.abs(), y)
+        with pytest.warns(tb.SplitWarning, match="gradients of"):
+            train(trainer, x.abs(), y)
+
+
 def test_a_model_with_nothing_to_switch_mixing_on_is_audited_more_rarely(capsys):
     def pooled(x):
         print("forward")

@@ -67,6 +67,7 @@ class Auditor:
     devices: int
     earlier: Findings
     with_gradients: bool = True
+    is_brief: bool = False  # Gradients need no second check where the operations are the same.
     has_failed: bool = False  # It could not run, so another batch may do better.
     saw_nan: bool = False
     saw_no_items: bool = False
@@ -239,10 +240,13 @@ class Auditor:
         program, collectives = self.program, None
         for coin in _COINS:
             is_known = self._checks_gradients and (earlier.is_proven or not earlier.joins)
-            expected = program.backward_joins(earlier) if is_known else None
+            trusted = earlier.checked_route if self.is_brief and is_strict else None
+            expected = program.backward_joins(earlier) if is_known and not trusted else None
             # The more rows, the likelier it is that rounding flips a ReLU.
             tolerance = (3e-3 if is_strict else 3e-2) if self._checks_gradients else None
             comparison = Comparison(rehearsal, program, *sample, coin, expected, tolerance)
+            if trusted and trusted == comparison.route:
+                comparison.trust_gradients()
             if collectives not in (None, comparison.collectives):
                 raise other_layers()
             collectives, self._seen = comparison.collectives, program.describe(comparison)
@@ -251,7 +255,11 @@ class Auditor:
             findings = program.choose(comparison, self._seen, shares_model=self.devices > 1)
             # Among many rows, what one does to another is too small to show in a layer's norm.
             can_change = findings.can_change or (earlier.can_change and not is_strict)
-            earlier = _together(earlier, replace(findings, is_proven=True, can_change=can_change))
+            route = comparison.route if is_strict else earlier.checked_route
+            if self.is_brief and route != earlier.checked_route:
+                route = None  # It varies, and each try would cost a second run.
+            findings = replace(findings, can_change=can_change, checked_route=route)
+            earlier = _together(earlier, replace(findings, is_proven=True))
             if not (rehearsal.drew and is_strict):
                 break
         return earlier

@@ -1,7 +1,7 @@
 """One sample, run whole and in shards: their outputs, the state they leave, and their gradients."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate, pairwise
@@ -100,6 +100,14 @@ class Comparison:
         largest = self.whole.trace.largest
         return _LARGEST_RESULT * self.sample.rows // largest if largest else 0
 
+    @property
+    def route(self) -> Hashable:
+        routes = tuple(run.trace.route for run in (self.whole, *self._parts))
+        return None if None in routes else routes
+
+    def trust_gradients(self) -> None:
+        self._gradient_tolerance = None
+
     @contextmanager
     def running(
         self, rows: range, coin: float | None = None, meddle: Callable[[], None] | None = None
@@ -194,7 +202,9 @@ class Comparison:
                 with rehearsal.unwatched():
                     scalar = probe and probe.scalar(context, tensors | of_loss, parts, place)
                 gradients = None if scalar is None else rehearsal.gradient_sketch(scalar)
-                trace = trace._replace(largest=after.largest, reads_values=after.reads_values)
+                trace = trace._replace(
+                    largest=after.largest, reads_values=after.reads_values, route=after.route
+                )
                 return Run(parts, trace, writes, gradients)
         finally:
             rehearsal.restore()

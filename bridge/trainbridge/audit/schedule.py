@@ -28,8 +28,8 @@ class Schedule:
     _uneven: set[Hashable] = field(default_factory=set)
     _kinds_of_rows: set[Hashable] = field(default_factory=set)
 
-    def next_audit(self, batch: Batch, edits: Hashable) -> Literal["full", "light", None]:
-        """A full one takes the whole batch as well as a few rows."""
+    def next_audit(self, batch: Batch, edits: Hashable) -> Literal["full", "light", "brief", None]:
+        """A full one takes the whole batch as well as a few rows. A brief one may skip backward."""
         self.passes += 1
         self._watch_rows(batch)
         is_new = self._is_due or edits != self._edits or batch.rows > self._most_rows
@@ -44,7 +44,9 @@ class Schedule:
             return None
         if not self.findings.is_proven:
             return "full"
-        return "light" if self.findings.can_change or self.passes in _STEADY_AUDITS else None
+        if self.passes in _STEADY_AUDITS:
+            return "light"
+        return "brief" if self.findings.can_change else None
 
     def is_survey_due(self, batch: Batch) -> bool:
         """For a pass that is not split, whose loss only has to be understood."""

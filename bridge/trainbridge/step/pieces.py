@@ -81,7 +81,7 @@ class Pieces:
         schedule = self._schedules[program.audit_key, kind_of(batch)]
         depth = schedule.next_audit(batch, group.traits.edits)
         if depth or not schedule.findings.is_proven:
-            self._audit(group, batch, program, schedule, is_full=depth != "light")
+            self._audit(group, batch, program, schedule, is_full=depth not in ("light", "brief"))
         findings, traits = schedule.findings, group.traits
         normalises = traits.least_training_rows > 1
         is_unseen = not (self._setup.sync_batch_norm and findings.is_stateless)

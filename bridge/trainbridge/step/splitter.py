@@ -132,7 +132,8 @@ class Splitter:
             surveyed = self._run(partial(auditor.survey, True))
             findings = replace(surveyed, obstacle=earlier.obstacle)
         else:
-            findings = self._run(partial(auditor.prove, depth != "light"))
+            auditor.is_brief = depth == "brief"
+            findings = self._run(partial(auditor.prove, depth not in ("light", "brief")))
             schedule.is_refused = bool(findings.obstacle) and not auditor.has_failed
             is_alone = self._setup.world.size == 1  # Between ranks no pass can run whole.
             if auditor.saw_nan or (auditor.saw_no_items and is_alone):  # That proves nothing.

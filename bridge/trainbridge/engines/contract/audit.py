@@ -46,6 +46,7 @@ class Findings:
     has_statistics: bool = False  # Whether forward takes any of its batch, as BatchNorm does.
     can_change: bool = True  # Whether a later pass may mix rows with no edit to the model.
     searched: frozenset[Hashable] = frozenset()  # What the searches for a floor have covered.
+    checked_route: Hashable = None  # Of the last few rows whose gradients were seen to add up.
 
 
 class Written(NamedTuple):
@@ -64,6 +65,7 @@ class Trace(NamedTuple):
     norms: Sequence[float] | None = None  # Of each layer's result, if the rest is elementwise.
     largest: int | None = None  # The most elements in any operation's result, if that is seen.
     reads_values: bool = True  # Python may have learnt more of a tensor than its shape.
+    route: int | None = None  # A hash of the operations, if backward is only their derivative.
 
 
 class Manner(NamedTuple):

@@ -1,5 +1,6 @@
 """Runs of the user's own model that can be taken back. Nothing is copied until it is written."""
 
+import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -33,6 +34,8 @@ from trainbridge.values.batch import Batch, arrays_of
 from trainbridge.values.scopes import NOTHING
 from trainbridge.values.trees import Array
 
+_DATA = inspect.getattr_static(Tensor, "data").__get__
+_DIVERSIONS = Tensor.register_hook, Tensor.detach, Tensor.detach_, torch.detach, _DATA
 _WAYS_OUT = Tensor.numpy, Tensor.__array__, Tensor.__dlpack__  # Each shares a tensor's memory.
 
 
@@ -82,7 +85,7 @@ class TorchRehearsal:
         self._sizes: dict[str, float] = {}  # Of the whole sample, at each call of a BatchNorm.
         self._sums: dict[str, Written] = {}
         handlers: dict[Any, Any] = dict.fromkeys(_WAYS_OUT, self._expose)
-        handlers[Tensor.tolist] = self._hand_out
+        handlers |= dict.fromkeys(_DIVERSIONS, self._divert) | {Tensor.tolist: self._hand_out}
         if not manner.is_live:
             handlers |= dict.fromkeys(intercept.DROPOUTS, self._dropout)
             handlers |= dict.fromkeys(intercept.RECURRENT, self._recur)
@@ -183,7 +186,7 @@ class TorchRehearsal:
         stillness, written = self._state.stillness, {**trace.written, **self._sums}
         norms = None if self.drew else copy(stillness.norms.values)
         trace = trace._replace(largest=stillness.largest, reads_values=stillness.has_read)
-        return trace._replace(written=written, norms=norms)
+        return trace._replace(written=written, norms=norms, route=stillness.route)
 
     def keeping_versions(self) -> AbstractContextManager[object]:
         return self._state.keeping_versions()
@@ -208,6 +211,12 @@ class TorchRehearsal:
         self._state.stillness.norms.give_up()
         self._state.stillness.has_read = True
         return function(*arguments, **named)
+
+    def _divert(self, function: Any, input: Tensor, *rest: Any, **named: Any) -> Any:
+        """Backward may then do what no output shows."""
+        if input.requires_grad:
+            self._state.stillness.route = None
+        return function(input, *rest, **named)
 
     def _dropout(
         self, _: Any, input: Tensor, p: float = 0.5, training: bool = True, **__: Any

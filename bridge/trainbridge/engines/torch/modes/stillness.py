@@ -37,6 +37,7 @@ class Stillness(compat.DispatchMode):
 
     def begin(self, rows: range, of: int, coin: float, is_live: bool) -> None:
         self._is_live, self.has_read = is_live, False
+        self.route: int | None = 0
         self._rows, self._of, self._coin, self._draws = rows, of, coin, 0
         self.norms, self.largest = Norms(), 1
         if len(rows) == of:
@@ -77,6 +78,10 @@ class Stillness(compat.DispatchMode):
         if not compat.is_in_backward():
             self.norms.note(op, result)
             self.has_read |= _shows_values(op)
+            if self.route is not None:
+                coefficients = (x for x in args if type(x) in (bool, float))
+                is_recorded = torch.is_grad_enabled()  # Not so in a function with its own backward.
+                self.route = hash((self.route, op, *coefficients)) if is_recorded else None
             if type(result) is Tensor and not op.is_view:
                 self.largest = max(self.largest, result.numel())
         return result
