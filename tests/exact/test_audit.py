@@ -293,6 +293,10 @@ HIDDEN_FROM_OUTPUTS = {
     "a function": Centring.apply,
     "a hook": hooked,
     "a detached copy": lambda h, is_on: h + (h - h.detach()).mean(0) * torch.tensor(is_on),
+    "a list": lambda h, is_on: h + (h - torch.tensor(h.tolist())).mean(0) * torch.tensor(is_on),
+    "a variable": lambda h, is_on: (
+        h + (h - torch.autograd.Variable(h)).mean(0) * torch.tensor(is_on)
+    ),
     "its data": lambda h, is_on: h + (h - h.data).mean(0) * torch.tensor(is_on),
 }
 
@@ -313,6 +317,19 @@ def test_so_is_mixing_that_only_gradients_show(name):
             train(trainer, -x.abs(), y)
         with pytest.warns(tb.SplitWarning, match="gradients of"):
             train(trainer, x.abs(), y)
+
+
+def test_a_loss_whose_gradients_do_not_add_up_stays_gathered():
+    def loss(output, y):
+        centred = output - output.mean(0)  # That is nothing yet, since the weights are zero.
+        return nn.functional.cross_entropy(centred, y, reduction="sum"), len(y)
+
+    model, (x, y) = Gated(lambda x: x if x.isfinite().all() else 0), batch()
+    for weight in model.parameters():
+        nn.init.zeros_(weight)
+    with tb.Trainer(model, loss, tb.SGD(0.0), cpus(2)) as trainer:
+        norms = [train(trainer, x, y).gradient_norm for _ in range(9)]
+    assert norms == pytest.approx([norms[0]] * 9)
 
 
 def test_a_model_with_nothing_to_switch_mixing_on_is_audited_more_rarely(capsys):

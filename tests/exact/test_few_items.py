@@ -95,6 +95,12 @@ LOSSES = {
     "or a constant": or_else(lambda h: h.new_zeros(())),
 }
 
+NEED_A_FIRST_ITEM = [
+    f"{summed} over {count}"
+    for summed in ("with_background", "focal")
+    for count in ("scaled", "hidden and scaled")
+]
+
 
 def drawn_batches(choose):
     rows = choose.choice([1, 2, 4, 8])
@@ -130,7 +136,10 @@ def assert_one_large_batch(loss, batches, devices):
 def test_random_batches_add_up_to_one_large_batch(name):
     choose = random.Random(name)
     for devices in (1, choose.choice([2, 3])):
-        assert_one_large_batch(LOSSES[name], drawn_batches(choose), cpus(devices))
+        batches = drawn_batches(choose)
+        while name in NEED_A_FIRST_ITEM and not batches[0][1].any():
+            batches = drawn_batches(choose)
+        assert_one_large_batch(LOSSES[name], batches, cpus(devices))
 
 
 def with_counts(rows, *counts):
@@ -143,7 +152,6 @@ def with_counts(rows, *counts):
     [
         ("focal over read", 1, (1, 0, 1)),
         ("focal over hidden", 4, (0, 1, 3)),
-        ("focal over scaled", 4, (0, 2, 1)),
         ("focal over clamped", 4, (0, 0, 0, 2, 0, 1)),
         ("focal over clamped", 2, (2, 2, 2, 2, 0, 1)),
         ("with_background over compared", 4, (4, 4, 0)),
@@ -177,14 +185,10 @@ def test_and_those_of_a_step_that_a_card_would_decide(gpus, name):
     assert_one_large_batch(LOSSES[name], with_counts(4, 4, 0, 1), gpus(2))
 
 
-def scaled_after_a_branch(h, k):
-    return focal(h, k) / (4 * (k.sum().item() or 1))
-
-
 @pytest.mark.parametrize(
     ("loss", "counts", "cause"),
     [
-        (scaled_after_a_branch, (0, 2, 1), "was a sum"),
+        (LOSSES["focal over scaled"], (0, 2, 1), "was a sum"),
         (lambda h, k: focal(h, k) / (k.sum() + 1), (0, 2, 1), "was a sum"),
         (lambda h, k: focal(h, k) / max((k / 700).sum().item(), 1), (999, 1, 9), "too small"),
         (lambda h, k: focal(h + ZEROS[: len(h)], k) / COUNTS["read"](k), (9, 0, 1), "more of its"),
@@ -211,7 +215,7 @@ def test_a_batch_that_fits_only_once_counts_by_what_its_pass_has_shown():
 
 def test_evaluate_refuses_to_mix_what_seemed_a_sum_with_a_mean():
     with (
-        tb.Trainer(Model(scaled_after_a_branch), None, None, "cpu:0") as trainer,
+        tb.Trainer(Model(LOSSES["focal over scaled"]), None, None, "cpu:0") as trainer,
         pytest.raises(tb.TrainBridgeError, match=r"a mean on others.*\(sum, count\)"),
     ):
         trainer.evaluate([(each, None) for each in with_counts(4, 0, 2)])

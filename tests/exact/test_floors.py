@@ -66,13 +66,13 @@ FLOORED = {
         ("hidden", 8, (4, 8, 3, 1, 0, 2), 1),
         ("hidden beside a background", 32, (32, 32, 16, 16, 0, 4), 3),
         ("past any crowd", 512, (400, 500, 300, 20, 512, 10), 1),
-        ("past any crowd", 512, (0, 500, 510), 2),
+        ("past any crowd", 512, (500, 0, 510), 2),
         ("a branch", 8, (4, 8, 3, 1, 0, 2), 1),
         ("a branch", 16, (2, 3, 1, 16, 12, 2), 2),
         ("inside the sum", 512, (400, 500, 300), 1),
         ("rows", 2, (0, 1, 2, 0, 0, 2), 3),
         ("loop beside a background", 16, (4, 8, 4, 0, 1, 4), 2),
-        ("loop beside a background", 1, (0, 1, 0, 1, 1, 1), 1),
+        ("loop beside a background", 1, (1, 0, 0, 1, 1, 1), 1),
         ("terms for any items", 16, (4, 8, 3, 2, 0, 8), 2),
         ("those and a branch", 16, (4, 2, 16, 3, 3, 16), 3),
         ("high", 32, (20, 32, 9, 1, 2, 3), 2),
@@ -230,9 +230,9 @@ def test_dropout_and_a_state_beside_a_count_of_labels_are_no_obstacle():
 @pytest.mark.parametrize("divisor", [lambda: max(0, 4.0), lambda: max(len([]), 1)])
 def test_a_setting_that_is_zero_is_no_count(divisor, devices):
     def loss(h, k):
-        return masked(h, k) + h.abs().sum() / divisor()
+        return masked(h, k) + h.abs().sum() / divisor() + 0 * k.sum().item()
 
-    assert_one_large_batch(loss, with_counts(8, 2, 5, 3), cpus(devices))
+    assert_one_large_batch(loss, with_counts(8, 0, 5, 3), cpus(devices))
 
 
 def test_nor_is_the_size_of_a_chunk_whose_rounding_moves_the_sum():

@@ -246,7 +246,7 @@ class Auditor:
             tolerance = (3e-3 if is_strict else 3e-2) if self._checks_gradients else None
             comparison = Comparison(rehearsal, program, *sample, coin, expected, tolerance)
             if trusted and trusted == comparison.route:
-                comparison.trust_gradients()
+                comparison.trust_gradients(program.backward_joins(earlier))
             if collectives not in (None, comparison.collectives):
                 raise other_layers()
             collectives, self._seen = comparison.collectives, program.describe(comparison)

@@ -70,6 +70,7 @@ class Comparison:
         """If the gradients will be checked from the ``expected`` joins, that is done at once."""
         self.rehearsal, self._subject, self.sample, self.coin = rehearsal, subject, sample, coin
         self._sizes, self._probed, self._gradient_tolerance = sizes, expected, gradient_tolerance
+        self._trusted: Mapping[Path, Join] | None = None
         self.all_rows = range(sample.rows)
         self.shards = [range(*ends) for ends in pairwise([0, *accumulate(sizes)])]
         # Kernels for other shapes round differently.
@@ -105,8 +106,9 @@ class Comparison:
         routes = tuple(run.trace.route for run in (self.whole, *self._parts))
         return None if None in routes else routes
 
-    def trust_gradients(self) -> None:
-        self._gradient_tolerance = None
+    def trust_gradients(self, joins: Mapping[Path, Join]) -> None:
+        """Those from these joins have been seen to add up, on the same route."""
+        self._trusted = joins
 
     @contextmanager
     def running(
@@ -157,7 +159,7 @@ class Comparison:
         return bool(self.collectives) or any(each.join != "same" for each in written)
 
     def check_gradients(self, joins: Mapping[Path, Join]) -> None:
-        if self._gradient_tolerance is None:  # It is not training.
+        if self._gradient_tolerance is None or joins == self._trusted:  # Inference has none.
             return
         whole, parts = (self.whole, self._parts) if joins == self._probed else self._run_all(joins)
         if not whole.gradients:

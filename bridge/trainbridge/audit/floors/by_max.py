@@ -27,7 +27,8 @@ def by_max(
         plain = compare(whole(rows))
     if not once:
         return None
-    if any(_is_zero(plain.whole.parts.get(path)) for path in known):
+    has_no_items = any(0 in pair for pair in once.values())
+    if has_no_items or any(_is_zero(plain.whole.parts.get(path)) for path in known):
         with watching_max() as once:  # The model may pick its items in other rows.
             plain = compare(whole(rows := batch))
     with watching_max() as on_two:
@@ -75,8 +76,7 @@ def _rule_with(
     if not (mean := _mean_over(call, old.counts or moved[:1], plain, doubled)):
         # Any less may be rounding, as when the call sets the size of a chunk.
         is_halved = plain.core and math.isclose(plain.core, 2 * doubled.core, rel_tol=1e-3)
-        is_no_sum = old.kind == "sum" and call.items and (moved or is_halved)
-        return TermRule("rows") if is_no_sum else old
+        return TermRule("rows") if old.kind == "sum" and (moved or is_halved) else old
     if old.kind != "mean" or call.floor > 1:
         return mean
     return old._replace(floor=mean.floor) if hides_none and old.per_row and not old.is_read else old
@@ -92,11 +92,8 @@ def _mean_over(
     weight = weight_of(plain, mean, 0)
     if not (weight > 0 and math.isclose(weight_of(doubled, mean, 0), 2 * weight, rel_tol=1e-3)):
         return None
-    # A zero may be any setting, such as the first step. And a raised 1 has rules of its own.
-    if not (call.items or (plain.factors[moved[0]].follows_zero and weight != 1)):
-        return None
     per_item = weight / max(call.items, call.floor)
-    return mean._replace(floor=per_item * call.floor, unit=min(per_item * (call.items or 1), 1))
+    return mean._replace(floor=per_item * call.floor, unit=min(per_item * call.items, 1))
 
 
 def _moved_factors(plain: Term, doubled: Term) -> tuple[int, ...]:

@@ -17,7 +17,7 @@ _stock_max = max
 
 
 class Floored(NamedTuple):
-    """A call that takes a constant, and a number that grows with the rows or is zero."""
+    """A call that takes a constant, and a number that grows with the rows."""
 
     call: Hashable
     items: float
@@ -53,7 +53,8 @@ def floored(once: Calls, twice: Calls) -> Iterator[Floored]:
         for count, floor in (0, 1), (1, 0):
             items, more = once[call][count], twice[call][count]
             adds_up = math.isclose(more, 2 * items, rel_tol=1e-4)
-            if (adds_up or more > items) and twice[call][floor] == once[call][floor] > NEGLIGIBLE:
+            # A zero may be any setting, such as the first step.
+            if 0 < items < more and twice[call][floor] == once[call][floor] > NEGLIGIBLE:
                 yield Floored(call, items, once[call][floor], adds_up)
 
 

@@ -34,8 +34,8 @@ from trainbridge.values.batch import Batch, arrays_of
 from trainbridge.values.scopes import NOTHING
 from trainbridge.values.trees import Array
 
-_DATA = inspect.getattr_static(Tensor, "data").__get__
-_DIVERSIONS = Tensor.register_hook, Tensor.detach, Tensor.detach_, torch.detach, _DATA
+_DATA, _NODE = (inspect.getattr_static(Tensor, name).__get__ for name in ("data", "grad_fn"))
+_DIVERSIONS = Tensor.register_hook, Tensor.detach_, _DATA, _NODE  # No operation shows them.
 _WAYS_OUT = Tensor.numpy, Tensor.__array__, Tensor.__dlpack__  # Each shares a tensor's memory.
 
 
@@ -186,7 +186,7 @@ class TorchRehearsal:
         stillness, written = self._state.stillness, {**trace.written, **self._sums}
         norms = None if self.drew else copy(stillness.norms.values)
         trace = trace._replace(largest=stillness.largest, reads_values=stillness.has_read)
-        return trace._replace(written=written, norms=norms, route=stillness.route)
+        return trace._replace(written=written, norms=norms, route=stillness.route.mark)
 
     def keeping_versions(self) -> AbstractContextManager[object]:
         return self._state.keeping_versions()
@@ -210,12 +210,12 @@ class TorchRehearsal:
         """Python gets these values with no operation that a dispatch mode would see."""
         self._state.stillness.norms.give_up()
         self._state.stillness.has_read = True
-        return function(*arguments, **named)
+        return self._divert(function, *arguments, **named)
 
     def _divert(self, function: Any, input: Tensor, *rest: Any, **named: Any) -> Any:
         """Backward may then do what no output shows."""
         if input.requires_grad:
-            self._state.stillness.route = None
+            self._state.stillness.route.give_up()
         return function(input, *rest, **named)
 
     def _dropout(

@@ -14,7 +14,8 @@ from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.copies import scripts
 from trainbridge.engines.torch.copies.statistics import saved_buffers
 from trainbridge.engines.torch.habits import Habits
-from trainbridge.engines.torch.modes.stillness import Stillness, memory_of
+from trainbridge.engines.torch.modes.memory import memory_of
+from trainbridge.engines.torch.modes.stillness import Stillness
 from trainbridge.engines.torch.ops.operations import is_tensor, to_numpy
 from trainbridge.values.outputs import parts_of
 

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.modes.gates import Norms
+from trainbridge.engines.torch.modes.memory import memory_of
+from trainbridge.engines.torch.modes.route import Route
 
 _ROW_QUANTILES = 0.05, 0.9, 0.4, 0.1  # One value for all the rows would hide a mean of the draws.
 _MOST_DRAWS = 20_000
@@ -37,7 +39,7 @@ class Stillness(compat.DispatchMode):
 
     def begin(self, rows: range, of: int, coin: float, is_live: bool) -> None:
         self._is_live, self.has_read = is_live, False
-        self.route: int | None = 0
+        self.route = Route()
         self._rows, self._of, self._coin, self._draws = rows, of, coin, 0
         self.norms, self.largest = Norms(), 1
         if len(rows) == of:
@@ -78,10 +80,7 @@ class Stillness(compat.DispatchMode):
         if not compat.is_in_backward():
             self.norms.note(op, result)
             self.has_read |= _shows_values(op)
-            if self.route is not None:
-                coefficients = (x for x in args if type(x) in (bool, float))
-                is_recorded = torch.is_grad_enabled()  # Not so in a function with its own backward.
-                self.route = hash((self.route, op, *coefficients)) if is_recorded else None
+            self.route.note(op, args)
             if type(result) is Tensor and not op.is_view:
                 self.largest = max(self.largest, result.numel())
         return result
@@ -147,11 +146,6 @@ class Stillness(compat.DispatchMode):
         each = [self._coin if row == self._of - 1 else _ROW_QUANTILES[row % 4] for row in rows]
         by_row = torch.tensor(each, device=drawn.device).repeat_interleave(length // len(rows))
         return by_row.view(-1, *[1] * (drawn.ndim - 1))
-
-
-def memory_of(x: Tensor) -> int:
-    is_plain = x.layout is torch.strided and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return x.untyped_storage().data_ptr() if is_plain and not torch.nn.parameter.is_lazy(x) else 0
 
 
 @cache
