@@ -235,7 +235,16 @@ def test_a_setting_that_is_zero_is_no_count(divisor, devices):
     assert_one_large_batch(loss, with_counts(8, 0, 5, 3), cpus(devices))
 
 
-def test_nor_is_the_size_of_a_chunk_whose_rounding_moves_the_sum():
+@may_run_whole
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_sum_in_a_fixed_number_of_chunks_is_a_sum(devices):
+    def loss(h, k):
+        return sum(chunk.square().sum() for chunk in h.chunk(4)) / 4
+
+    assert_one_large_batch(loss, with_counts(8, 1, 1, 1), cpus(devices))
+
+
+def test_the_size_of_a_chunk_is_no_count_though_rounding_moves_the_sum():
     def loss(h, k):
         chunks = h.split(size := max(len(h) // 4, 1))
         return (torch.cat(chunks) * (1 + 1e-6 * (size % 2))).square().sum()

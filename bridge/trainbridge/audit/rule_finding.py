@@ -46,6 +46,14 @@ def find_rules(
     rules, hold = zip(*found, strict=True)
     if is_lone and rules[0].kind in ("sum", "rows"):
         return ByTerms({form: (TermRule("rows", is_blind=True),)}), False
+    if _are_chunks_of_a_sum(rules, whole, parts, tolerance):
+        each = zip(rules, whole.terms, strict=True)
+        rules = tuple(
+            TermRule("sum", held=tuple(_possible_floors(term, ()).items()))
+            if rule.kind == "rows"
+            else rule
+            for rule, term in each
+        )
     return ByTerms({form: rules}), all(hold)
 
 
@@ -97,6 +105,16 @@ def _has_lost_a_count(old: TermRule, new: TermRule) -> bool:
     highest = max(1, old.floor, old.least) * (1 + 1e-6)
     floors = {index for index, value in new.held if value <= highest}
     return {*new.counts} < {*old.counts} and bool(new.counts or {*old.counts} <= floors)
+
+
+def _are_chunks_of_a_sum(
+    rules: Sequence[TermRule], whole: Scalar, parts: Sequence[Scalar], tolerance: float
+) -> bool:
+    """A shard cuts its chunks elsewhere, so only their total adds up."""
+    kinds, values = [rule.kind for rule in rules], [part.value for part in parts]
+    if kinds.count("rows") < 2 or "mean" in kinds or sum(map(bool, values)) < 2:
+        return False
+    return math.isfinite(whole.value) and _adds_up(values, whole.value, tolerance)
 
 
 def _is_no_sum(term: Term) -> bool:
