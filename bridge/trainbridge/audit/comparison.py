@@ -12,6 +12,7 @@ import numpy as np
 from trainbridge.audit.joins import Sketch, find_join, is_close, is_same
 from trainbridge.audit.probe import Place, Probe
 from trainbridge.audit.rule_finding import find_rules, with_free_coefficients
+from trainbridge.audit.samples import Sample
 from trainbridge.audit.term_rules import Scalar
 from trainbridge.audit.watch import refill, snapshot
 from trainbridge.engines.contract.audit import Join, Rehearsal, Trace
@@ -311,6 +312,9 @@ class Comparison:
             for key in {**found, **wanted}
             if not is_close(plain(found.get(key)), plain(wanted.get(key)), self.tolerance / 30)
         ]
+
+
+Compare = Callable[[Sample], Comparison]
 
 
 def other_layers() -> UnsplittableError:

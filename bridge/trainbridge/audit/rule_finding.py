@@ -47,13 +47,7 @@ def find_rules(
     if is_lone and rules[0].kind in ("sum", "rows"):
         return ByTerms({form: (TermRule("rows", is_blind=True),)}), False
     if _are_chunks_of_a_sum(rules, whole, parts, tolerance):
-        each = zip(rules, whole.terms, strict=True)
-        rules = tuple(
-            TermRule("sum", held=tuple(_possible_floors(term, ()).items()))
-            if rule.kind == "rows"
-            else rule
-            for rule, term in each
-        )
+        rules = tuple(map(_as_chunk, rules, whole.terms))
     return ByTerms({form: rules}), all(hold)
 
 
@@ -115,6 +109,12 @@ def _are_chunks_of_a_sum(
     if kinds.count("rows") < 2 or "mean" in kinds or sum(map(bool, values)) < 2:
         return False
     return math.isfinite(whole.value) and _adds_up(values, whole.value, tolerance)
+
+
+def _as_chunk(rule: TermRule, term: Term) -> TermRule:
+    if rule.kind != "rows":
+        return rule
+    return TermRule("sum", held=tuple(_possible_floors(term, ()).items()))
 
 
 def _is_no_sum(term: Term) -> bool:

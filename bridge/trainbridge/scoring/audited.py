@@ -241,27 +241,24 @@ def _kinds(join: Join | None) -> set[str]:
 def _why_not_on_shards(comparison: Comparison, findings: Findings) -> UnsplittableError:
     if any(isinstance(findings.joins[path], int) for path in findings.mixed):
         return UnsplittableError(MIXES_ROWS)
-    cause, join = (
-        "the loss is no sum or mean over independent rows",
-        comparison.joins.get(LOSS_VALUE),
-    )
+    cause = "the loss is no sum or mean over independent rows"
+    join = comparison.joins.get(LOSS_VALUE)
     if comparison.loss_writes or not isinstance(join, ByTerms):
         return UnsplittableError(cause)
-    if _kinds(join) - {"same"} == {"zero"} and not comparison.mixed:
+    if join.kinds - {"same"} == {"zero"} and not comparison.mixed:
         return NoItemsError("the loss had no items on the rows that were audited")
     return FewItemsError(cause) if join.is_blind else UnsplittableError(cause)
 
 
 def _adds_up(comparison: Comparison) -> bool:
-    if {LOSS_VALUE, _WEIGHT} & comparison.mixed or not isinstance(
-        comparison.joins[LOSS_VALUE], ByTerms
-    ):
+    join = comparison.joins.get(LOSS_VALUE)
+    if {LOSS_VALUE, _WEIGHT} & comparison.mixed or not isinstance(join, ByTerms):
         return False
     if _WEIGHT not in comparison.joins:  # One that is the same for all rows has shown nothing.
-        return bool(_kinds(comparison.joins[LOSS_VALUE]) & {"mean", "sum"})
+        return bool(join.kinds & {"mean", "sum"})
     is_unweighed = comparison.whole.parts[_WEIGHT] is None
     weights_add = is_unweighed or comparison.joins[_WEIGHT] == "sum"
-    return weights_add and _kinds(comparison.joins[LOSS_VALUE]) == {"sum"}
+    return weights_add and join.kinds == {"sum"}
 
 
 def _require_sum_and_weight(comparison: Comparison) -> None:

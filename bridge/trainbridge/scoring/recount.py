@@ -112,7 +112,8 @@ def _have_the_same_items(doubt: Doubt, run_over: RunOver, times: int, copies: Co
     if doubt.core and _is_close(mean[0].core, times * doubt.core):
         return True
     # Dropout changes the sum in any case. The counts of a few copies may agree by accident.
-    for more in max(times, min(_MANY_TIMES, once.room // once.sample.rows)) + 1, times + 1:
+    most = max(times, min(_MANY_TIMES, once.room // once.sample.rows))
+    for more in sorted({most + 1, times + 1}, reverse=True):
         if later := run_over(more, a_pass_later=True):
             return _is_close(_weight_in(later, doubt) / more, weight_of(*mean, 0) / times)
     return False

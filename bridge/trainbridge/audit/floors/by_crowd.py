@@ -1,11 +1,10 @@
 """Passing a floor with more items than a batch has, however the count was raised to it."""
 
 import math
-from collections.abc import Callable
 
-from trainbridge.audit.comparison import Comparison
+from trainbridge.audit.comparison import Compare, Comparison
 from trainbridge.audit.floors.rules import Scalars, in_every_form, may_be_under_a_floor
-from trainbridge.audit.samples import Sample, crowded, repeated, twice, whole
+from trainbridge.audit.samples import crowded, repeated, twice, whole
 from trainbridge.audit.term_rules import Scalar, as_one, weight_of
 from trainbridge.engines.contract.terms import NEGLIGIBLE, UNSEEN, ByTerms, Term, TermRule
 from trainbridge.values.batch import Batch
@@ -16,7 +15,7 @@ _MOST_BATCHES = 16  # In a crowd, which keeps its cost to that of a few steps.
 
 
 def by_crowd(
-    known: Scalars, batch: Batch, least_rows: int, compare: Callable[[Sample], Comparison]
+    known: Scalars, batch: Batch, least_rows: int, compare: Compare
 ) -> tuple[Scalars, Comparison] | None:
     """Run one row, which is at any floor, and then a crowd of items, which is to be past it."""
     if not any(may_be_under_a_floor(rule) for x in known.values() for rule in x.every_rule):

@@ -1,15 +1,14 @@
 """Reading a floor from Python's ``max``, which shows it however far the count is from it."""
 
 import math
-from collections.abc import Callable
 from itertools import islice
 
 import numpy as np
 
-from trainbridge.audit.comparison import Comparison
+from trainbridge.audit.comparison import Compare, Comparison
 from trainbridge.audit.floors.max_calls import Floored, floored, watching_max
 from trainbridge.audit.floors.rules import Scalars, in_every_form, lacks_a_floor
-from trainbridge.audit.samples import Sample, fullest_rows, has_listed_rows, repeated, whole
+from trainbridge.audit.samples import fullest_rows, has_listed_rows, repeated, whole
 from trainbridge.audit.term_rules import Scalar, as_one, has_no_loss, weight_of
 from trainbridge.engines.contract.terms import ByTerms, Term, TermRule, form_of
 from trainbridge.errors import unless_fatal
@@ -19,7 +18,7 @@ _MOST_CALLS = 16  # Each takes a run.
 
 
 def by_max(
-    known: Scalars, batch: Batch, least_rows: int, compare: Callable[[Sample], Comparison]
+    known: Scalars, batch: Batch, least_rows: int, compare: Compare
 ) -> tuple[Scalars, Comparison] | None:
     """Find the calls that take a count, and then which terms they divide."""
     rows = repeated(batch.take(np.array(fullest_rows(batch) or [0])), least_rows)

@@ -3,17 +3,16 @@
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 
-from trainbridge.audit.comparison import LOSS_VALUE, Comparison
+from trainbridge.audit.comparison import LOSS_VALUE, Compare, Comparison
 from trainbridge.audit.floors.by_crowd import by_crowd
 from trainbridge.audit.floors.by_max import by_max
 from trainbridge.audit.floors.rules import Scalars, in_every_form, lacks_a_floor
-from trainbridge.audit.samples import Sample, fullness
+from trainbridge.audit.samples import fullness
 from trainbridge.engines.contract.audit import Findings, Join
 from trainbridge.engines.contract.terms import ByTerms
 from trainbridge.values.batch import Batch
 from trainbridge.values.outputs import Path
 
-Compare = Callable[[Sample], Comparison]
 # It takes the fewest rows of a shard too. What it finds comes with the run that shows it.
 Search = Callable[[Scalars, Batch, int, Compare], tuple[Scalars, Comparison] | None]
 SEARCHES: tuple[Search, ...] = by_crowd, by_max
