@@ -1,6 +1,7 @@
 """What ranks promise for a model whose weights are sharded. They run as cases of ``job``."""
 
 from contextlib import ExitStack
+from copy import deepcopy
 from functools import partial
 
 import numpy as np
@@ -99,6 +100,35 @@ def unequal_rows_give_the_one_device_update_of_sharded_weights(kit, rank):
             )
             data = [(X, None)] * (1 + rank)
             np.testing.assert_allclose(ours.predict(data), alone.predict(data), atol=1e-5)
+
+
+class Scoring(nn.Linear):
+    def forward(self, x, marks):
+        return (super().forward(x).square().sum(1) * marks).sum() / marks.sum()
+
+
+class Scored(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([Block(8, 8)])
+        self.heads = nn.ModuleList([Scoring(8, 4), Scoring(8, 4)])
+
+    def forward(self, x, marks):
+        return sum(head(self.blocks[0](x), marks) for head in self.heads)
+
+
+def a_loss_that_a_sharded_layer_returns_trains_that_layer(kit, rank):
+    for make in partial(Scoring, 8, 4), Scored:
+        torch.manual_seed(0)
+        plain = deepcopy(model := make())
+        with (
+            tb.Trainer(model, None, tb.SGD(0.1), kit.devices(1), shard_weights=True) as ours,
+            tb.Trainer(plain, None, tb.SGD(0.1), "cpu:0", distributed=False) as alone,
+        ):
+            for marks in Y >= 0, torch.arange(11) % 2 > 0:  # Then rank 0 has no item.
+                train(ours, (X[rank::2], marks[rank::2]), None)
+                train(alone, (X, marks), None)
+            assert_close(ours.state_dict(), alone.state_dict())
 
 
 class Stop(tb.Listener):

@@ -32,6 +32,7 @@ from trainbridge.engines.torch.device.inputs import (
 )
 from trainbridge.engines.torch.device.slot import DeviceSlot
 from trainbridge.engines.torch.device.streams import together
+from trainbridge.engines.torch.fully_sharded.tied_terms import Ties
 from trainbridge.engines.torch.habits import Habits
 from trainbridge.engines.torch.head import TorchHead
 from trainbridge.engines.torch.modes import batch_norm, intercept, layout, randomness
@@ -110,6 +111,7 @@ class TorchPassContext:
         self._records = replica.slot.graphs.is_on
         self._in_sync_layer: list[None] = []
         self._tape: TermTape | None = None
+        self._ties = Ties()
         self.is_in_loss = False
 
     def scope(self) -> AbstractContextManager[object]:
@@ -196,6 +198,8 @@ class TorchPassContext:
 
     def terms_of(self, scalar: Tensor) -> Sequence[Term]:
         terms = self._tape.terms_of(scalar) if self._tape else [Term(scalar)]
+        if self._replica.setup.shards_weights:
+            terms = [self._ties.tied(term, scalar) for term in terms]
         if not self._replica.has_cards:
             return terms
 
