@@ -175,6 +175,23 @@ def test_so_do_those_that_are_hard_to_tell_apart(name, rows, counts, devices):
     assert_one_large_batch(LOSSES[name], with_counts(rows, *counts), cpus(devices))
 
 
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("summed", [masked, focal, with_background])
+@pytest.mark.parametrize("count", [torch.sum, lambda k: k.sum().item(), lambda k: len(k[k])])
+def test_a_batch_that_divides_by_no_items_still_adds_its_sum(summed, count, devices):
+    batches = with_counts(8, 5, 0, 3)
+    assert_one_large_batch(lambda h, k: summed(h, k) / count(k), batches, cpus(devices))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cards", [1, 2])
+def test_it_does_so_where_only_a_card_knows_the_count(gpus, cards):
+    model, batches = Model(lambda h, k: with_background(h, k) / k.sum()), with_counts(8, 5, 0, 3)
+    wanted = model(*as_one(batches)).item()
+    with tb.Trainer(model, None, None, gpus(cards)) as trainer:
+        assert trainer.evaluate([(x, None) for x in batches])["loss"] == pytest.approx(wanted, 1e-5)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "name",

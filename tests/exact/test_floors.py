@@ -212,6 +212,76 @@ def test_items_under_a_floor_that_cannot_be_picked_again_are_refused(is_picked, 
         trainer.fit(data, accumulate=3, progress=False)
 
 
+def with_tokens(rows, *counts):
+    """Even one row of a full batch has many items."""
+    draw = torch.Generator().manual_seed(0)
+    marks = ((torch.randperm(rows * 24, generator=draw) < n).view(rows, 24) for n in counts)
+    return [(torch.randn(rows, 24, 8, generator=draw), each) for each in marks]
+
+
+def listed(k):
+    return sum(k.flatten().tolist())
+
+
+def drawing(count):
+    def loss(h, k):
+        kept = h[k := k & (torch.rand(k.shape) < 0.7)]
+        return kept.square().sum() / count(k, kept)
+
+    return Model(loss)
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize(
+    "count",
+    [
+        lambda _, kept: len(kept) if len(kept) > 8 else 8,
+        lambda k, _: 4 * np.maximum(k.sum().item(), 8),
+        lambda k, _: n if (n := listed(k)) > 8 else 8,
+    ],
+)
+def test_so_are_those_under_a_floor_that_no_audit_has_met(count, rows):
+    for seed in range(4):
+        data = [(each, None) for each in with_tokens(rows, 24 * rows, 3)]
+        with (
+            tb.Trainer(drawing(count), None, tb.SGD(0.01), "cpu:0", seed=seed) as trainer,
+            pytest.raises(tb.TrainBridgeError, match=r"other items each time.*\(sum, count\)"),
+        ):
+            trainer.fit(data, accumulate=2, progress=False)
+
+
+@pytest.mark.parametrize(
+    ("count", "rows"),
+    [(lambda _, kept: len(kept), 1), (lambda k, _: k.sum().item(), 1), (lambda k, _: listed(k), 8)],
+)
+def test_few_drawn_items_with_no_floor_count_as_they_are(count, rows):
+    def noted(k, kept):
+        model.sums.append((kept.square().sum().item(), kept.numel() / 4))
+        return count(k, kept)
+
+    model = drawing(noted)
+    model.sums = []
+    with tb.Trainer(model, None, tb.SGD(0.01), "cpu:0", seed=0) as trainer:
+        for inputs in with_tokens(rows, 24 * rows, 12, 9):
+            trainer.train_batch(inputs, None)
+        summed, items = np.sum(model.sums, 0)
+        assert trainer.step().loss == pytest.approx(summed / items, 1e-5)
+
+
+@may_run_whole
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_floor_is_not_taken_for_the_elements_of_a_tensor_whose_length_was_asked(devices):
+    def loss(h, k):
+        return h[k].square().sum() / np.maximum(len(h[k]), 8)
+
+    counts = torch.tensor([[20, 12, 9, 8], [2, 0, 0, 0], [9, 9, 9, 9]])  # Two items have 8.
+    data = [
+        (x, torch.arange(24) < counts[i, :, None])
+        for i, (x, _) in enumerate(with_tokens(4, 0, 0, 0))
+    ]
+    assert_one_large_batch(loss, data, cpus(devices))
+
+
 def test_dropout_and_a_state_beside_a_count_of_labels_are_no_obstacle():
     def loss(h, k):
         summed = masked(nn.functional.dropout(h), k)

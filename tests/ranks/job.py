@@ -10,6 +10,7 @@ import random
 import signal
 import sys
 from contextlib import nullcontext
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,6 +21,8 @@ import torchmetrics
 
 import trainbridge as tb
 from exact.test_changing_terms import Model, marked, masked, optional, or_else
+from exact.test_few_items import as_one
+from exact.test_floors import listed, with_tokens
 from kits import KITS, normal, replicas_of
 from ranks import sharded
 from reference import (
@@ -331,6 +334,34 @@ def a_count_under_its_floor_is_not_added_up_as_a_constant(_, rank):
         train(trainer, marked(8, [*range(7)], rank), None)
 
 
+def low_counts_are_confirmed_and_raised_ones_refused(_, rank):
+    def beside_a_mean(h, k):
+        return h[k].square().sum() / np.maximum(listed(k), floor) + h.abs().mean()
+
+    def alone(h, k):
+        return h[k].square().sum() / (4 * np.maximum(k.sum().item(), floor))
+
+    counts = [(44, 44), (44, 44), (7, 5), (44, 44), (9, 44), (44, 1)]  # No audit sees few.
+    for loss, floor, shards in product([alone, beside_a_mean], [1, 5], [False, True]):
+        torch.manual_seed(0)
+        plain = copy.deepcopy(model := Model(loss))
+        with (
+            tb.Trainer(model, None, tb.SGD(0.1), "cpu:0", shard_weights=shards) as ours,
+            tb.Trainer(plain, None, tb.SGD(0.1), "cpu:0", distributed=False) as one_device,
+        ):
+            for pair in counts:
+                both = with_tokens(2, *pair)
+                if min(pair) < floor:
+                    with pytest.raises(tb.TrainBridgeError, match=r'clamped.*split="always"'):
+                        train(ours, both[rank], None)
+                else:
+                    wanted = train(one_device, tuple(as_one(both)), None).loss
+                    assert train(ours, both[rank], None).loss == pytest.approx(wanted, 1e-5)
+            assert_close(ours.state_dict(), one_device.state_dict())
+            data = [(each, None) for each in with_tokens(2, 44, 44, 6)]  # One rank has no batch.
+            assert ours.evaluate(data * rank) == pytest.approx(one_device.evaluate(data), 1e-5)
+
+
 def a_good_step_has_two_exchanges_and_its_reduction_begins_in_backward(kit, rank):
     with classifier(kit, 2) as trainer:
         train(trainer, *rows(4))
@@ -434,7 +465,9 @@ CASES |= {
         one_ranks_audit_of_few_items_keeps_the_way_that_both_have_found,
         ranks_add_one_epsilon_and_take_no_constant_for_a_floor,
         a_count_under_its_floor_is_not_added_up_as_a_constant,
+        low_counts_are_confirmed_and_raised_ones_refused,
         sharded.unequal_rows_give_the_one_device_update_of_sharded_weights,
+        sharded.a_loss_that_a_sharded_layer_returns_trains_that_layer,
         sharded.sharded_weights_keep_the_check_and_lower_precision,
         sharded.autocast_keeps_no_copy_of_sharded_weights_for_backward,
         sharded.what_sharded_weights_cannot_give_is_refused_on_every_rank,

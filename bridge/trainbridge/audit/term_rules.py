@@ -92,11 +92,12 @@ def numerator_of(ops: Operations, term: Term, rule: TermRule, scaled: bool = Tru
     return value
 
 
-def times(ops: Operations, mean: Any, count: Any) -> Any:
-    """The mean of nothing is NaN, and its sum is zero."""
+def times(ops: Operations, mean: Any, count: Any, of_nothing: Any = None) -> Any:
+    """The mean of nothing is NaN, and its sum is zero unless another is given."""
+    of_nothing = count * 0.0 if of_nothing is None else of_nothing
     if isinstance(count, Real):
-        return mean * count if count else 0.0
-    return ops.where(ops.gt(count, 0), mean * count, count * 0)
+        return mean * count if count else of_nothing
+    return ops.where(ops.gt(count, 0), mean * count, of_nothing)
 
 
 def may_be_clamped(factor: Factor, value: float) -> bool:

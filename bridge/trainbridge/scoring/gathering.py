@@ -44,7 +44,7 @@ def joinable_parts(context: PassContext, output: Tree) -> dict[Path, Any]:
         if path in findings.mixed:
             parts[path] = None
         elif isinstance(join := findings.joins.get(path), ByTerms) and context.ops.is_tensor(x):
-            parts[path] = share_of(context, join, x, f"the output{list(path)}")
+            parts[path] = share_of(context, join, x, path)
     return parts
 
 

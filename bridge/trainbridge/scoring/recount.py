@@ -1,4 +1,4 @@
-"""Finding what a whole batch's count was, before a clamp or Python's ``max`` raised it.
+"""Finding what a batch's count was, before a clamp or Python raised it.
 
 The batch's gradients are those of its sum in any case. Only the total weight is put right.
 """
@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
-from trainbridge.audit.comparison import LOSS_VALUE, Comparison
-from trainbridge.audit.term_rules import guess, weight_of
+from trainbridge.audit.comparison import Comparison
+from trainbridge.audit.samples import repeated
+from trainbridge.audit.term_rules import Scalar, guess, weight_of
 from trainbridge.engines.contract.program import Pass, Program
-from trainbridge.engines.contract.terms import Doubt, Term, TermRule
+from trainbridge.engines.contract.terms import Doubt, Term, TermRule, form_of
 from trainbridge.errors import TrainBridgeError
 from trainbridge.scoring.doubts import signs_of
 from trainbridge.scoring.weighing import one_mean
@@ -23,9 +24,18 @@ _MANY_TIMES = 32
 _MOST_TIMES = 512  # For a high floor, or for items that are fractions.
 
 
-class RunOver(Protocol):
-    def __call__(self, times: int, a_pass_later: bool = False) -> Comparison | None:
-        """Run a batch so many times over, if the model takes that."""
+class RunLive(Protocol):
+    def __call__(self, batch: Batch, a_pass_later: bool = False) -> Comparison | None:
+        """Run a batch as a pass would, if the model takes it."""
+
+
+class UncountedError(TrainBridgeError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"A batch has so few items that the loss's count may have been raised, and {cause}. "
+            "So it cannot be combined with other batches. Have a loss function return "
+            "(sum, count), with the count as it is."
+        )
 
 
 class Recount(NamedTuple):
@@ -33,9 +43,6 @@ class Recount(NamedTuple):
     batch: Batch
     program: Program
     training: bool
-
-    def settled(self, run_over: RunOver) -> Doubt:
-        return self.doubt._replace(true_weight=_true_weight(self.doubt, run_over, times=2))
 
 
 def recounts_of(shards: Sequence[Batch], plan: Pass) -> Iterator[Recount]:
@@ -65,71 +72,90 @@ def at_their_floors(totals: Totals) -> Totals:
     return totals | {name: replace(total, weight=total.divisor) for name, total in each}
 
 
-def uncounted(cause: str) -> TrainBridgeError:
-    return TrainBridgeError(
-        f"A batch has so few items that the loss's count may have been raised, and {cause}. "
-        "So it cannot be combined with other batches. Have a loss function return (sum, count), "
-        "with the count as it is."
-    )
+def true_weight(doubt: Doubt, batch: Batch, run: RunLive) -> float:
+    """Or raise ``UncountedError``."""
+    if doubt.true_weight is not None:
+        return doubt.true_weight
+    if doubt.hides_items and not doubt.is_at_floor and _fewer_rows_weigh_less(doubt, batch, run):
+        return doubt.weight
+    return _by_copies(doubt, batch, run, times=2)
 
 
-def _true_weight(doubt: Doubt, run_over: RunOver, times: int) -> float:
+def _fewer_rows_weigh_less(doubt: Doubt, batch: Batch, run: RunLive) -> bool:
+    """Then it is above any floor, whichever items the model picks this time."""
+    for power in range((batch.rows - 1).bit_length()):
+        mean = _mean_in(run(batch.first_rows(2**power)), doubt)
+        if mean and weight_of(*mean, 0) < doubt.weight * (1 - _ROUNDING):
+            return True
+    return False
+
+
+def _by_copies(doubt: Doubt, batch: Batch, run: RunLive, times: int) -> float:
     """A count grows with the batch, once it has passed its floor."""
     follows_zero, is_zero = doubt.signs
-    if (comparison := run_over(times)) is None:
-        if follows_zero != is_zero or (not is_zero and (times > 2 or doubt.is_at_floor)):
-            raise uncounted("the model fails on more of its rows, or has no room")
+    if (copies := run(repeated(batch, times))) is None:
+        is_low = times > 2 or doubt.is_at_floor or doubt.hides_items
+        if follows_zero != is_zero or (is_low and not is_zero):
+            raise UncountedError("the model fails on more of its rows, or has no room")
         return 0.0 if is_zero else doubt.weight
-    if not _is_close(_weight_in(comparison, doubt), doubt.weight):
-        return _past_the_floor(doubt, run_over, times, comparison)
+    if not _is_close(_weight_in(copies, doubt), doubt.weight):
+        return _past_the_floor(doubt, batch, run, copies)
     wanted = _MOST_TIMES if times > 2 and not follows_zero else _MANY_TIMES
-    more = min(wanted, times * comparison.room // comparison.sample.rows)
+    more = min(wanted, copies.room // batch.rows)
     if more > times and not (follows_zero and doubt.weight == 1):
-        return _true_weight(doubt, run_over, more)
+        return _by_copies(doubt, batch, run, more)
     if times * doubt.unit <= doubt.weight and not follows_zero:
-        raise uncounted("its items may count for too small a part of that")
+        raise UncountedError("its items may count for too small a part of that")
     return 0.0
 
 
-def _past_the_floor(doubt: Doubt, run_over: RunOver, times: int, copies: Comparison) -> float:
-    hides_items = doubt.is_at_floor and doubt.weight > doubt.unit
-    per_copy, (follows_zero, is_zero) = _weight_in(copies, doubt) / times, doubt.signs
-    if per_copy >= doubt.weight * (1 - _ROUNDING) and not hides_items:
+def _past_the_floor(doubt: Doubt, batch: Batch, run: RunLive, copies: Comparison) -> float:
+    follows_zero, is_zero = doubt.signs
+    per_copy = _weight_in(copies, doubt) * batch.rows / copies.sample.rows
+    if per_copy >= doubt.weight * (1 - _ROUNDING) and not doubt.hides_items:
         return doubt.weight
-    if _have_the_same_items(doubt, run_over, times, copies):
-        return min(per_copy, doubt.weight)
-    if hides_items and not (follows_zero and is_zero):
-        raise uncounted("the model picks other items each time it runs")
+    if _have_the_same_items(doubt, batch, run, copies):
+        return doubt.weight if _is_close(per_copy, doubt.weight) else min(per_copy, doubt.weight)
+    if doubt.hides_items and not (follows_zero and is_zero):
+        raise UncountedError("the model picks other items each time it runs")
     return 0.0 if follows_zero else doubt.weight
 
 
-def _have_the_same_items(doubt: Doubt, run_over: RunOver, times: int, copies: Comparison) -> bool:
+def _have_the_same_items(doubt: Doubt, batch: Batch, run: RunLive, copies: Comparison) -> bool:
     """Each copy has those of the pass, unless the model picks them by chance or by a state."""
-    mean = _mean_in(copies, doubt)
-    once = mean and run_over(1)
+    mean, times = _alike_mean_in(copies, doubt), copies.sample.rows // batch.rows
+    once = mean and run(batch)
     if not (mean and once and _is_close(_weight_in(once, doubt), doubt.weight)):
         return False
     if doubt.core and _is_close(mean[0].core, times * doubt.core):
         return True
     # Dropout changes the sum in any case. The counts of a few copies may agree by accident.
-    most = max(times, min(_MANY_TIMES, once.room // once.sample.rows))
+    most = max(times, min(_MANY_TIMES, once.room // batch.rows))
     for more in sorted({most + 1, times + 1}, reverse=True):
-        if later := run_over(more, a_pass_later=True):
+        if later := run(repeated(batch, more), a_pass_later=True):
             return _is_close(_weight_in(later, doubt) / more, weight_of(*mean, 0) / times)
     return False
 
 
 def _weight_in(comparison: Comparison, doubt: Doubt) -> float:
-    mean = _mean_in(comparison, doubt)
+    mean = _alike_mean_in(comparison, doubt)
     return float(weight_of(*mean, rows=0)) if mean else math.nan
 
 
-def _mean_in(comparison: Comparison, doubt: Doubt) -> tuple[Term, TermRule] | None:
+def _alike_mean_in(comparison: Comparison, doubt: Doubt) -> tuple[Term, TermRule] | None:
     """There is none if that run is unlike the pass."""
-    loss = comparison.whole.parts[LOSS_VALUE]
-    ruled = doubt.rules and loss.matched_to(doubt.rules)
-    mean = one_mean(ruled or [(term, guess(term)) for term in loss.terms])
+    mean = _mean_in(comparison, doubt)
     return mean if mean and signs_of(*mean) == doubt.signs else None
+
+
+def _mean_in(comparison: Comparison | None, doubt: Doubt) -> tuple[Term, TermRule] | None:
+    path, form, index = doubt.place
+    if not isinstance(scalar := comparison and comparison.whole.parts.get(path), Scalar):
+        return None
+    ruled = doubt.rules and scalar.matched_to(doubt.rules)
+    if index is None:
+        return one_mean(ruled or [(term, guess(term)) for term in scalar.terms])
+    return ruled[index] if ruled and form_of(scalar.terms) == form else None
 
 
 def _is_close(found: Any, wanted: float) -> bool:

@@ -11,9 +11,10 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any
 
+from trainbridge.audit.comparison import LOSS_VALUE
 from trainbridge.engines.contract.audit import Findings
 from trainbridge.engines.contract.program import Pass
-from trainbridge.engines.contract.terms import Doubt, Weighed, Weighing
+from trainbridge.engines.contract.terms import Doubt, Place, Weighed, Weighing
 from trainbridge.errors import TrainBridgeError
 from trainbridge.values.totals import BY_ROWS, SUMMED
 
@@ -37,7 +38,8 @@ def steady_weight(plan: Pass, own: Weighed, is_zero: IsZero) -> tuple[Weighed, A
     if known.is_empty and not (may_stand_in or own.is_empty):
         own = own._replace(is_empty=is_zero(False))
     if known.is_empty and own.is_empty and own.way == BY_ROWS:  # A mean may yet follow.
-        own = own._replace(doubt=Doubt(own.rows, 0.0, is_least=False, names=own.names))
+        doubt = Doubt(own.rows, Place(LOSS_VALUE), 0.0, is_least=False, names=own.names)
+        own = own._replace(doubt=doubt)
     keeps_the_way = known.way in ("", own.way) and not known.is_mixed
     if keeps_the_way or _begins_anew(known, own.way):
         return own, own.weight

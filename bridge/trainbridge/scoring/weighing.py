@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from trainbridge.audit.comparison import LOSS_VALUE
 from trainbridge.audit.floors.rules import like_known_terms
 from trainbridge.audit.term_rules import (
     Ruled,
@@ -25,12 +26,21 @@ from trainbridge.audit.term_rules import (
 from trainbridge.engines.contract.operations import Tensor
 from trainbridge.engines.contract.program import PassContext
 from trainbridge.engines.contract.scores import Score
-from trainbridge.engines.contract.terms import ByTerms, Factor, Term, TermRule, Weighed, form_of
+from trainbridge.engines.contract.terms import (
+    ByTerms,
+    Factor,
+    Place,
+    Term,
+    TermRule,
+    Weighed,
+    form_of,
+)
 from trainbridge.errors import UnsplittableError
-from trainbridge.scoring.doubts import doubt_of_batch, is_shard_in_doubt
+from trainbridge.scoring.doubts import RAISED, doubt_of, is_raised, may_be_raised
 from trainbridge.scoring.named_losses import Loss
 from trainbridge.scoring.rowless import ruled_without_rows
 from trainbridge.scoring.steady_weights import IsZero, steady_weight
+from trainbridge.values.outputs import Path
 from trainbridge.values.totals import BY_ROWS, SUMMED
 
 
@@ -53,8 +63,10 @@ def weigh_whole(context: PassContext, loss: Loss, rows: int) -> dict[str, Score]
     weight = _steady(context, own, lambda _: not number(ops, loss.total))
 
     def score(value: Tensor) -> Score:
-        value = ops.widened(value) if ops.is_tensor(value) else value
-        return Score(value if weight is None else times(ops, value, weight), weight)
+        wide = ops.widened(value) if ops.is_tensor(value) else value
+        if weight is None:
+            return Score(wide, None)
+        return Score(times(ops, wide, weight, _undivided(context, value, ruled, weight)), weight)
 
     return {name: score(value) for name, value in {"loss": loss.total, **loss.named}.items()}
 
@@ -63,7 +75,7 @@ def weigh_shard(context: PassContext, loss: Loss) -> dict[str, Score]:
     findings, rows = context.plan.findings, context.shard.rows
     if not findings.is_proven:
         return weigh_whole(context, loss, rows)  # The mean of the shards' losses, as DDP takes.
-    ruled = _required(context, findings.loss, loss.total)
+    ruled = _required(context, findings.loss, loss.total, LOSS_VALUE)
 
     def is_zero(of_all: bool) -> bool:
         own = [abs(number(context.ops, loss.total))]
@@ -73,7 +85,7 @@ def weigh_shard(context: PassContext, loss: Loss) -> dict[str, Score]:
     ruled, places = _by_name(context, ruled, loss.named) if loss.named else (ruled, {})
     if findings.loss and findings.loss.needs_peers:
         shares, total = _shares(context, ruled, "the loss", weight)
-        addends = shares if weight is None else [share * total for share in shares]
+        addends = shares if weight is None else [share * _or_one(total) for share in shares]
     else:
         numerators = ((numerator_of(context.ops, *pair), pair[1].kind) for pair in ruled)
         scale = 1.0 if weight is None else weight
@@ -82,14 +94,14 @@ def weigh_shard(context: PassContext, loss: Loss) -> dict[str, Score]:
     return {"loss": Score(_added(addends), weight), **named}
 
 
-def share_of(context: PassContext, join: ByTerms, value: Tensor, name: str) -> Tensor:
+def share_of(context: PassContext, join: ByTerms, value: Tensor, path: Path) -> Tensor:
     """Return this shard's part of a scalar output. The parts add up to the whole batch's."""
     if context.plan.findings.is_proven:
-        ruled = _required(context, join, value)
+        ruled = _required(context, join, value, path)
     else:
         ruled = _as_audited(context, join, value) or _guessed(context, value)
         ruled = [(Term(value), TermRule("sum" if pass_weight(ruled, 1) is None else "rows"))]
-    share = _added(_shares(context, ruled, name)[0])
+    share = _added(_shares(context, ruled, f"the output{list(path)}")[0])
     return share if context.ops.is_tensor(share) else context.put(lambda _: np.float32(share))
 
 
@@ -134,13 +146,26 @@ def _is_one_count(one: Factor, other: Factor) -> bool:
     return not one.is_inside and (one.value is other.value or has_one_source)
 
 
+def _undivided(context: PassContext, value: Tensor, ruled: Ruled, weight: Any) -> Any:
+    """With no items a batch may still have a sum, such as its background's, which others share."""
+    may_be_zero = not (isinstance(weight, Real) and weight)
+    if not (may_be_zero and context.ops.is_tensor(value) and (mean := one_mean(ruled))):
+        return None
+    counts, sums = [mean[0].factors[index] for index in mean[1].counts], []
+    for term in context.terms_of(value):
+        own = (i for i, f in enumerate(term.factors) if any(_is_one_count(f, x) for x in counts))
+        if len((rule := TermRule("mean", tuple(own))).counts) == len(counts):
+            sums.append(numerator_of(context.ops, term, rule))
+    return _added(sums) if sums else None
+
+
 def _weighed(loss: Loss, ruled: Ruled, rows: int) -> Weighed:
     return Weighed(way_of(ruled), pass_weight(ruled, rows), rows, ("loss", *loss.named))
 
 
 def _with_doubt(context: PassContext, own: Weighed, ruled: Ruled, rules: ByTerms | None) -> Weighed:
     mean = one_mean(ruled)
-    if not (doubt := mean and doubt_of_batch(context, *mean, own.rows)):
+    if not (doubt := mean and doubt_of(context, *mean, Place(LOSS_VALUE))):
         return own
     may_be_a_sum = all(rule.is_blind for _, rule in ruled)  # Over 1, or of nothing but zeros.
     may_be_a_sum &= doubt.weight == 1 or doubt.signs[1]
@@ -184,16 +209,27 @@ def _shares(
     for (term, rule), count, of_all in zip(ruled, own, totals, strict=True):
         part = numerator_of(context.ops, term, rule)
         part = part if rule.kind in ("mean", "sum") else part * count
-        addends.append(part if rule.kind == "sum" else part / (of_all + (of_all == 0)))
+        addends.append(part if rule.kind == "sum" else part / _or_one(of_all))
     return addends, total
 
 
-def _required(context: PassContext, join: ByTerms | None, value: Tensor) -> Ruled:
-    if (ruled := _as_audited(context, join, value)) is None:
+def _required(context: PassContext, join: ByTerms | None, value: Tensor, path: Path) -> Ruled:
+    if join is None or (ruled := _as_audited(context, join, value)) is None:
         raise UnsplittableError("the loss has other terms on some rows than its audit saw")
-    if any(is_shard_in_doubt(context, *pair) for pair in ruled):
-        raise UnsplittableError("a count that the loss divides by may have been clamped")
+    if any(is_raised(context, *pair) for pair in ruled):
+        raise UnsplittableError(RAISED)
+    if not context.plan.can_be_repeated:
+        _note_doubts(context, join, ruled, path)
+    elif any(may_be_raised(context, *pair) for pair in ruled):
+        raise UnsplittableError(RAISED)
     return ruled if context.shard is context.plan.first_shard else without_epsilons(ruled)
+
+
+def _note_doubts(context: PassContext, join: ByTerms, ruled: Ruled, path: Path) -> None:
+    form = own if (own := form_of([term for term, _ in ruled])) in join.rules else None
+    for index, pair in [(None, mean)] if (mean := one_mean(ruled)) else enumerate(ruled):
+        if doubt := doubt_of(context, *pair, Place(path, form, index)):
+            context.plan.doubts.append((context.shard, doubt._replace(rules=join)))
 
 
 def _as_audited(context: PassContext, join: ByTerms | None, value: Tensor) -> Ruled | None:
@@ -228,6 +264,10 @@ def _guessed(context: PassContext, value: Tensor) -> Ruled:
         ruled = ruled_without_rows(terms, batch, plan.findings, plan.loss_history)
         return with_empty_counts(ruled)
     return [(term, guess(term)) for term in terms]  # The next audit will tell.
+
+
+def _or_one(count: Any) -> Any:
+    return count + (count == 0)
 
 
 def _added(addends: Sequence[Any]) -> Any:

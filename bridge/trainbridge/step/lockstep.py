@@ -14,6 +14,7 @@ from functools import partial
 import numpy as np
 
 from trainbridge.audit.auditor import Auditor
+from trainbridge.audit.comparison import Comparison
 from trainbridge.audit.samples import kind_of, spread_rows, uneven_parts
 from trainbridge.audit.schedule import Schedule
 from trainbridge.engines.contract.audit import Findings
@@ -127,6 +128,22 @@ class LockstepCore(Core):
         schedule = self._audits_of(batch, program, training).schedule
         is_split = batch.has_rows and self.world.size > 1
         return Cut([batch], schedule.findings, is_split, schedule)
+
+    def _confirm_counts(self, plan: Pass) -> None:
+        def run(batch: Batch, a_pass_later: bool = False) -> Comparison | None:
+            return self._run_for_each(plan, batch, a_pass_later)[self.world.rank]
+
+        self._weight_audits.confirm_counts(plan, run)
+        while self._run_for_each(plan, None, None):
+            pass
+
+    def _run_for_each(
+        self, plan: Pass, own: Batch | None, a_pass_later: bool | None
+    ) -> dict[int, Comparison | None]:
+        """All the ranks run whatever any of them has to count again."""
+        run = partial(self._weight_audits.run_live, plan.program, plan.training)
+        asked = enumerate(self.world.exchange("a recount", a_pass_later))
+        return {rank: run(self._batch_of(rank, own), x) for rank, x in asked if x is not None}
 
     def _alone(self, batch: Batch, program: Program, training: bool) -> Pass:
         return Pass(program, ProgramTraits(None, False), batch, training, Findings(), self.notices)

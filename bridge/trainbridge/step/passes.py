@@ -303,7 +303,13 @@ class PassRunner:
 
         results = self._run_together(tasks, describe, world)
         self.group.finish_pass([shard.rows for shard in shards], plan)
+        self._confirm_counts(plan)
         return results
+
+    def _confirm_counts(self, plan: Pass) -> None:
+        if plan.doubts:
+            run = partial(self._weight_audits.run_live, plan.program, plan.training)
+            self._weight_audits.confirm_counts(plan, run)
 
     def _run_together(
         self,

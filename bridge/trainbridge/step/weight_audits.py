@@ -1,18 +1,21 @@
-"""Audits that only find what a whole batch weighs. They prove nothing about a split."""
+"""Audits that only find what a batch weighs. They prove nothing about a split."""
 
+import math
+from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 
 from trainbridge.audit.auditor import Auditor
 from trainbridge.audit.comparison import Comparison
-from trainbridge.audit.samples import repeated
 from trainbridge.audit.schedule import Schedule
 from trainbridge.engines.contract.audit import Findings, Manner, Rehearsal
-from trainbridge.engines.contract.program import Program
+from trainbridge.engines.contract.program import Pass, Program
 from trainbridge.engines.contract.step import Group, Setup
 from trainbridge.engines.contract.terms import ByTerms, Doubt
-from trainbridge.scoring.recount import Recount, uncounted
+from trainbridge.errors import UnsplittableError
+from trainbridge.scoring.doubts import RAISED
+from trainbridge.scoring.recount import Recount, RunLive, UncountedError, true_weight
 from trainbridge.values.batch import Batch
 
 _FRUITLESS_BORNE = 8
@@ -21,6 +24,7 @@ _FRUITLESS_BORNE = 8
 class WeightAudits:
     def __init__(self, setup: Setup, group: Group) -> None:
         self._setup, self._group = setup, group
+        self._least_weights: dict[Hashable, float] = {}  # No floor is above these.
 
     def survey(
         self, batch: Batch, program: Program, schedule: Schedule, training: bool
@@ -41,17 +45,32 @@ class WeightAudits:
 
     def settle(self, recount: Recount) -> Doubt:
         if self._setup.world.size > 1:
-            raise uncounted("ranks cannot count it again")
-        if recount.doubt.true_weight is not None:
-            return recount.doubt
+            raise UncountedError("ranks cannot count it again")
+        doubt, batch, program, training = recount
+        run = partial(self.run_live, program, training)
+        return doubt._replace(true_weight=true_weight(doubt, batch, run))
 
-        def run_over(times: int, a_pass_later: bool = False) -> Comparison | None:
-            batch, subject = repeated(recount.batch, times), recount.program.audited
-            where = self._group.rehearsal, subject, batch, recount.training, 1, Findings()
-            return Auditor(*where, with_gradients=False).run_live(a_pass_later)
+    def confirm_counts(self, plan: Pass, run: RunLive) -> None:
+        """Its shards have been divided by each other's counts, so all must be true."""
+        for shard, doubt in sorted(plan.doubts, key=lambda each: each[1].weight):
+            key = plan.program.audit_key, plan.training, doubt.place
+            if doubt.weight > self._least_weights.get(key, math.inf):
+                continue
+            try:
+                is_true = true_weight(doubt, shard, run) == doubt.weight
+            except UncountedError:
+                is_true = False
+            if not is_true:
+                raise UnsplittableError(RAISED)
+            self._least_weights[key] = doubt.weight
 
-        doubt: Doubt = self._setup.run_on(0, partial(recount.settled, run_over))
-        return doubt
+    def run_live(
+        self, program: Program, training: bool, batch: Batch, a_pass_later: bool = False
+    ) -> Comparison | None:
+        where = self._group.rehearsal, program.audited, batch, training, 1, Findings()
+        run = partial(Auditor(*where, with_gradients=False).run_live, a_pass_later)
+        comparison: Comparison | None = self._setup.run_on(0, run)
+        return comparison
 
     def _inside_a_pass(self, manner: Manner) -> AbstractContextManager[Rehearsal]:
         return self._group.rehearsal(manner._replace(is_inside_a_pass=True))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 from trainbridge.engines.contract.audit import Findings
 from trainbridge.engines.contract.operations import Operations, Tensor
 from trainbridge.engines.contract.scores import Score, SeenLoss
-from trainbridge.engines.contract.terms import ByTerms, LossHistory, Term, Weighed, Weighing
+from trainbridge.engines.contract.terms import ByTerms, Doubt, LossHistory, Term, Weighed, Weighing
 from trainbridge.ranks.world import World
 from trainbridge.values.batch import Batch
 from trainbridge.values.notices import Notices
@@ -100,7 +100,8 @@ class Pass:
     all_sum: Callable[[str, Sequence[float]], Sequence[float]] | None = None
     loss_history: LossHistory = field(default_factory=LossHistory)
     weighing: Weighing | None = None  # For a pass that is to add to a step.
-    # The replicas set these three.
+    # The replicas set the rest.
+    doubts: list[tuple[Batch, Doubt]] = field(default_factory=list)  # If it cannot be repeated.
     weighed: dict[int, Weighed] = field(default_factory=dict)  # By the id of the shard.
     has_begun_backward: bool = False
     has_new_terms: bool = False

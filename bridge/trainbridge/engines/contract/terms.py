@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from trainbridge.engines.contract.operations import Tensor
+from trainbridge.values.outputs import Path
 
 PRODUCT = "product"  # Of vectors. It adds up, but either may have been divided by a count.
 UNSEEN = "unseen"  # The origin of every term, on an engine that does not show its operations.
@@ -70,15 +71,25 @@ class LossHistory:
     plain_passes: int = 0  # In a row, with no new site and none that made several terms.
 
 
+class Place(NamedTuple):
+    """Where a mean is to be found in a run."""
+
+    path: Path
+    form: Hashable = None
+    term: int | None = None  # None if all the terms make one mean.
+
+
 class Doubt(NamedTuple):
-    """A whole batch may have fewer items than it has been weighed for."""
+    """A batch or a shard may have fewer items than it has been weighed for."""
 
     weight: float
+    place: Place
     true_weight: float | None = None  # Where that is known.
     signs: tuple[bool, bool] = (False, False)  # Its count followed a zero, and its loss was zero.
     core: float = 0.0  # Of its mean, by which another run is known to have repeated the pass.
     unit: float = 1.0  # What a single item may weigh.
     is_at_floor: bool = False  # One that an audit has found.
+    hides_items: bool = False  # If it was raised, that may have been from some, and not from none.
     is_least: bool = True  # One large batch would divide by this weight at least.
     names: tuple[str, ...] = ()  # Of the scores that have it.
     rules: "ByTerms | None" = None

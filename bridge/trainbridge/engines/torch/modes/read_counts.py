@@ -43,15 +43,14 @@ class ReadCounts:
         elif count is not None:
             (self._tested if isinstance(result, bool) else self._read).add(float(count))
 
-    def follow_list(self, x: Tensor) -> None:
-        """Python may count a mask's marks itself."""
-        if not (x.is_floating_point() or x.any()):
+    def follow_array(self, x: Tensor, asked: str) -> None:
+        """Python has asked for its "length", its "numel" or a "list"."""
+        if asked != "list":
+            # An empty vector of reals is only a placeholder, as in a cache that is yet to fill.
+            self._has_sized_nothing |= not x.numel() and (x.ndim > 1 or not x.is_floating_point())
+            self._sizes.update(x.shape[:1] if asked == "length" else [x.numel()])
+        elif not (x.is_floating_point() or x.any()):  # It may count a mask's marks itself.
             self._read.add(0)
-
-    def follow_size(self, x: Tensor) -> None:
-        """An empty vector of reals is only a placeholder, as in a cache that is yet to fill."""
-        self._has_sized_nothing |= not x.numel() and (x.ndim > 1 or not x.is_floating_point())
-        self._sizes.update((*x.shape[:1], x.numel()))
 
     def described(self, factor: Factor, total: Tensor, terms: Sequence[Term]) -> Factor:
         """Add what is known of a plain number that is a factor of ``total``."""

@@ -40,7 +40,8 @@ _OPERATIONS = {
     "compare": "__lt__ __gt__ __eq__ lt gt eq",  # As by ``max(count, 1)``.
     "read": "item __int__ __float__ __bool__",
     "list": "tolist",
-    "size": "__len__ numel nelement size",
+    "length": "__len__ size",
+    "numel": "numel nelement",
     "same": "to float double type type_as clone contiguous squeeze view reshape flatten nan_to_num",
 }
 _KINDS: dict[Any, str] = {
@@ -54,7 +55,7 @@ _KINDS: dict[Any, str] = {
     for name, function in vars(functional).items()
     if not name.startswith("_") and (name.endswith(("_loss", "kl_div")) or "cross_entropy" in name)
 }
-_KINDS[inspect.getattr_static(Tensor, "shape").__get__] = "size"
+_KINDS[inspect.getattr_static(Tensor, "shape").__get__] = "length"
 
 
 @dataclass(frozen=True)
@@ -101,9 +102,9 @@ class TermTape(compat.FunctionMode):
             return 0 < len(x) <= _MOST_STACKED and x[0].ndim == 0
         if not isinstance(x, Tensor):
             return False
-        if kind in ("size", "list"):
+        if kind in ("length", "numel", "list"):
             if self._follows_arrays:
-                (self._reads.follow_size if kind == "size" else self._reads.follow_list)(x)
+                self._reads.follow_array(x, kind)
             return False
         if kind == "loss" or x.ndim == 0:
             return True
