@@ -28,7 +28,9 @@ class Schedule:
     _uneven: set[Hashable] = field(default_factory=set)
     _kinds_of_rows: set[Hashable] = field(default_factory=set)
 
-    def next_audit(self, batch: Batch, edits: Hashable) -> Literal["full", "light", "brief", None]:
+    def next_audit(
+        self, batch: Batch, edits: Hashable, must_retry: bool = False
+    ) -> Literal["full", "light", "brief", None]:
         """A full one takes the whole batch as well as a few rows. A brief one may skip backward."""
         self.passes += 1
         self._watch_rows(batch)
@@ -41,7 +43,7 @@ class Schedule:
             self._most_rows = max(self._most_rows, batch.rows)
             return "full"
         if self.passes.bit_count() > 1:
-            return None
+            return "full" if must_retry else None
         if not self.findings.is_proven:
             return "full"
         if self.passes in _STEADY_AUDITS:

@@ -21,7 +21,7 @@ from trainbridge.scoring.functions import Function
 from trainbridge.scoring.gathering import LEFT_BEHIND, RAGGED, WITHHELD
 from trainbridge.scoring.named_losses import own_loss
 from trainbridge.scoring.rowless import surveyed_without_rows
-from trainbridge.scoring.weighing import pass_weight, way_of
+from trainbridge.scoring.ways import pass_weight, way_of
 from trainbridge.values.batch import is_array
 from trainbridge.values.outputs import Path, parts_of, with_parts
 from trainbridge.values.trees import Tree, leaves

@@ -15,7 +15,7 @@ from trainbridge.engines.contract.program import Pass, Program
 from trainbridge.engines.contract.terms import Doubt, Term, TermRule, form_of
 from trainbridge.errors import TrainBridgeError
 from trainbridge.scoring.doubts import signs_of
-from trainbridge.scoring.weighing import one_mean
+from trainbridge.scoring.ways import one_mean
 from trainbridge.values.batch import Batch
 from trainbridge.values.totals import Totals
 

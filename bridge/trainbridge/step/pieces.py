@@ -79,9 +79,8 @@ class Pieces:
         if program.audit_key is None:  # It keeps rows apart by its own rules.
             return Findings(is_proven=True)
         schedule = self._schedules[program.audit_key, kind_of(batch)]
-        depth = schedule.next_audit(batch, group.traits.edits)
-        if depth or not schedule.findings.is_proven:
-            self._audit(group, batch, program, schedule, is_full=depth not in ("light", "brief"))
+        if depth := schedule.next_audit(batch, group.traits.edits, not schedule.findings.is_proven):
+            self._audit(group, batch, program, schedule, is_full=depth == "full")
         findings, traits = schedule.findings, group.traits
         normalises = traits.least_training_rows > 1
         is_unseen = not (self._setup.sync_batch_norm and findings.is_stateless)

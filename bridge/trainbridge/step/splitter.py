@@ -124,8 +124,8 @@ class Splitter:
         # Inference has no gradients to show what a gate will let through once it has opened.
         edits = self._group.traits.edits, training or steps.bit_length()
         has_failed = bool(schedule.findings.obstacle) and not schedule.is_refused
-        depth = schedule.next_audit(batch, edits)
-        if not (depth or (has_failed and self._setup.world.size > 1)):
+        must_retry = has_failed and self._setup.world.size > 1
+        if not (depth := schedule.next_audit(batch, edits, must_retry)):
             return None
         auditor, earlier = self._auditor(batch, program, schedule, training), schedule.findings
         if self._setup.always_splits or schedule.is_refused:
@@ -133,7 +133,7 @@ class Splitter:
             findings = replace(surveyed, obstacle=earlier.obstacle)
         else:
             auditor.is_brief = depth == "brief"
-            findings = self._run(partial(auditor.prove, depth not in ("light", "brief")))
+            findings = self._run(partial(auditor.prove, depth == "full"))
             schedule.is_refused = bool(findings.obstacle) and not auditor.has_failed
             is_alone = self._setup.world.size == 1  # Between ranks no pass can run whole.
             if auditor.saw_nan or (auditor.saw_no_items and is_alone):  # That proves nothing.
