@@ -80,7 +80,8 @@ class Objective:
                 peers.gather("the end of forward", None, lambda each: each)
             if plan.adds_gradients:
                 context.backward(scores["loss"])
-        if rest := {name: each for name, each in self._metrics.items() if name not in gathered}:
+        rest = {name: each for name, each in self._metrics.items() if name not in gathered}
+        if rest and not plan.is_idle:
             output = map_tensors(context.ops.detach, output, context.ops.is_tensor)
             measured = {name: self._measure(each, context, output) for name, each in rest.items()}
             scores = joined_scores((scores, measured))

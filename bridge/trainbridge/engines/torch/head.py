@@ -1,6 +1,7 @@
 """What follows the shards and runs once, cut off from their graphs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.modes import intercept
 from trainbridge.engines.torch.ops.operations import as_tensor
 from trainbridge.errors import UnsplittableError
+from trainbridge.values.scopes import NOTHING
 from trainbridge.values.trees import Array
 
 _A_SHARD = 0  # Stands, among the ids of a value's leaves, for a part of a shard's own graph.
@@ -36,10 +38,8 @@ class TorchHead:
 
     def backward(self, loss: Score, taken: Sequence[Tensor], trains: bool) -> list[Tensor | None]:
         if (seed := self._seed_for(loss, True)) is not None:
-            compat.backward((loss.sum,), (seed,))
-        if not trains:
-            for parameter in self._parameters:
-                parameter.grad = None
+            with NOTHING if trains else _leaving_gradients(self._parameters):
+                compat.backward((loss.sum,), (seed,))
         return [None if x.grad is None else x.grad.to(self._homes[id(x)]) for x in taken]
 
     def uses_a_shard(self, loss: Tensor) -> bool:
@@ -76,3 +76,16 @@ class TorchHead:
             else:
                 leaves.add(_A_SHARD)
         return leaves
+
+
+@contextmanager
+def _leaving_gradients(parameters: Sequence[Tensor]) -> Iterator[None]:
+    """Sharded weights hold those of the step's earlier batches."""
+    pending = [x.grad for x in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        for parameter, gradient in zip(parameters, pending, strict=True):
+            parameter.grad = gradient
