@@ -12,9 +12,9 @@ _NO_MEMORY = re.compile(
     "out of memory|MemoryError:|(can't|Failed to) allocate (CPU )?[Mm]emory|ALLOC_FAILED"
 )
 GRADIENTS_ARE_NOT_THERE = (
-    "Between train_batch and step the trainer holds the gradients, so they cannot be clipped, read "
-    "or added to on the weights. Pass clip_norm, put a penalty in the loss, or give fit a listener "
-    "with on_gradients."
+    "Between train_batch and step the trainer holds the gradients, so they cannot be clipped, "
+    "read, zeroed or added to on the weights. Pass clip_norm, put a penalty in the loss, or give "
+    "fit a listener with on_gradients. Each step zeroes them itself."
 )
 _FATAL = re.compile("device-side assert|illegal memory access|unspecified launch failure")
 

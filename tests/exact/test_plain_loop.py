@@ -90,6 +90,20 @@ def test_a_gradient_of_ones_own_is_refused_by_the_step():
         assert train(trainer, X, Y).rows == 16
 
 
+@pytest.mark.parametrize("drop", [nn.Module.zero_grad, lambda m: setattr(m.bias, "grad", None)])
+def test_so_is_a_gradient_that_was_dropped(drop):
+    model = nn.Linear(8, 4)
+    with tb.Trainer(model, "cross_entropy") as trainer:
+        trainer.train_batch(X, Y)
+        drop(model)
+        with pytest.raises(tb.TrainBridgeError, match="zeroed"):
+            trainer.step()
+        model.zero_grad()
+        trainer.train_batch(X, Y)
+        trainer.evaluate([(X, Y)])
+        assert trainer.step().rows == 16
+
+
 def test_an_optimizer_that_needs_a_closure_is_refused_by_name():
     with pytest.raises(tb.TrainBridgeError, match="LBFGS needs a closure"):
         tb.Trainer(nn.Linear(8, 4), "cross_entropy", torch.optim.LBFGS)

@@ -50,7 +50,7 @@ class ParameterIndex:
     def guard_gradients(self) -> None:
         self._guarded = [p for p in self.parameters if p._grad]
         for parameter in self._guarded:
-            parameter.grad = parameter.list_grad = _refuse
+            parameter.grad = parameter.list_grad = parameter.zero_grad = _refuse
             for weight in parameter._data:
                 weight._fresh_grad = False
 
@@ -58,7 +58,7 @@ class ParameterIndex:
         """Tell whether the user has run a backward pass, which writes over ours."""
         guarded, self._guarded = self._guarded, []
         for parameter in guarded:
-            del parameter.grad, parameter.list_grad
+            del parameter.grad, parameter.list_grad, parameter.zero_grad
         return any(weight._fresh_grad for parameter in guarded for weight in parameter._data)
 
     def give_back(self) -> None:

@@ -13,6 +13,7 @@ from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.copies.parameter_index import ParameterIndex
 from trainbridge.engines.torch.device.streams import DeviceStreams, on
 from trainbridge.engines.torch.gradients.buckets import Bucket
+from trainbridge.engines.torch.gradients.tripwires import clear_grad
 
 _grad = attrgetter("grad")
 
@@ -49,7 +50,7 @@ class Accumulator:
     def clear_grads(self) -> None:
         for parameter in self._parameters:
             if parameter.grad is not None:
-                parameter.grad = None
+                clear_grad(parameter)
 
     def any_left(self) -> bool:
         return any(map(is_not, map(_grad, self._parameters), repeat(None)))

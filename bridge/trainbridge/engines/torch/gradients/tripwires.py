@@ -15,6 +15,8 @@ from trainbridge.errors import GRADIENTS_ARE_NOT_THERE, TrainBridgeError
 class _Tripwire(Tensor):
     """It has no memory, and any use of it raises."""
 
+    is_set = False
+
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         raise TrainBridgeError(GRADIENTS_ARE_NOT_THERE)
@@ -26,7 +28,7 @@ class _Tripwire(Tensor):
 class Tripwires:
     def __init__(self) -> None:
         self._parameters: Sequence[Tensor] = ()
-        self._wires: list[Tensor] = []
+        self._wires: list[Any] = []
         self._are_set = False
 
     def set(self, parameters: Sequence[Tensor]) -> None:
@@ -35,13 +37,20 @@ class Tripwires:
             self._wires = [compat.without_memory(_Tripwire, x) for x in parameters]
         for parameter, wire in zip(parameters, self._wires, strict=True):
             if parameter.requires_grad:
-                parameter.grad = wire
+                parameter.grad, wire.is_set = wire, True
         self._are_set = True
 
     def remove(self) -> bool:
-        """Tell whether the user has put a gradient of their own in the place of one."""
+        """Tell whether the user has dropped one, or put a gradient of their own in its place."""
         are_set, self._are_set, is_replaced = self._are_set, False, False
         for parameter, wire in zip(self._parameters, self._wires, strict=True) if are_set else ():
-            is_replaced |= parameter.grad is not wire and parameter.grad is not None
-            parameter.grad = None
+            is_replaced |= parameter.grad is not (wire if wire.is_set else None)
+            parameter.grad, wire.is_set = None, False
         return is_replaced
+
+
+def clear_grad(parameter: Tensor) -> None:
+    """When we drop a gradient, it is not the user's doing."""
+    if isinstance(parameter.grad, _Tripwire):
+        parameter.grad.is_set = False
+    parameter.grad = None
