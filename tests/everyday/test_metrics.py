@@ -95,6 +95,17 @@ def test_a_single_score_is_read_as_its_loss_reads_it(engine, loss, shape):
         assert_has(trainer.evaluate(tb.ArrayDataset(x, labels, 8)), expected)
 
 
+def test_so_is_the_logarithm_of_a_probability(torch_kit):
+    def loss(scores, labels):
+        return functional.binary_cross_entropy(scores.exp(), labels.float())
+
+    logits, y = scored(50, 2)
+    logits = logits[:, 1] - logits[:, 0]
+    with echo(torch_kit, loss, ["accuracy"]) as trainer:
+        found = trainer.evaluate(tb.ArrayDataset(-np.logaddexp(0, -logits), y, 8))
+    assert_has(found, {"accuracy": np.mean((logits > 0) == y)})
+
+
 def test_several_labels_to_a_row_are_averaged_over_the_columns(engine):
     y = (normal(1, 40, 3) > 0.3).astype(np.float32)
     x = normal(2, 40, 3) + y - 0.5

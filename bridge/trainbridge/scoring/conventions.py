@@ -1,5 +1,6 @@
 """Finding out how the user's own loss reads predictions and labels, for the stock metrics."""
 
+import math
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -62,6 +63,8 @@ def _as_seen(seen: list[SeenLoss], scores: Array) -> Convention | None:
         if name in _BINARY and prediction.size == scores.size:
             taken = prediction.ravel() if name == _BINARY[0] else _sigmoid(prediction.ravel())
             are_logits = np.allclose(taken, _sigmoid(scores.ravel()), 0, 1e-3)
+            if scores.max() <= 0 and np.allclose(taken, np.exp(scores.ravel()), 0, 1e-5):
+                return Convention(is_binary=True, threshold=math.log(0.5))
             return Convention(
                 is_binary=True, threshold=0.5 * (_are_within(scores) and not are_logits)
             )
