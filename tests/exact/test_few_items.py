@@ -183,6 +183,13 @@ def test_a_batch_that_divides_by_no_items_still_adds_its_sum(summed, count, devi
     assert_one_large_batch(lambda h, k: summed(h, k) / count(k), batches, cpus(devices))
 
 
+def test_so_does_a_mean_over_a_share_of_none():
+    def loss(h, k):
+        return (h.sigmoid().sum(1) * (1 + k)).mean() / k.float().mean()
+
+    assert_one_large_batch(loss, with_counts(8, 5, 0, 3), cpus(1))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("cards", [1, 2])
 def test_it_does_so_where_only_a_card_knows_the_count(gpus, cards):

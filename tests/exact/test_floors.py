@@ -252,7 +252,13 @@ def test_so_are_those_under_a_floor_that_no_audit_has_met(count, rows):
 
 @pytest.mark.parametrize(
     ("count", "rows"),
-    [(lambda _, kept: len(kept), 1), (lambda k, _: k.sum().item(), 1), (lambda k, _: listed(k), 8)],
+    [
+        (lambda _, kept: len(kept), 1),
+        (lambda k, _: k.sum().item(), 1),
+        (lambda k, _: listed(k), 1),
+        (lambda _, kept: kept.shape.numel() / 4, 1),
+        (lambda k, _: float(k.double().mean() * k.numel()), 8),
+    ],
 )
 def test_few_drawn_items_with_no_floor_count_as_they_are(count, rows):
     def noted(k, kept):
@@ -266,6 +272,34 @@ def test_few_drawn_items_with_no_floor_count_as_they_are(count, rows):
             trainer.train_batch(inputs, None)
         summed, items = np.sum(model.sums, 0)
         assert trainer.step().loss == pytest.approx(summed / items, 1e-5)
+
+
+@may_run_whole
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize(
+    ("count", "few"),
+    [(lambda k: k.sum().item() or k.numel(), 0), (lambda k: max(k.sum().item(), 2 * len(k)), 3)],
+)
+def test_a_stand_in_for_the_count_that_grows_with_the_rows_is_refused(count, few, devices):
+    model, data = Model(lambda h, k: picked(h, k) / count(k)), with_tokens(4, 90, few)
+    with (
+        tb.Trainer(model, None, tb.SGD(0.01), cpus(devices)) as trainer,
+        pytest.raises(tb.TrainBridgeError, match="grows with the rows"),
+    ):
+        trainer.fit([(each, None) for each in data], accumulate=2, progress=False)
+
+
+def test_a_count_of_one_that_chance_may_have_raised_from_none_is_refused():
+    def loss(h, k):
+        k = k & (torch.rand(k.shape) < 0.3)
+        return (h.sigmoid().sum() + picked(h, k)) / (k.sum() + (k.sum() == 0))
+
+    data = [(each, None) for each in with_tokens(4, 90, 1)]
+    with (
+        tb.Trainer(Model(loss), None, tb.SGD(0.01), "cpu:0", seed=0) as trainer,
+        pytest.raises(tb.TrainBridgeError, match="other items each time"),
+    ):
+        trainer.fit(data, accumulate=2, progress=False)
 
 
 @may_run_whole

@@ -13,6 +13,7 @@ from trainbridge.audit.term_rules import (
     may_be_clamped,
     may_be_least,
     numerator_of,
+    scales_of,
     weight_of,
 )
 from trainbridge.engines.contract.operations import Operations
@@ -72,13 +73,15 @@ def _better(old: TermRule, new: TermRule) -> TermRule:
     """On some rows a count is alike in all the shards, or is that of the rows, only by chance."""
     if old.floor and (new.kind != "sum" or new.is_blind or _has_lost_a_count(old, new)):
         return old
+    # A count that has turned into the number of rows may have them for its floor.
+    is_read = old.is_read and (new.is_read or bool(new.per_row and not old.per_row))
     if old.counts and not math.isclose(old.per_row, new.per_row):
         new = new._replace(per_row=0.0)
     if old.counts and old.counts == new.counts:
         least = min(old.least or new.least, new.least or old.least)
         shown = [rule.is_even for rule in (old, new) if rule.is_even is not None]
-        is_even = all(shown) if shown else None
-        new = new._replace(least=least, is_read=old.is_read and new.is_read, is_even=is_even)
+        is_even, scales = all(shown) if shown else None, old.scales & new.scales
+        new = new._replace(least=least, is_read=is_read, scales=scales, is_even=is_even)
     if old.is_blind or (old.saw_no_items and not new.saw_no_items):
         return new._replace(unit=common_unit(old.unit if old.per_row else 0, new.unit))
     if old.kind == new.kind == "sum":  # What has moved on all the shards alike is no floor.
@@ -267,10 +270,12 @@ def _with_unit(mean: TermRule, whole: Term, parts: Sequence[Term], rows: Sequenc
         mean = mean._replace(per_row=first, ignores_zeros=_follows_zero(whole))
     if not all(whole.factors[i].is_exact or whole.factors[i].is_unclamped for i in mean.counts):
         counted = [term for term in (whole, *parts) if not _follows_zero(term)]
-        is_read = all(term.factors[mean.counts[0]].is_read for term in counted or [whole])
+        counts = [term.factors[mean.counts[0]] for term in counted or [whole]]
+        is_read = all(count.is_read for count in counts)
+        scales = frozenset.intersection(*(scales_of(count.value, count.seen) for count in counts))
         least = min((weight for weight in weights if weight > NEGLIGIBLE), default=0.0)
         is_even = None if mean.per_row and len({*rows}) == 1 else bool(mean.per_row)
-        mean = mean._replace(least=least, is_read=is_read, is_even=is_even)
+        mean = mean._replace(least=least, is_read=is_read, scales=scales, is_even=is_even)
     return mean._replace(unit=common_unit(*weights))
 
 

@@ -1,7 +1,7 @@
 """What a term weighs and adds up to, under the rule that says whether it is a mean or a sum."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -118,6 +118,11 @@ def common_unit(*weights: float) -> float:
         while weight > noise:
             unit, weight = weight, abs(math.remainder(unit, weight))
     return unit and max(unit, math.nextafter(NEGLIGIBLE, 1))
+
+
+def scales_of(count: float, seen: Iterable[float]) -> frozenset[float]:
+    """What Python may have multiplied one of these numbers by, as in ``n * width``."""
+    return frozenset(round(count / x, 4) for x in seen)
 
 
 def may_be_least(weight: float, unit: float) -> bool:

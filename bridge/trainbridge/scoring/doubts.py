@@ -8,6 +8,7 @@ from trainbridge.audit.term_rules import (
     may_be_clamped,
     may_be_least,
     number,
+    scales_of,
     weight_of,
 )
 from trainbridge.engines.contract.program import PassContext
@@ -25,7 +26,8 @@ def doubt_of(context: PassContext, term: Term, rule: TermRule, place: Place) -> 
     if count.clamped_from is not None:
         share = count.clamped_from / number(context.ops, count.value)
         return Doubt(weight, place, weight * share) if share < 1 else None
-    is_low = _may_be_at_a_floor(count, weight, rule, rows)
+    is_replaced = _is_replaced(count, rule, rows)
+    is_low = is_replaced or _may_be_at_a_floor(count, weight, rule, rows)
     if not (context.plan.batch.is_divisible and (is_low or may_be_least(weight, rule.unit))):
         return None
     term = term._replace(core=number(context.ops, term.core))  # One wait for all that follows.
@@ -37,13 +39,21 @@ def doubt_of(context: PassContext, term: Term, rule: TermRule, place: Place) -> 
         context.plan.has_new_terms |= is_low and weight < rule.least
     unit = rule.unit or weight
     unit = min(unit, 1) if is_low and weight < unit else unit
-    doubt = Doubt(weight, place, signs=signs_of(term, rule), core=float(term.core), unit=unit)
-    if not is_low:
-        return doubt
-    if rule.floor:
-        return doubt._replace(is_at_floor=True, hides_items=weight > unit)
-    may_be_some = weight > (unit if count.follows_zero else 1)
-    return doubt._replace(hides_items=may_be_some and not _looks_true(count, rule, rows))
+    is_at_floor = is_low and bool(rule.floor)
+    is_told = (count.follows_zero and weight <= unit) or (count.follows_one and weight <= 1)
+    is_usual = math.isclose(weight, rule.per_row * rows) and rule.is_even is not False
+    looks_true = (is_usual or _was_seen(count, rule, rows)) and not (is_at_floor or is_replaced)
+    return Doubt(
+        weight,
+        place,
+        signs=signs_of(term, rule),
+        core=float(term.core),
+        unit=unit,
+        is_at_floor=is_at_floor,
+        is_replaced=is_replaced,
+        needs_proof=not (is_told or looks_true),
+        is_least=not (is_replaced and weight > max(rule.least, rule.floor)),
+    )
 
 
 def signs_of(term: Term, rule: TermRule) -> tuple[bool, bool]:
@@ -51,44 +61,51 @@ def signs_of(term: Term, rule: TermRule) -> tuple[bool, bool]:
     return any(count.follows_zero for count in _inexact_counts(term, rule)), has_no_loss(term)
 
 
-def is_raised(context: PassContext, term: Term, rule: TermRule) -> bool:
-    """A clamp has changed its count, or that is nothing but an epsilon."""
+def is_shard_in_doubt(context: PassContext, term: Term, rule: TermRule) -> bool:
+    """Its batch then runs whole. Between ranks that is an error, so it takes more evidence."""
     if not (counts := _inexact_counts(term, rule)):
         return False
+    rows = context.shard.rows
     if any(count.clamped_from is not None for count in counts):
         return True
-    is_an_epsilon = counts[0].divides and number(context.ops, counts[0].value) < NEGLIGIBLE
-    return is_an_epsilon and bool(number(context.ops, term.core))
-
-
-def may_be_raised(context: PassContext, term: Term, rule: TermRule) -> bool:
-    """For a shard whose batch can be run whole, which is cheaper than to count it again."""
-    if not (counts := _inexact_counts(term, rule)):
-        return False
-    rows, values = context.shard.rows, [number(context.ops, each.value) for each in counts]
+    values = [number(context.ops, each.value) for each in counts]
     weight = values[0] if len(rule.counts) == 1 and counts[0].divides else math.nan
     if not _is_of_rows(rule, weight, rows):
-        if any(map(may_be_clamped, counts, values)):
+        if any(map(may_be_clamped, counts, values)) or _is_replaced(counts[0], rule, rows):
             return True
+        if values[0] < NEGLIGIBLE and counts[0].divides:  # Nothing but an epsilon.
+            return bool(number(context.ops, term.core))
         own = number(context.ops, weight_of(term, rule, rows)) if math.isnan(weight) else weight
-        if _may_be_at_a_floor(counts[0], own, rule, rows):
+        is_evidence = context.plan.can_be_repeated or rule.is_read or rule.floor
+        if is_evidence and _may_be_at_a_floor(counts[0], own, rule, rows):
             return True
+    elif not context.plan.can_be_repeated:
+        return rows == 1 and counts[0].is_of_nothing
     return may_be_least(weight, rule.unit) and _may_be_empty(context, term, rule)
+
+
+def _is_replaced(count: Factor, rule: TermRule, rows: int) -> bool:
+    """Python has always divided by the very count that it read, and now by something else."""
+    if not rule.is_read or rule.per_row or count.is_read or count.is_computed:
+        return False
+    return count.follows_zero or not _was_seen(count, rule, rows)
 
 
 def _may_be_at_a_floor(count: Factor, weight: float, rule: TermRule, rows: int) -> bool:
     """A weight that is above any other is no floor. Nor is a count that Python has read."""
     highest = rule.floor or (0 if count.is_read else rule.least)
     if math.isclose(weight, highest, rel_tol=1e-6):  # True counts often reach their least.
-        is_suspect = rule.is_read or rule.floor or not _looks_true(count, rule, rows)
-        return weight > NEGLIGIBLE and bool(is_suspect)
+        # An audit of one row has only its copies, which are always even.
+        is_even = rule.is_even and (rows > 1 or math.isclose(weight, rule.per_row))
+        looks_true = not rule.floor and (is_even or _was_seen(count, rule, rows))
+        return weight > NEGLIGIBLE and (rule.is_read or not looks_true)
     return NEGLIGIBLE < weight < highest
 
 
-def _looks_true(count: Factor, rule: TermRule, rows: int) -> bool:
-    """It goes with the rows, or is a tensor's size. Most code asks for the rows in any case."""
-    is_by_accident = count.is_size and count.value == rows and rule.is_even is False
-    return bool(rule.is_even or (count.is_size and not is_by_accident))
+def _was_seen(count: Factor, rule: TermRule, rows: int) -> bool:
+    """Python has read just that many, or such a part of it as it always has."""
+    seen = count.seen - {rows} if rule.is_even is False else count.seen  # Most code asks for those.
+    return not scales_of(count.value, seen).isdisjoint({1, *rule.scales})
 
 
 def _inexact_counts(term: Term, rule: TermRule) -> list[Factor]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 from trainbridge.audit.comparison import Comparison
-from trainbridge.audit.samples import repeated
+from trainbridge.audit.samples import repeated, spread_rows
 from trainbridge.audit.term_rules import Scalar, guess, weight_of
 from trainbridge.engines.contract.program import Pass, Program
 from trainbridge.engines.contract.terms import Doubt, Term, TermRule, form_of
@@ -31,6 +31,7 @@ class RunLive(Protocol):
 
 class UncountedError(TrainBridgeError):
     def __init__(self, cause: str) -> None:
+        self.cause = cause
         super().__init__(
             f"A batch has so few items that the loss's count may have been raised, and {cause}. "
             "So it cannot be combined with other batches. Have a loss function return "
@@ -76,15 +77,19 @@ def true_weight(doubt: Doubt, batch: Batch, run: RunLive) -> float:
     """Or raise ``UncountedError``."""
     if doubt.true_weight is not None:
         return doubt.true_weight
-    if doubt.hides_items and not doubt.is_at_floor and _fewer_rows_weigh_less(doubt, batch, run):
+    may_be_true = doubt.needs_proof and not (doubt.is_at_floor or doubt.is_replaced)
+    if may_be_true and doubt.weight > 1 and _fewer_rows_weigh_less(doubt, batch, run):
         return doubt.weight
-    return _by_copies(doubt, batch, run, times=2)
+    weight = _by_copies(doubt, batch, run, times=2)
+    if doubt.is_replaced and weight == doubt.weight:
+        raise UncountedError("what stands in its place grows with the rows")
+    return weight
 
 
 def _fewer_rows_weigh_less(doubt: Doubt, batch: Batch, run: RunLive) -> bool:
     """Then it is above any floor, whichever items the model picks this time."""
     for power in range((batch.rows - 1).bit_length()):
-        mean = _mean_in(run(batch.first_rows(2**power)), doubt)
+        mean = _mean_in(run(spread_rows(batch, 2**power)), doubt)
         if mean and weight_of(*mean, 0) < doubt.weight * (1 - _ROUNDING):
             return True
     return False
@@ -94,8 +99,8 @@ def _by_copies(doubt: Doubt, batch: Batch, run: RunLive, times: int) -> float:
     """A count grows with the batch, once it has passed its floor."""
     follows_zero, is_zero = doubt.signs
     if (copies := run(repeated(batch, times))) is None:
-        is_low = times > 2 or doubt.is_at_floor or doubt.hides_items
-        if follows_zero != is_zero or (is_low and not is_zero):
+        is_suspect = times > 2 or doubt.is_at_floor or doubt.needs_proof
+        if follows_zero != is_zero or (is_suspect and not is_zero):
             raise UncountedError("the model fails on more of its rows, or has no room")
         return 0.0 if is_zero else doubt.weight
     if not _is_close(_weight_in(copies, doubt), doubt.weight):
@@ -112,11 +117,11 @@ def _by_copies(doubt: Doubt, batch: Batch, run: RunLive, times: int) -> float:
 def _past_the_floor(doubt: Doubt, batch: Batch, run: RunLive, copies: Comparison) -> float:
     follows_zero, is_zero = doubt.signs
     per_copy = _weight_in(copies, doubt) * batch.rows / copies.sample.rows
-    if per_copy >= doubt.weight * (1 - _ROUNDING) and not doubt.hides_items:
+    if per_copy >= doubt.weight * (1 - _ROUNDING) and not doubt.needs_proof:
         return doubt.weight
     if _have_the_same_items(doubt, batch, run, copies):
         return doubt.weight if _is_close(per_copy, doubt.weight) else min(per_copy, doubt.weight)
-    if doubt.hides_items and not (follows_zero and is_zero):
+    if doubt.needs_proof and not (follows_zero and is_zero):
         raise UncountedError("the model picks other items each time it runs")
     return 0.0 if follows_zero else doubt.weight
 
@@ -127,14 +132,13 @@ def _have_the_same_items(doubt: Doubt, batch: Batch, run: RunLive, copies: Compa
     once = mean and run(batch)
     if not (mean and once and _is_close(_weight_in(once, doubt), doubt.weight)):
         return False
-    if doubt.core and _is_close(mean[0].core, times * doubt.core):
-        return True
-    # Dropout changes the sum in any case. The counts of a few copies may agree by accident.
-    most = max(times, min(_MANY_TIMES, once.room // batch.rows))
+    # Dropout changes the sum in any case, and then a few copies' counts may agree by accident.
+    has_the_sum = bool(doubt.core) and _is_close(mean[0].core, times * doubt.core)
+    most = times if has_the_sum else max(times, min(_MANY_TIMES, once.room // batch.rows))
     for more in sorted({most + 1, times + 1}, reverse=True):
         if later := run(repeated(batch, more), a_pass_later=True):
             return _is_close(_weight_in(later, doubt) / more, weight_of(*mean, 0) / times)
-    return False
+    return has_the_sum
 
 
 def _weight_in(comparison: Comparison, doubt: Doubt) -> float:

@@ -14,7 +14,7 @@ from trainbridge.engines.contract.operations import Tensor
 from trainbridge.engines.contract.program import PassContext
 from trainbridge.engines.contract.terms import ByTerms, Place, Term, TermRule, form_of
 from trainbridge.errors import UnsplittableError
-from trainbridge.scoring.doubts import RAISED, doubt_of, is_raised, may_be_raised
+from trainbridge.scoring.doubts import RAISED, doubt_of, is_shard_in_doubt
 from trainbridge.scoring.rowless import ruled_without_rows
 from trainbridge.scoring.ways import one_mean
 from trainbridge.values.outputs import Path
@@ -36,19 +36,17 @@ def ruled_shard(context: PassContext, join: ByTerms | None, value: Tensor, path:
     """Return a shard's terms with their rules, or raise ``UnsplittableError``."""
     if join is None or (ruled := as_audited(context, join, value)) is None:
         raise UnsplittableError("the loss has other terms on some rows than its audit saw")
-    if any(is_raised(context, *pair) for pair in ruled):
+    if any(is_shard_in_doubt(context, *pair) for pair in ruled):
         raise UnsplittableError(RAISED)
     if not context.plan.can_be_repeated:
         _note_doubts(context, join, ruled, path)
-    elif any(may_be_raised(context, *pair) for pair in ruled):
-        raise UnsplittableError(RAISED)
     return ruled if context.shard is context.plan.first_shard else without_epsilons(ruled)
 
 
 def _note_doubts(context: PassContext, join: ByTerms, ruled: Ruled, path: Path) -> None:
     form = own if (own := form_of([term for term, _ in ruled])) in join.rules else None
     for index, pair in [(None, mean)] if (mean := one_mean(ruled)) else enumerate(ruled):
-        if doubt := doubt_of(context, *pair, Place(path, form, index)):
+        if (doubt := doubt_of(context, *pair, Place(path, form, index))) and doubt.needs_proof:
             context.plan.doubts.append((context.shard, doubt._replace(rules=join)))
 
 

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 from numbers import Real
 from typing import Any
 
@@ -83,11 +83,19 @@ def _undivided(context: PassContext, value: Tensor, ruled: Ruled, weight: Any) -
     may_be_zero = not (isinstance(weight, Real) and weight)
     if not (may_be_zero and context.ops.is_tensor(value) and (mean := one_mean(ruled))):
         return None
-    counts, sums = [mean[0].factors[index] for index in mean[1].counts], []
-    for term in context.terms_of(value):
-        own = (i for i, f in enumerate(term.factors) if any(is_one_count(f, x) for x in counts))
-        if len((rule := TermRule("mean", tuple(own))).counts) == len(counts):
-            sums.append(numerator_of(context.ops, term, rule))
+    counts = [mean[0].factors[index] for index in mean[1].counts]
+    if all(count.is_inside for count in counts):
+        return None
+
+    def rule_of(term: Term) -> TermRule:
+        each = product(enumerate(term.factors), counts)
+        own = {i for (i, f), count in each if f.value is count.value or is_one_count(f, count)}
+        return TermRule("mean", tuple(own))
+
+    pairs = ((term, rule_of(term)) for term in context.terms_of(value))
+    sums = [
+        numerator_of(context.ops, x, rule) for x, rule in pairs if len(rule.counts) == len(counts)
+    ]
     return _added(sums) if sums else None
 
 

@@ -57,11 +57,10 @@ class WeightAudits:
             if doubt.weight > self._least_weights.get(key, math.inf):
                 continue
             try:
-                is_true = true_weight(doubt, shard, run) == doubt.weight
-            except UncountedError:
-                is_true = False
-            if not is_true:
-                raise UnsplittableError(RAISED)
+                if true_weight(doubt, shard, run) < doubt.weight:
+                    raise UnsplittableError(RAISED)
+            except UncountedError as error:
+                raise UnsplittableError(f"{RAISED}, and {error.cause}") from None
             self._least_weights[key] = doubt.weight
 
     def run_live(

@@ -28,7 +28,7 @@ class Factor(NamedTuple):
     epsilon: float = 0.0  # What has been added to a count, to keep it from being zero.
     # The rest are for plain numbers, which may be counts that Python has raised.
     is_read: bool = False  # Python has read a count of just this value.
-    is_size: bool = False  # It has asked for the size of a tensor that has so many items.
+    seen: frozenset[float] = frozenset()  # The counts and the tensors' sizes that it has read.
     follows_zero: bool = False  # A count that Python read was zero, or a sum had no elements.
     follows_one: bool = False  # One that it read was 1, and none was zero.
     is_of_nothing: bool = False  # Nothing that it divides can have had an item either.
@@ -89,7 +89,8 @@ class Doubt(NamedTuple):
     core: float = 0.0  # Of its mean, by which another run is known to have repeated the pass.
     unit: float = 1.0  # What a single item may weigh.
     is_at_floor: bool = False  # One that an audit has found.
-    hides_items: bool = False  # If it was raised, that may have been from some, and not from none.
+    is_replaced: bool = False  # It is known not to be the count.
+    needs_proof: bool = False  # Nothing that Python did in the pass tells what the count was.
     is_least: bool = True  # One large batch would divide by this weight at least.
     names: tuple[str, ...] = ()  # Of the scores that have it.
     rules: "ByTerms | None" = None
@@ -151,6 +152,7 @@ class TermRule(NamedTuple):
     least: float = 0.0  # Of those weights, if Python made them. No floor can be higher.
     floor: float = 0.0  # To which Python is known to raise them.
     is_read: bool = False  # Each was a count that Python had read.
+    scales: frozenset[float] = frozenset()  # Each was a number that it had seen, times these.
     is_even: bool | None = False  # They went with the rows. Equal shards alone cannot tell.
     held: tuple[tuple[int, float], ...] = ()  # Other factors' values, which may be floors.
     saw_no_items: bool = False  # One of a sum's may be so only since its sample had none.

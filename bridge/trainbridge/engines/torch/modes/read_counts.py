@@ -25,7 +25,7 @@ class ReadCounts:
         self._read: set[float] = set()
         self._under: dict[float, float] = {}  # By its bound, a count that ``max`` has replaced.
         self._tested: set[float] = set()  # These were only told from zero.
-        self._sizes: set[int] = set()
+        self._sizes: set[float] = set()
         self._has_sized_nothing = False
 
     def follow_comparison(self, func: Any, count: Tensor, bound: Any, answer: Tensor) -> None:
@@ -43,14 +43,16 @@ class ReadCounts:
         elif count is not None:
             (self._tested if isinstance(result, bool) else self._read).add(float(count))
 
-    def follow_array(self, x: Tensor, asked: str) -> None:
-        """Python has asked for its "length", its "numel" or a "list"."""
-        if asked != "list":
-            # An empty vector of reals is only a placeholder, as in a cache that is yet to fill.
-            self._has_sized_nothing |= not x.numel() and (x.ndim > 1 or not x.is_floating_point())
-            self._sizes.update(x.shape[:1] if asked == "length" else [x.numel()])
-        elif not (x.is_floating_point() or x.any()):  # It may count a mask's marks itself.
-            self._read.add(0)
+    def follow_list(self, x: Tensor) -> None:
+        """Python may add up a mask's marks itself."""
+        if not (x.is_floating_point() or x.is_complex()):
+            total = int(x.sum())
+            (self._sizes if total or x.any() else self._read).add(total)
+
+    def follow_size(self, x: Tensor, sizes: Sequence[int]) -> None:
+        """An empty vector of reals is only a placeholder, as in a cache that is yet to fill."""
+        self._has_sized_nothing |= not x.numel() and (x.ndim > 1 or not x.is_floating_point())
+        self._sizes.update(sizes)
 
     def described(self, factor: Factor, total: Tensor, terms: Sequence[Term]) -> Factor:
         """Add what is known of a plain number that is a factor of ``total``."""
@@ -67,7 +69,7 @@ class ReadCounts:
         follows_zero = has_read_zero or self._has_sized_nothing or any(are_empty)
         return factor._replace(
             is_read=any(0 <= value - count <= NEGLIGIBLE for count in self._read),
-            is_size=any(0 <= value - size <= NEGLIGIBLE for size in self._sizes),
+            seen=frozenset(self._sizes | self._read) - {0},
             follows_zero=follows_zero,
             follows_one=1 in self._read and not follows_zero,
             is_of_nothing=all(are_empty) or (0 in seen and 1 not in seen and not total),

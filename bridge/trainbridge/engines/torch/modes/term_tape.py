@@ -39,7 +39,7 @@ _OPERATIONS = {
     "clamp": "clamp clamp_ clamp_min clamp_min_ clip clip_ max maximum",
     "compare": "__lt__ __gt__ __eq__ lt gt eq",  # As by ``max(count, 1)``.
     "read": "item __int__ __float__ __bool__",
-    "list": "tolist",
+    "list": "tolist numpy",
     "length": "__len__ size",
     "numel": "numel nelement",
     "same": "to float double type type_as clone contiguous squeeze view reshape flatten nan_to_num",
@@ -103,8 +103,10 @@ class TermTape(compat.FunctionMode):
         if not isinstance(x, Tensor):
             return False
         if kind in ("length", "numel", "list"):
-            if self._follows_arrays:
-                self._reads.follow_array(x, kind)
+            if self._follows_arrays and kind == "list":
+                self._reads.follow_list(x)
+            elif self._follows_arrays:
+                self._reads.follow_size(x, x.shape[:1] if kind == "length" else [x.numel()])
             return False
         if kind == "loss" or x.ndim == 0:
             return True
