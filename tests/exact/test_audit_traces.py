@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.ao import quantization
 from torch.nn import functional
 
 import trainbridge as tb
 from commands import run
 from exact.test_audit import Own, X, Y
 from oracle import assert_exact, assert_runs_whole, cpus
-from reference import train
+from reference import assert_close, train
 
 
 class Counts:
@@ -86,6 +87,24 @@ def test_an_audit_takes_back_what_a_hook_writes_in_backward(is_scripted):
     with tb.Trainer(model, lambda p, _: p.square().mean(), tb.SGD(0.1), "cpu:0,cpu:1") as trainer:
         train(trainer, X, Y)
     assert model.seen == len(X) // 2  # The first device's rows.
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+def test_buffers_that_forward_resizes_are_put_back_and_can_still_be_resized():
+    def make():
+        model = nn.Sequential(quantization.QuantStub(), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 4))
+        model.qconfig = quantization.get_default_qat_qconfig("x86")
+        return quantization.prepare_qat(model), nn.CrossEntropyLoss()
+
+    def trained(devices):
+        torch.manual_seed(0)
+        with tb.Trainer(*make(), tb.SGD(0.1), cpus(devices)) as trainer:
+            trainer.state_dict()
+            trainer.fit([(X, Y)] * 3, progress=False)
+            return trainer.state_dict()
+
+    with pytest.warns(tb.SplitWarning, match="scale from its rows"):
+        assert_close(trained(2), trained(1))
 
 
 def test_an_audit_leaves_no_trace_in_the_generators():

@@ -49,6 +49,7 @@ MODELS = {
     "on the weights": lambda: Around(
         lambda m, h: h @ functional.batch_norm(m.first.weight, None, None, training=True)
     ),
+    "a layer on the weights": lambda: Around(lambda m, h: m.other(h) @ m.norm(m.first.weight)),
     "far from zero": lambda: Around(lambda m, h: m.norm(h + 30)),
     "doubles": lambda: nn.Sequential(Around(plainly).double()),
     "small images": lambda: images(4),
@@ -76,6 +77,24 @@ def test_so_it_is_if_a_shard_gives_it_no_rows():
 
 def test_so_is_its_second_derivative():
     assert_exact(lambda: (Around(penalised), nn.CrossEntropyLoss()), devices=3)
+
+
+def test_a_gradient_of_a_mean_that_forward_takes_through_it_keeps_the_pass_whole():
+    def attacked(model, h):
+        (slope,) = torch.autograd.grad(model.norm(h).tanh().square().mean(), h)
+        return h + slope.sign()
+
+    def make():
+        return Around(attacked), nn.CrossEntropyLoss()
+
+    assert_runs_whole("a gradient of its own through", make, [batch(7)] * 2)
+
+
+def test_so_does_a_layer_that_takes_both_the_rows_and_the_weights():
+    def make():
+        return Around(lambda m, h: m.norm(h) @ m.norm(m.first.weight)), nn.CrossEntropyLoss()
+
+    assert_runs_whole("the statistics of the BatchNorm norm", make)
 
 
 @pytest.mark.parametrize("row", [0, 4, 8])

@@ -24,7 +24,7 @@ from exact.test_changing_terms import Model, marked, masked, optional, or_else
 from exact.test_few_items import as_one
 from exact.test_floors import listed, with_tokens
 from kits import KITS, normal, replicas_of
-from ranks import sharded
+from ranks import missed_passes, sharded
 from reference import (
     OneDevice,
     assert_close,
@@ -341,7 +341,7 @@ def low_counts_are_confirmed_and_raised_ones_refused(_, rank):
     def alone(h, k):
         return h[k].square().sum() / (4 * np.maximum(k.sum().item(), floor))
 
-    counts = [(44, 44), (44, 44), (7, 5), (44, 44), (9, 44), (44, 1)]  # No audit sees few.
+    counts = [(44, 44), (44, 44), (7, 5), (44, 44), (9, 44), (44, 2)]  # No audit sees few.
     for loss, floor, shards in product([alone, beside_a_mean], [1, 5], [False, True]):
         torch.manual_seed(0)
         plain = copy.deepcopy(model := Model(loss))
@@ -466,6 +466,10 @@ CASES |= {
         ranks_add_one_epsilon_and_take_no_constant_for_a_floor,
         a_count_under_its_floor_is_not_added_up_as_a_constant,
         low_counts_are_confirmed_and_raised_ones_refused,
+        missed_passes.what_forward_keeps_reaches_a_rank_that_has_no_rows,
+        missed_passes.what_a_loss_keeps_of_the_rows_cannot_and_is_refused,
+        sharded.accumulated_batches_under_a_gathered_loss_all_count,
+        sharded.a_recurrent_model_trains_and_a_rank_with_no_rows_measures_nothing,
         sharded.unequal_rows_give_the_one_device_update_of_sharded_weights,
         sharded.a_loss_that_a_sharded_layer_returns_trains_that_layer,
         sharded.sharded_weights_keep_the_check_and_lower_precision,

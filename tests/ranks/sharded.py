@@ -102,6 +102,42 @@ def unequal_rows_give_the_one_device_update_of_sharded_weights(kit, rank):
             np.testing.assert_allclose(ours.predict(data), alone.predict(data), atol=1e-5)
 
 
+def assert_fits_as_alone(model, loss, data, devices, metrics=(), **options):
+    plain, made = deepcopy(model), (loss, tb.SGD(0.1))
+    with (
+        tb.Trainer(model, *made, devices, metrics, shard_weights=True) as ours,
+        tb.Trainer(plain, *made, "cpu:0", metrics, distributed=False) as alone,
+    ):
+        found, wanted = (each.fit(data, progress=False, **options) for each in (ours, alone))
+        assert_close(ours.state_dict(), alone.state_dict())
+    for name in metrics:
+        assert found[0][f"train_{name}"] == pytest.approx(wanted[0][f"train_{name}"], 1e-4)
+
+
+def accumulated_batches_under_a_gathered_loss_all_count(kit, _):
+    data = tb.ArrayDataset(X, Y, 4)
+    assert_fits_as_alone(Network(), contrastive, data, kit.devices(1), accumulate=3)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.words, self.cell = nn.Embedding(4, 3), nn.LSTM(3, 4, batch_first=True)
+
+    def forward(self, ids):
+        return self.cell(self.words(ids))[0] * 3
+
+
+def a_recurrent_model_trains_and_a_rank_with_no_rows_measures_nothing(kit, _):
+    def next_word(scores, ids):
+        return cross_entropy(scores[:, :-1].transpose(1, 2), ids[:, 1:])
+
+    ids = batch(45)[1].view(9, 5)
+    data = tb.ArrayDataset(ids, ids, 4)
+    assert_fits_as_alone(Recurrent(), next_word, data, kit.devices(1), ["perplexity"])
+
+
 class Scoring(nn.Linear):
     def forward(self, x, marks):
         return (super().forward(x).square().sum(1) * marks).sum() / marks.sum()

@@ -259,6 +259,7 @@ class Auditor:
             if self.is_brief and route != earlier.checked_route:
                 route = None  # It varies, and each try would cost a second run.
             findings = replace(findings, can_change=can_change, checked_route=route)
+            findings = replace(findings, norms_of_weights=comparison.norms_of_weights)
             earlier = _together(earlier, replace(findings, is_proven=True))
             if not (rehearsal.drew and is_strict):
                 break

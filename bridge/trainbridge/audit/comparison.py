@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Protocol
 
@@ -26,7 +26,12 @@ from trainbridge.values.trees import Array, Tree
 LOSS = object()  # The paths of the loss begin with it.
 LOSS_VALUE: Path = LOSS, 0
 _LARGEST_RESULT = 2**24  # Elements, in a sample of more rows than the user's own batch.
-_MERGES: dict[str, Callable[..., Array]] = {"pooled": np.sum, "min": np.min, "max": np.max}
+_MERGES: dict[str, Callable[..., Array]] = {
+    "pooled": np.sum,
+    "added": np.sum,
+    "min": np.min,
+    "max": np.max,
+}
 
 
 class GradientsDifferError(UnsplittableError):
@@ -52,6 +57,7 @@ class Run(NamedTuple):
     parts: Mapping[Path, Any]  # Sketches, scalars and plain values.
     trace: Trace  # Of the forward pass.
     loss_writes: bool
+    loss_has_state: bool
     gradients: dict[str, Array] | None
 
 
@@ -107,6 +113,16 @@ class Comparison:
         routes = tuple(run.trace.route for run in (self.whole, *self._parts))
         return None if None in routes else routes
 
+    @cached_property
+    def norms_of_weights(self) -> frozenset[str]:
+        """The layers that get the same input on every shard. Pooled, it would count many times."""
+        layers: dict[str, bool] = {}
+        for name, (wanted, _, layer) in self.whole.trace.written.items():
+            each = (run.trace.written.get(name) for run in self._parts if layer)
+            is_alike = [x is not None and is_same(x.values, wanted) for x in each]
+            layers[layer] = layers.get(layer, True) and bool(is_alike) and all(is_alike)
+        return frozenset(layer for layer, is_alike in layers.items() if is_alike)
+
     def trust_gradients(self, joins: Mapping[Path, Join]) -> None:
         """Those from these joins have been seen to add up, on the same route."""
         self._trusted = joins
@@ -141,8 +157,7 @@ class Comparison:
 
     def is_stateless(self) -> bool:
         trace = self.whole.trace
-        only_logs = all(isinstance(holder, (list, set)) for holder in trace.outside)
-        is_shared = trace.wrote_shared or self.loss_writes or not only_logs
+        is_shared = trace.wrote_shared or self.whole.loss_has_state or _held(trace)
         return not (trace.has_state or is_shared)
 
     def keeps_rows_apart_throughout(self) -> bool:
@@ -158,6 +173,9 @@ class Comparison:
     def has_statistics(self) -> bool:
         written = self.whole.trace.written.values()
         return bool(self.collectives) or any(each.join != "same" for each in written)
+
+    def averages_statistics(self) -> bool:
+        return any(each.join == "mean" for each in self.whole.trace.written.values())
 
     def check_gradients(self, joins: Mapping[Path, Join]) -> None:
         if self._gradient_tolerance is None or joins == self._trusted:  # Inference has none.
@@ -201,6 +219,7 @@ class Comparison:
                 parts |= self._read(context, of_loss)
                 after = rehearsal.trace() if loss else trace
                 writes = after.wrote_shared or after.written.keys() != trace.written.keys()
+                keeps = _held(after) > _held(trace) or after.has_state > trace.has_state
                 place = Place(rows, self.sample.rows)
                 with rehearsal.unwatched():
                     scalar = probe and probe.scalar(context, tensors | of_loss, parts, place)
@@ -208,7 +227,7 @@ class Comparison:
                 trace = trace._replace(
                     largest=after.largest, reads_values=after.reads_values, route=after.route
                 )
-                return Run(parts, trace, writes, gradients)
+                return Run(parts, trace, writes, writes or keeps, gradients)
         finally:
             rehearsal.restore()
 
@@ -247,11 +266,15 @@ class Comparison:
     def _is_written_alike(self, name: str, whole: Trace, parts: Sequence[Trace]) -> bool:
         if any(name not in trace.written for trace in (whole, *parts)):
             return False
-        (wanted, join), values = whole.written[name], [x.written[name].values for x in parts]
+        (wanted, join, layer), values = whole.written[name], [x.written[name].values for x in parts]
         if any(x.shape != wanted.shape for x in values):
             return False
-        # A BatchNorm of weights has the same input on every shard, so pooling changes nothing.
-        if join != "same" and not (join == "pooled" and all(is_same(x, wanted) for x in values)):
+        is_unnamed_norm = join == "pooled" and not layer  # It keeps no statistics to get wrong.
+        if layer in self.norms_of_weights or (
+            is_unnamed_norm and all(is_same(x, wanted) for x in values)
+        ):
+            return True
+        if join != "same":
             merge = _MERGES.get(join, partial(np.average, weights=self._sizes))
             values = [np.asarray(merge(values, 0))]
         # A slow average moves by little, so what must be the same gets little slack.
@@ -322,6 +345,11 @@ def other_layers() -> UnsplittableError:
         "which BatchNorm layers run depends on the rows or on chance, so they cannot be "
         "synchronised"
     )
+
+
+def _held(trace: Trace) -> int:
+    """How many holders outside the model were changed. Lists and sets are taken for logs."""
+    return sum(not isinstance(holder, (list, set)) for holder in trace.outside)
 
 
 def _writes(name: str) -> UnsplittableError:

@@ -75,6 +75,8 @@ class AuditedObjective:
             joins=joins,
             is_stateless=comparison.is_stateless(),
             has_statistics=comparison.has_statistics(),
+            averages_statistics=comparison.averages_statistics(),
+            loss_has_state=comparison.whole.loss_has_state,
             can_change=_can_change(comparison),
         )
         if isinstance(self._loss, Scorer):

@@ -28,9 +28,9 @@ from trainbridge.step.core import Core
 from trainbridge.step.options import Options
 from trainbridge.step.records import LaunchedStep, StepRequest
 from trainbridge.step.splitter import Cut, refusal_between_ranks, require_no_graph
-from trainbridge.values.batch import Batch, arrays_of, is_array
+from trainbridge.values.batch import Batch, arrays_of, on_the_host
 from trainbridge.values.totals import Totals
-from trainbridge.values.trees import Tree, map_leaves
+from trainbridge.values.trees import Tree
 
 _START_RANKS = "Start a rank for each device, with: torchrun --nproc-per-node=N your_program.py"
 _MOST_AUDITED = 5  # Rows. A rank that ran out of memory alone would leave the others waiting.
@@ -206,7 +206,7 @@ class LockstepCore(Core):
         """The ranks of a job trust each other, as PyTorch's own collectives of objects do."""
         if own is not None and self.world.size == 1:
             return own
-        sent = pickle.dumps(_on_the_host(own)) if own and rank == self.world.rank else b""
+        sent = pickle.dumps(on_the_host(own)) if own and rank == self.world.rank else b""
         (received,) = self.world.gather_arrays("a batch", [np.frombuffer(sent, np.uint8)])[rank]
         batch: Batch = pickle.loads(received.tobytes())
         return batch
@@ -215,12 +215,3 @@ class LockstepCore(Core):
 def _kind_of(batch: Batch) -> Hashable:
     types = tuple(str(x.dtype) for x in arrays_of(batch.inputs))
     return kind_of(batch), batch.has_rows, tuple(dict.fromkeys(types))
-
-
-def _on_the_host(batch: Batch) -> Batch:
-    """A view would take all of its data set along."""
-
-    def own(x: Tree) -> Tree:
-        return x.to("cpu", copy=True) if is_array(x) and not isinstance(x, np.ndarray) else x
-
-    return replace(batch, inputs=map_leaves(own, batch.inputs))

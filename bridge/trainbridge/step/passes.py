@@ -22,6 +22,7 @@ from trainbridge.scoring.steady_weights import for_shards
 from trainbridge.step.collectives import LocalCollective
 from trainbridge.step.counters import Counters
 from trainbridge.step.first_weights import FirstWeights
+from trainbridge.step.missed_passes import MissedPasses, is_any_behind
 from trainbridge.step.options import Options
 from trainbridge.step.rank_sync import RankSync
 from trainbridge.step.splitter import Cut, Splitter
@@ -118,9 +119,7 @@ class PassRunner:
             if program is not None:
                 own = self._evaluate_own(batch, program)
         if self.world.size > 1:
-            report = to_plain(own), batch is not None and not batch.has_rows
-            totals, are_whole = zip(*self.world.exchange("an evaluation", report), strict=True)
-            own = (add_up if any(are_whole) else of_shards)(map(from_plain, totals))
+            own = self._of_all_ranks(own, batch)
         self.notices.give()
         return own
 
@@ -171,6 +170,7 @@ class PassRunner:
             finally:
                 self._stop_workers()
                 del self.group, self.ranks, self._splitter, self._first_weights, self._weight_audits
+                del self._missed
 
     @contextmanager
     def _using_cards(self, batch: Batch | None, training: bool | None) -> Iterator[None]:
@@ -183,6 +183,21 @@ class PassRunner:
         self.group.sync(batch, Purpose.INFERENCE)
         cut = self._cut(batch, program, training=False)
         return self._pass(batch, program, cut, False, self._totals_of)
+
+    def _of_all_ranks(self, own: Totals, batch: Batch | None) -> Totals:
+        missed, is_whole = self._missed[False], batch is not None and not batch.has_rows
+        report = to_plain(own), is_whole, int(batch is not None), missed.left
+        each = self.world.exchange("an evaluation", report)
+        totals, are_whole, passes, left = zip(*each, strict=True)
+        try:
+            if is_any_behind(passes, left):
+                with self.world.announcing(), self.using():
+                    missed.catch_up(
+                        passes, left, partial(self.look, program=Forecast(), training=False)
+                    )
+        finally:
+            missed.clear()
+        return (add_up if any(are_whole) else of_shards)(map(from_plain, totals))
 
     def _totals_of(self, shards: Sequence[Batch], plan: Pass) -> Totals:
         totals = of_shards(self._infer(shards, plan))
@@ -203,6 +218,7 @@ class PassRunner:
         self._splitter = Splitter(setup, self.group, self._workers)
         self._first_weights = FirstWeights(setup, self.group)
         self._weight_audits = WeightAudits(setup, self.group)
+        self._missed = {training: MissedPasses(setup, self.group) for training in (False, True)}
         self.notices.give()
 
     def _cut(self, batch: Batch, program: Program, training: bool) -> Cut:
@@ -303,8 +319,15 @@ class PassRunner:
 
         results = self._run_together(tasks, describe, world)
         self.group.finish_pass([shard.rows for shard in shards], plan)
+        if self.world.size > 1 and plan.is_split and not plan.can_be_repeated:
+            self._missed[plan.training].note(plan)
+        if plan.gathers and world is None and self._averages_statistics(plan.findings):
+            self.ranks.share_statistics(plan.batch.rows)
         self._confirm_counts(plan)
         return results
+
+    def _averages_statistics(self, findings: Findings) -> bool:
+        return self.world.size > 1 and self.setup.sync_batch_norm and findings.averages_statistics
 
     def _confirm_counts(self, plan: Pass) -> None:
         if plan.doubts:

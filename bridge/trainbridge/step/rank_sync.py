@@ -16,6 +16,7 @@ from trainbridge.engines.contract.checkpoint import Restore
 from trainbridge.engines.contract.step import Group, Reduction, Setup
 from trainbridge.errors import TrainBridgeError
 from trainbridge.ranks.world import STEP, STEP_RESULTS, known_to_all
+from trainbridge.step.missed_passes import is_any_behind
 from trainbridge.step.records import PendingStep, StepRequest
 from trainbridge.step.splitter import refusal_between_ranks
 from trainbridge.values.tallies import pack, unpack
@@ -34,6 +35,13 @@ class Agreed(NamedTuple):
     reached: Array
 
 
+class Behind(NamedTuple):
+    """Some ranks have missed a pass that leaves something in the model. Nothing is agreed yet."""
+
+    passes: list[int]
+    left: list[int]
+
+
 class _Head(NamedTuple):
     rows: float
     steps: float
@@ -44,6 +52,7 @@ class _Head(NamedTuple):
     tallies: float  # How many numbers they take.
     way: float
     unit: float
+    left: float
 
 
 class RankSync:
@@ -63,7 +72,8 @@ class RankSync:
         pending: PendingStep,
         steps: int,
         read_totals: Callable[[], Totals],
-    ) -> Agreed:
+        left: int,
+    ) -> Agreed | Behind:
         """Tell the others of our passes, while the reduction that backward has begun goes on."""
         world, reached, names = self._world, reduction.reached, request.names
         if world.size == 1:
@@ -71,19 +81,22 @@ class RankSync:
         form = len(reached), reduction.layout, request.is_late, request.edit is None
         layout = zlib.crc32(repr(form).encode())
         is_stale = reduction.is_stale or not world.has_agreed_on(reduction.round)
-        self._unshared_rows += pending.rows
         scores, tallies = _as_numbers({} if request.is_late else read_totals(), names)
-        statistics = self._statistics() if request.with_statistics else ()
+        statistics = self._statistics(pending.rows) if request.with_statistics else ()
         way = zlib.crc32(repr(pending.way).encode())
         counts = pending.passes, request.signal, len(tallies)
-        own = _Head(pending.rows, steps, layout, is_stale, *counts, way, pending.unit)
+        own = _Head(pending.rows, steps, layout, is_stale, *counts, way, pending.unit, left)
         reports = world.gather(STEP, np.concatenate([own, scores, reached, tallies, statistics]))
         heads = [_Head(*report[: len(own)]) for report in reports]
         rows, signal = int(sum(h.rows for h in heads)), int(max(h.signal for h in heads))
         is_unlike = any(head[1:3] != own[1:3] for head in heads) or _ways(heads) > 1
-        if not rows or is_unlike or any(head.is_stale for head in heads):
+        behind = Behind([int(h.passes) for h in heads], [int(h.left) for h in heads])
+        if not rows or is_unlike or is_any_behind(*behind) or any(h.is_stale for h in heads):
             world.abandon_round()
             _require_alike(heads)
+        if is_any_behind(*behind):
+            return behind
+        self._unshared_rows += pending.rows
         world.agree_on(reduction.round, is_due=rows > 0)
         ends = np.cumsum([len(own), len(scores), len(reached)]).tolist()
         parts = [
@@ -92,7 +105,7 @@ class RankSync:
         ]
         all_scores, all_reached, all_tallies, all_statistics = zip(*parts, strict=True)
         if rows:
-            self._follow_statistics([head.passes for head in heads], all_statistics)
+            self._follow_statistics(behind.passes, all_statistics)
         pairs = zip(all_scores, all_tallies, strict=True)
         totals = add_up(_as_totals(*each, names) for each in pairs)
         return Agreed(rows, signal, totals, _combined(all_reached))
@@ -115,6 +128,12 @@ class RankSync:
             with self._group.in_use():
                 self._merge(self._world.gather("the batch statistics", self._statistics()))
 
+    def share_statistics(self, rows: int) -> None:
+        """End a pass with the mean by rows, since the next may give the ranks other shares."""
+        own = self._group.statistics()
+        reports = self._world.share_numbers("its statistics", np.concatenate([[rows], own.flat]))
+        self._load_merged(reports, own.rules, leader=0)
+
     def _follow_statistics(self, passes: Sequence[float], reports: Sequence[Array]) -> None:
         self._statistics_differ, self._leader = True, int(np.argmax(passes))
         if all(map(len, reports)):
@@ -122,16 +141,19 @@ class RankSync:
         elif self._group.traits.synchronises and len(set(passes)) > 1:
             self.merge_statistics()  # A rank that had no rows has missed their updates.
 
-    def _statistics(self) -> Array:
+    def _statistics(self, pending_rows: int = 0) -> Array:
         if not self._group.traits.has_statistics:
             return np.zeros(0)
-        return np.concatenate([[self._unshared_rows], self._group.statistics().flat])
+        return np.concatenate([[self._unshared_rows + pending_rows], self._group.statistics().flat])
 
     def _merge(self, reports: Sequence[Array]) -> None:
-        rows, copies = [report[0] for report in reports], [report[1:] for report in reports]
-        flat = merged(copies, rows, self._group.statistics().rules, self._leader)
-        self._run_on(0, partial(self._group.store.load, Restore(statistics=flat)))
+        self._load_merged(reports, self._group.statistics().rules, self._leader)
         self._unshared_rows, self._statistics_differ = 0, False
+
+    def _load_merged(self, reports: Sequence[Array], rules: Array, leader: int) -> None:
+        rows, copies = [report[0] for report in reports], [report[1:] for report in reports]
+        flat = merged(copies, rows, rules, leader)
+        self._run_on(0, partial(self._group.store.load, Restore(statistics=flat)))
 
 
 def _cut(report: Array, bounds: Sequence[int]) -> list[Array]:

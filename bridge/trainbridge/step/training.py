@@ -59,6 +59,7 @@ class TrainingPasses(PassRunner):
 
     def drop_pending_step(self) -> None:
         self.pending = PendingStep()
+        self._missed[True].clear()
         with suppress(DeviceError), self.using():  # A lost card holds nothing to keep.
             self._on_each(lambda replica: replica.discard())
 

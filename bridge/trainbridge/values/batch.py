@@ -1,7 +1,7 @@
 """A batch, and cutting it into one shard per device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -134,3 +134,12 @@ def on_host(array: Any) -> Array:
     # NumPy has no bfloat16.
     host: Array = (array.float() if "bfloat" in str(array.dtype) else array).numpy(force=True)
     return host
+
+
+def on_the_host(batch: Batch) -> Batch:
+    """A view would take all of its data set along."""
+
+    def own(x: Tree) -> Tree:
+        return x.to("cpu", copy=True) if is_array(x) and not isinstance(x, np.ndarray) else x
+
+    return replace(batch, inputs=map_leaves(own, batch.inputs))

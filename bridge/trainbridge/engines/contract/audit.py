@@ -44,6 +44,9 @@ class Findings:
     convention: Convention | None = None  # Of such a loss, for the metrics.
     is_stateless: bool = False  # Whether batches can run side by side as they would in turn.
     has_statistics: bool = False  # Whether forward takes any of its batch, as BatchNorm does.
+    averages_statistics: bool = False  # Each shard moves its own, as with InstanceNorm.
+    loss_has_state: bool = False
+    norms_of_weights: frozenset[str] = frozenset()  # BatchNorms whose input all shards have.
     can_change: bool = True  # Whether a later pass may mix rows with no edit to the model.
     searched: frozenset[Hashable] = frozenset()  # What the searches for a floor have covered.
     checked_route: Hashable = None  # Of the last few rows whose gradients were seen to add up.
@@ -51,7 +54,8 @@ class Findings:
 
 class Written(NamedTuple):
     values: Array
-    join: Literal["same", "mean", "pooled", "min", "max"]
+    join: Literal["same", "mean", "pooled", "added", "min", "max"]
+    layer: str = ""  # Whose statistics they are, if that has a name.
 
 
 class Trace(NamedTuple):

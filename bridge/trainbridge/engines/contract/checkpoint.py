@@ -79,6 +79,9 @@ class Store(Protocol):
     def weights(self) -> dict[str, Source]:
         """Return the weights and statistics that have a shape, uncopied."""
 
+    def buffers(self) -> dict[str, Array]:
+        """Return copies of those that no optimizer can train."""
+
     def blend(self, averages: dict[str, Any], share: float) -> None:
         """Move each average this share of the way to its trained weight or statistic, by key.
 

@@ -58,6 +58,10 @@ class MxnetStore:
         named = self._parameter_index.named.items()
         return {name: to_source(p._data[0])[0] for name, p in named if p._data}
 
+    def buffers(self) -> dict[str, Array]:
+        named = self._parameter_index.named
+        return {n: x.whole() for n, x in self.weights().items() if not named[n]._differentiable}
+
     def blend(self, averages: dict[str, Any], share: float) -> None:
         index, frozen = self._parameter_index, self._never_trained()
         with enqueueing:

@@ -175,8 +175,8 @@ class TorchGroup:
 
     def reduction(self) -> Reduction:
         reducer, world = self._built.reducer, self._setup.world
-        if world.size > 1 and self.traits.has_statistics and not self._rollback.is_saved:
-            # We have had no rows, but will take in the other ranks' statistics.
+        if world.size > 1 and self._built.copies.buffers and not self._rollback.is_saved:
+            # We have had no rows, but may take in the other ranks' buffers.
             self._setup.run_on(0, partial(self._rollback.save_once, self._built.copies.buffers))
         if world.has_nccl and world.has_agreed_on(reducer.round) and not world.reductions_begun:
             self._setup.run_on(0, reducer.start_the_rest)

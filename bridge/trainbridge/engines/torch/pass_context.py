@@ -280,9 +280,10 @@ class TorchPassContext:
         return self._tape if wanted and self._tape else NOTHING
 
     def _normalise(self, mark: Tensor | None, *arguments: Any) -> Tensor | None:
-        if not self.synchronises():
+        name = self._replica.name_of(mark)
+        if not self.synchronises() or name in self.plan.findings.norms_of_weights:
             return None
-        return normalise(*arguments, self.peers, self._replica.name_of(mark))  # type: ignore[call-arg]
+        return normalise(*arguments, self.peers, name)  # type: ignore[call-arg]
 
     def _put(self, source: Input) -> Tensor:
         if self._records:

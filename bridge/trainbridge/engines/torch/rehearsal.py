@@ -23,6 +23,7 @@ from trainbridge.engines.contract.scores import SeenLoss
 from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.copies.model_state import ModelState
 from trainbridge.engines.torch.modes import backends, batch_norm, intercept, lineage, randomness
+from trainbridge.engines.torch.modes.memory import has_plain_memory, memory_of
 from trainbridge.engines.torch.modes.term_tape import TermTape
 from trainbridge.engines.torch.ops.operations import NARROW, to_numpy
 from trainbridge.engines.torch.pass_context import (
@@ -32,7 +33,7 @@ from trainbridge.engines.torch.pass_context import (
 )
 from trainbridge.values.batch import Batch, arrays_of
 from trainbridge.values.scopes import NOTHING
-from trainbridge.values.trees import Array
+from trainbridge.values.trees import Array, Tree
 
 _DATA, _NODE = (inspect.getattr_static(Tensor, name).__get__ for name in ("data", "grad_fn"))
 _DIVERSIONS = Tensor.register_hook, Tensor.detach_, _DATA, _NODE  # No operation shows them.
@@ -246,24 +247,51 @@ class TorchRehearsal:
             wide = wide if x.numel() else wide.new_zeros(1, x.shape[1])
             variance, mean = torch.var_mean(wide, [0, *range(2, wide.ndim)], correction=0)
             own = to_numpy(torch.stack([torch.ones_like(mean), mean, variance + mean.square()]))
-        name = f"{self._replica.name_of(mark) or 'call'} of {len(mean)} channels"
+        layer = self._replica.name_of(mark)
+        name = f"{layer or 'call'} of {len(mean)} channels"
         size = float(np.sqrt(own[2].mean() + epsilon))
         # A checkpoint runs a layer again in backward. That is taken for its last call.
         calls[name] += not compat.is_in_backward()
         call = f"{name} (use {calls[name]})"
-        if not compat.is_in_backward():
-            self._sizes |= {call: size} if is_whole else {}
-            if context.synchronises():
-                self._habits.normalises = True
-                self.collectives.append(call)
-                sums = own * (x.numel() // len(mean))
-                self._sums[f"the statistics of the BatchNorm {call}"] = Written(sums, "pooled")
+        if is_whole and not compat.is_in_backward():
+            self._sizes[call] = size
         shape, output = (-1,) + (1,) * (x.ndim - 2), x * (1 / self._sizes.get(call, size))
+        if context.synchronises() and not compat.is_in_backward():
+            self._habits.normalises = True
+            self.collectives.append(call)
+            sums = own * (x.numel() // len(mean))
+            self._sums[f"the statistics of the BatchNorm {call}"] = Written(sums, "pooled", layer)
+            if output.requires_grad:
+                with compat.without_function_modes():
+                    output.register_hook(
+                        partial(_note_gradient, self._sums, call, context.in_forward)
+                    )
         output = output if weight is None else output * weight.view(shape)
         return (output if bias is None else output + bias.view(shape)).to(x.dtype)
 
 
+def _note_gradient(sums: dict[str, Written], call: str, in_forward: list[None], x: Tensor) -> None:
+    """If forward takes that of a mean, each shard scales it in its own way, and they are pooled."""
+    if in_forward:
+        with compat.without_dispatch_modes(), compat.without_function_modes():
+            square = to_numpy(x.detach().double().square().sum())
+        name = f"a gradient of its own through the BatchNorm {call}"
+        earlier = sums[name].values if name in sums else 0
+        sums[name] = Written(np.atleast_1d(square + earlier), "added")
+
+
 class _Context(TorchPassContext):
+    def __init__(self, *pass_of: Any) -> None:
+        super().__init__(*pass_of)
+        self.in_forward: list[None] = []  # A hook that held the context would keep its graph.
+
+    def forward(self, with_terms: bool = False) -> Tree:
+        self.in_forward.append(None)
+        try:
+            return super().forward(with_terms)
+        finally:
+            self.in_forward.pop()
+
     def new_tape(self) -> TermTape:
         return TermTape(keeps_losses=True)
 
@@ -296,7 +324,9 @@ def sketch_of(gradient: Tensor) -> Tensor:
 def _read(x: Any) -> Any:
     if not isinstance(x, Tensor):
         return Sketch.of(x) if isinstance(x, np.ndarray) and x.dtype.kind in "biufc" else repr(x)
+    if has_plain_memory(x) and not memory_of(x):  # As a gathered weight has, once it is freed.
+        return tuple(x.shape)
     try:
-        return Sketch.of(to_numpy(x.to_dense()))
+        return Sketch.of(to_numpy(x.detach().to_dense().clone()))
     except (TypeError, RuntimeError):  # NumPy cannot hold it, and the audit must go on.
         return tuple(x.shape)

@@ -14,7 +14,7 @@ from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.copies import scripts
 from trainbridge.engines.torch.copies.statistics import saved_buffers
 from trainbridge.engines.torch.habits import Habits
-from trainbridge.engines.torch.modes.memory import memory_of
+from trainbridge.engines.torch.modes.memory import has_plain_memory, memory_of
 from trainbridge.engines.torch.modes.stillness import Stillness
 from trainbridge.engines.torch.ops.operations import is_tensor, to_numpy
 from trainbridge.values.outputs import parts_of
@@ -27,8 +27,10 @@ class ModelState:
         self._model, graph = model, scripts.object_graph_of(model, *parts)
         self.python, self._scripts = PythonState(graph, callables), scripts.ScriptWatch(graph)
         self._script_values = self._scripts.read()
-        self._own = [x for x in graph.tensors if memory_of(x)]
-        self._shared = [x for x in self.python.around.tensors if is_tensor(x) and memory_of(x)]
+        self._own = [x for x in graph.tensors if _can_be_written(x)]
+        self._shared = [
+            x for x in self.python.around.tensors if is_tensor(x) and _can_be_written(x)
+        ]
         self._data = [(x, x.data, memory_of(x)) for x in (*self._own, *self._shared)]
         self._gradients = [(x, x.grad) for x, _, _ in self._data if x.is_leaf and x.requires_grad]
         self.stillness = Stillness(x for x, _, _ in self._data)
@@ -56,8 +58,8 @@ class ModelState:
         if self.stillness.wrote:
             moved |= {id(x) for x, _, _ in self._data if self.stillness.was_written(x)}
         saved = self._saved_tensors() if changes or edits else self._saved
-        written = {
-            name: Written(to_numpy(x.to_dense()).copy(), self._join_of(name))
+        written = {  # Copied first, since memory that NumPy has seen cannot be resized.
+            name: Written(to_numpy(x.detach().to_dense().clone()), self._join_of(name))
             for name, x in saved.items()
             if id(x) in moved or x is not self._saved.get(name)
         }
@@ -77,9 +79,14 @@ class ModelState:
     def restore(self) -> None:
         with torch.no_grad():
             self.stillness.restore()
-        for x, data, memory in self._data:
-            if memory_of(x) != memory or x.shape != data.shape:
-                x.data = data
+        moved = [
+            (x, data) for x, data, at in self._data if (memory_of(x), x.shape) != (at, data.shape)
+        ]
+        for x, data in moved:
+            x.data = data
+        if moved:  # What has been resized in place stays at its new address.
+            self._data = [(x, data, memory_of(x)) for x, data, _ in self._data]
+            self.stillness.hold(x for x, _, _ in self._data)
         for x, gradient in self._gradients:
             if x.grad is not gradient:
                 x.grad = gradient
@@ -98,3 +105,8 @@ class ModelState:
         kept = {id(slot.get()) for slot in saved_buffers(self._model)}
         buffers = (pair for pair in self._model.named_buffers() if id(pair[1]) in kept)
         return dict((*self._model.named_parameters(), *buffers))
+
+
+def _can_be_written(x: Tensor) -> bool:
+    """One that is empty may be resized in place."""
+    return bool(memory_of(x)) or (has_plain_memory(x) and not x.numel())

@@ -49,6 +49,10 @@ class TorchStore:
         tensors = self._tensors().items()
         return {name: to_source(x)[0] for name, x in tensors if not nn.parameter.is_lazy(x)}
 
+    def buffers(self) -> dict[str, Array]:
+        each = (pair for pair in self._tensors().items() if not isinstance(pair[1], nn.Parameter))
+        return {name: to_source(x.clone())[0].whole() for name, x in each}
+
     def blend(self, averages: dict[str, Tensor], share: float) -> None:
         kinds = compat.NormBase, FunctionalModel  # All the buffers of the second are statistics.
         layers = (m for m in self._model.modules() if isinstance(m, kinds))

@@ -4,6 +4,10 @@ import torch
 from torch import Tensor
 
 
-def memory_of(x: Tensor) -> int:
+def has_plain_memory(x: Tensor) -> bool:
     is_plain = x.layout is torch.strided and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return x.untyped_storage().data_ptr() if is_plain and not torch.nn.parameter.is_lazy(x) else 0
+    return is_plain and not torch.nn.parameter.is_lazy(x)
+
+
+def memory_of(x: Tensor) -> int:
+    return x.untyped_storage().data_ptr() if has_plain_memory(x) else 0

@@ -34,8 +34,7 @@ class Stillness(compat.DispatchMode):
         self.hold(tensors)
 
     def hold(self, tensors: Iterable[Tensor]) -> None:
-        self._held.update(map(memory_of, tensors))
-        self._held.discard(0)
+        self._held = set(map(memory_of, tensors)) - {0}
 
     def begin(self, rows: range, of: int, coin: float, is_live: bool) -> None:
         self._is_live, self.has_read = is_live, False
@@ -66,6 +65,8 @@ class Stillness(compat.DispatchMode):
         self.find_unseen_writes()
         self._exposed.clear()
         for storage, before in self._saved.values():
+            if storage.nbytes() != before.nbytes():  # An observer sizes its buffers on first use.
+                storage.resize_(before.nbytes())
             storage.copy_(before)
         for generator, state in self._generators.items():
             generator.set_state(state)

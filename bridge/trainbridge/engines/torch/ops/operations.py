@@ -76,7 +76,10 @@ def to_numpy(x: Tensor) -> Array:
 
 
 def to_source(x: Tensor) -> tuple[Source, str]:
-    return source_of([x.detach().to_dense()], to_numpy), str(x.dtype).removeprefix("torch.")
+    dense = x.detach().to_dense()
+    # An observer resizes such a buffer on first use, which fails once NumPy has seen it.
+    dense = dense.clone() if dense.numel() <= 1 else dense
+    return source_of([dense], to_numpy), str(x.dtype).removeprefix("torch.")
 
 
 def from_stored(array: Array, kind: str) -> Tensor:
