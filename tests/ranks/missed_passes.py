@@ -75,6 +75,6 @@ class Centred(nn.Module):
 
 def what_a_loss_keeps_of_the_rows_cannot_and_is_refused(*_):
     with tb.Trainer(nn.Linear(8, 4), Centred(), tb.SGD(0.1), "cpu:0") as trainer:
-        trainer.fit(tb.ArrayDataset(X, Y, 8, drop_last=True), progress=False)
-        with pytest.raises(tb.TrainBridgeError, match=r"no rows.*drop_last.*split="):
+        trainer.fit(tb.ArrayDataset(X[:16], Y[:16], 8), progress=False)
+        with pytest.raises(tb.TrainBridgeError, match=r"no rows.*cut the data.*split="):
             trainer.fit(tb.ArrayDataset(X, Y, 8), progress=False)

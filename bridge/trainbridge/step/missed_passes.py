@@ -22,7 +22,7 @@ from trainbridge.values.batch import Batch, on_the_host
 _ROWS_LENT = 2  # BatchNorm needs more than one.
 _CANNOT_CATCH_UP = (
     "a rank has had no rows of a batch, and so has missed what the loss or the model keeps from "
-    "it (drop_last=True leaves such a batch out)"
+    "it (cut the data so that each rank has rows of every batch)"
 )
 
 
