@@ -135,8 +135,8 @@ class Trainer:
                 split=split,
                 shard_weights=shard_weights or self._engine.is_sharded(model),
             )
-            parts = self._engine, options, world
-            self._core = LockstepCore(*parts, objective) if options.shard_weights else Core(*parts)
+            core = LockstepCore if options.shard_weights else Core
+            self._core: Core = core(self._engine, options, world, objective)
         except BaseException:
             world.close()
             raise

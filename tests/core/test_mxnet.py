@@ -196,6 +196,23 @@ def test_a_block_that_counts_its_calls_counts_each_batch_once(kit, softmax):
     assert_trains_as_gluon(kit, lambda: (Cooling(), softmax))
 
 
+def test_what_a_whole_pass_writes_reaches_the_devices_that_sat_it_out(kit):
+    def forward(w, x):
+        if kit.mx.autograd.is_training():
+            with kit.mx.autograd.pause():
+                w["centre"][:] = 0.5 * (w["centre"] + x.mean(axis=0))
+        return (x - w["centre"]) * w["gain"]
+
+    weights = {"centre": np.zeros(4, np.float32), "gain": np.ones(4, np.float32)}
+    x = np.arange(32, dtype=np.float32).reshape(8, 4) / 8
+    with tb.Trainer(kit.model(forward, weights, ["centre"]), "l2", None, kit.devices(2)) as trainer:
+        with pytest.warns(tb.SplitWarning, match="forward writes"):
+            trainer.fit([(x, x)] * 3, progress=False)
+        state = trainer.state_dict()
+        assert state["centre"].all()
+        np.testing.assert_allclose(trainer.predict(x), (x - state["centre"]) * state["gain"], 1e-5)
+
+
 @pytest.mark.parametrize("keep", [lambda y: y, lambda y: y.detach()], ids=["recorded", "detached"])
 def test_a_term_left_on_the_block_is_said(kit, softmax, keep):
     class Keeping(kit.mx.gluon.nn.Sequential):

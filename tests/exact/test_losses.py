@@ -313,3 +313,24 @@ def test_a_step_of_nothing_but_padding_is_skipped_and_moves_nothing():
         assert train(trainer, X, padding).skipped
         assert torch.equal(flat(model), before)
         assert (trainer.steps, trainer.skipped_steps) == (1, 2)
+
+
+class Remembering:
+    """It returns a sum and a count, as a loss that is to run on each shard does."""
+
+    def __init__(self, adjust):
+        self.adjust, self.calls, self.centre = adjust, 0, 0.0
+
+    def __call__(self, scores, labels):
+        self.calls += 1
+        summed = functional.cross_entropy(self.adjust(self, scores), labels, reduction="sum")
+        self.centre = scores.detach().mean(0)
+        return summed, len(labels)
+
+
+@pytest.mark.parametrize(
+    "adjust",
+    [lambda m, x: x / m.calls, lambda m, x: x / (1 + (m.calls > 2)), lambda m, x: x - m.centre],
+)
+def test_a_loss_that_keeps_a_state_runs_once_for_each_batch(adjust):
+    assert_exact(lambda: (nn.Linear(8, 4), Remembering(adjust)))

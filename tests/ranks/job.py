@@ -448,6 +448,7 @@ CASES = {
         *([a_models_own_loss_of_several_terms_is_that_of_all_the_ranks_rows] * (kit == "torch")),
         *([named_losses_reach_a_rank_that_has_no_rows] if kit == "torch" else []),
         *([a_rank_whose_rows_do_not_fit_trains_them_in_pieces] if kit == "torch" else []),
+        *([missed_passes.a_counter_that_only_training_moves_does_so_too] * (kit == "mxnet")),
         *([a_lazy_update_has_the_rows_of_all_ranks] if kit == "mxnet" else []),
     )
 }
@@ -467,6 +468,7 @@ CASES |= {
         a_count_under_its_floor_is_not_added_up_as_a_constant,
         low_counts_are_confirmed_and_raised_ones_refused,
         missed_passes.what_forward_keeps_reaches_a_rank_that_has_no_rows,
+        missed_passes.so_does_a_count_that_the_loss_keeps_beside_a_log,
         missed_passes.what_a_loss_keeps_of_the_rows_cannot_and_is_refused,
         sharded.accumulated_batches_under_a_gathered_loss_all_count,
         sharded.a_recurrent_model_trains_and_a_rank_with_no_rows_measures_nothing,

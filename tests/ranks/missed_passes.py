@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -31,7 +32,7 @@ class OwnStatistics(nn.Linear):
     def __init__(self):
         super().__init__(8, 4)
         self.register_buffer("mean", torch.zeros(2))
-        self.register_buffer("variance", torch.ones(2))
+        self.register_buffer("variance", torch.ones(2), persistent=False)
 
     def forward(self, x):
         x = functional.batch_norm(x.view(-1, 2, 4), *self.buffers(), training=self.training)
@@ -61,6 +62,42 @@ def what_forward_keeps_reaches_a_rank_that_has_no_rows(_, rank):
                     trainer.fit(data, data, 2, accumulate=accumulate, progress=False)
                 assert_close(ours.state_dict(), alone.state_dict())
             assert getattr(model, "calls", 0) == getattr(plain, "calls", 0)
+            torch.testing.assert_close([*model.buffers()], [*plain.buffers()])
+
+
+def a_counter_that_only_training_moves_does_so_too(kit, _):
+    def forward(w, x):
+        model.calls += kit.mx.autograd.is_training()
+        return x * w["gain"]
+
+    model = kit.model(forward, {"gain": np.ones(8, np.float32)})
+    model.calls = 0
+    with tb.Trainer(model, "l2", tb.SGD(0.1), "cpu:0") as trainer:
+        trainer.fit(tb.ArrayDataset(X.numpy(), -X.numpy(), 8), progress=False)
+    assert model.calls == 3
+
+
+class Annealed:
+    def __init__(self):
+        self.calls, self.last = 0, None
+
+    def __call__(self, scores, labels):
+        self.calls += 1
+        loss = functional.cross_entropy(scores / self.calls, labels)
+        self.last = loss.item()
+        return loss
+
+
+def so_does_a_count_that_the_loss_keeps_beside_a_log(*_):
+    torch.manual_seed(0)
+    plain, data = deepcopy(model := nn.Linear(8, 4)), tb.ArrayDataset(X, Y, 8)
+    with (
+        tb.Trainer(model, Annealed(), tb.SGD(0.1), "cpu:0,cpu:1") as ours,
+        tb.Trainer(plain, Annealed(), tb.SGD(0.1), "cpu:0", distributed=False) as alone,
+    ):
+        for trainer in ours, alone:
+            trainer.fit(data, data, 3, progress=False)
+        assert_close(ours.state_dict(), alone.state_dict())
 
 
 class Centred(nn.Module):

@@ -224,6 +224,7 @@ def sharded_weights_keep_the_check_and_lower_precision(kit, rank):
         with pytest.raises(tb.GradientError, match="NaN"):
             train(ours, x / (1 - rank), y)
         ours.train_batch(x, y)
+        ours.evaluate([(x, y)])
         with pytest.raises(tb.TrainBridgeError, match="holds the gradients"):
             model.first.weight.grad.norm()
         with pytest.raises(tb.DataError, match="label 9 is out of range"):

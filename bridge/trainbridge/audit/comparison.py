@@ -1,6 +1,7 @@
 """One sample, run whole and in shards: their outputs, the state they leave, and their gradients."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -28,7 +29,7 @@ LOSS_VALUE: Path = LOSS, 0
 _LARGEST_RESULT = 2**24  # Elements, in a sample of more rows than the user's own batch.
 _MERGES: dict[str, Callable[..., Array]] = {
     "pooled": np.sum,
-    "added": np.sum,
+    "gradient": np.sum,
     "min": np.min,
     "max": np.max,
 }
@@ -116,12 +117,14 @@ class Comparison:
     @cached_property
     def norms_of_weights(self) -> frozenset[str]:
         """The layers that get the same input on every shard. Pooled, it would count many times."""
-        layers: dict[str, bool] = {}
-        for name, (wanted, _, layer) in self.whole.trace.written.items():
-            each = (run.trace.written.get(name) for run in self._parts if layer)
-            is_alike = [x is not None and is_same(x.values, wanted) for x in each]
-            layers[layer] = layers.get(layer, True) and bool(is_alike) and all(is_alike)
-        return frozenset(layer for layer, is_alike in layers.items() if is_alike)
+        written = self.whole.trace.written
+        of_rows = {
+            layer
+            for run in self._parts
+            for name, (wanted, _, layer) in written.items()
+            if not ((own := run.trace.written.get(name)) and is_same(own.values, wanted))
+        }
+        return frozenset(x.layer for x in written.values() if x.layer and self._parts) - of_rows
 
     def trust_gradients(self, joins: Mapping[Path, Join]) -> None:
         """Those from these joins have been seen to add up, on the same route."""
@@ -149,7 +152,8 @@ class Comparison:
             raise UnsplittableError("forward writes an array that all the devices share")
         for name in sorted({name for trace in (whole, *parts) for name in trace.written}):
             if not self._is_written_alike(name, whole, parts):
-                raise _writes(name)
+                is_gradient = name in whole.written and whole.written[name].join == "gradient"
+                raise _differentiates(name) if is_gradient else _writes(name)
         if any(self._differences(trace.left, whole.left) for trace in parts):
             self._check_history()
         if whole.outside:
@@ -157,8 +161,23 @@ class Comparison:
 
     def is_stateless(self) -> bool:
         trace = self.whole.trace
-        is_shared = trace.wrote_shared or self.whole.loss_has_state or _held(trace)
+        is_shared = trace.wrote_shared or self.loss_writes or not all(map(_is_a_log, trace.outside))
         return not (trace.has_state or is_shared)
+
+    def loss_remembers_rows(self) -> bool:
+        """Whether it gives another value after other rows, which a log or a counter would not."""
+        if not (self.whole.loss_has_state and self._parts):
+            return False
+        values = []
+        for first in (self.shards[0], self.shards[-1]):
+            try:
+                for rows in (first, self.all_rows):
+                    with self.running(rows) as (context, output):
+                        loss = self._read(context, self._loss(context, output, rows))
+                values.append(loss)
+            finally:
+                self.rehearsal.restore()
+        return bool(self._differences(*values))
 
     def keeps_rows_apart_throughout(self) -> bool:
         """Each result is of the rows or of the weights alone. One that is zero shows nothing."""
@@ -214,12 +233,13 @@ class Comparison:
                 self._ops: Operations = context.ops
                 tensors, trace = parts_of(output, context.ops.is_tensor), rehearsal.trace()
                 parts = self._read(context, tensors)  # Before the loss can edit them.
-                loss = dict(enumerate(self._loss(context, output, rows)))
-                of_loss = {(LOSS, index): x for index, x in loss.items()}
+                of_loss = self._loss(context, output, rows)
                 parts |= self._read(context, of_loss)
-                after = rehearsal.trace() if loss else trace
-                writes = after.wrote_shared or after.written.keys() != trace.written.keys()
-                keeps = _held(after) > _held(trace) or after.has_state > trace.has_state
+                after = rehearsal.trace() if of_loss else trace
+                taken = {n: x for n, x in after.written.items() if x.join == "gradient"}
+                trace = trace._replace(written={**trace.written, **taken})
+                writes = after.wrote_shared or _extent_of(after) != _extent_of(trace)
+                logs = len(after.outside) > len(trace.outside)
                 place = Place(rows, self.sample.rows)
                 with rehearsal.unwatched():
                     scalar = probe and probe.scalar(context, tensors | of_loss, parts, place)
@@ -227,17 +247,17 @@ class Comparison:
                 trace = trace._replace(
                     largest=after.largest, reads_values=after.reads_values, route=after.route
                 )
-                return Run(parts, trace, writes, writes or keeps, gradients)
+                return Run(parts, trace, writes, writes or logs, gradients)
         finally:
             rehearsal.restore()
 
-    def _loss(self, context: PassContext, output: Tree, rows: range) -> Sequence[Any]:
+    def _loss(self, context: PassContext, output: Tree, rows: range) -> dict[Path, Any]:
         try:
-            return self._subject.loss(context, output)
+            return {(LOSS, i): x for i, x in enumerate(self._subject.loss(context, output))}
         except Exception as error:
             if rows == self.all_rows or is_fatal_to_card(error) or is_out_of_memory(error):
                 raise
-            return ()  # It needs the whole batch, and may yet get it.
+            return {}  # It needs the whole batch, and may yet get it.
 
     def _read(self, context: PassContext, tensors: Mapping[Path, Any]) -> dict[Path, Any]:
         ops = context.ops
@@ -347,9 +367,17 @@ def other_layers() -> UnsplittableError:
     )
 
 
-def _held(trace: Trace) -> int:
-    """How many holders outside the model were changed. Lists and sets are taken for logs."""
-    return sum(not isinstance(holder, (list, set)) for holder in trace.outside)
+def _is_a_log(holder: object) -> bool:
+    return isinstance(holder, (list, set, deque))
+
+
+def _extent_of(trace: Trace) -> object:
+    """Of what has been written so far, logs aside."""
+    return {*trace.written}, trace.has_state, sum(not _is_a_log(x) for x in trace.outside)
+
+
+def _differentiates(layer: str) -> UnsplittableError:
+    return UnsplittableError(f"the model or its loss takes the gradient of a mean through {layer}")
 
 
 def _writes(name: str) -> UnsplittableError:

@@ -77,6 +77,7 @@ class AuditedObjective:
             has_statistics=comparison.has_statistics(),
             averages_statistics=comparison.averages_statistics(),
             loss_has_state=comparison.whole.loss_has_state,
+            loss_remembers_rows=comparison.loss_remembers_rows(),
             can_change=_can_change(comparison),
         )
         if isinstance(self._loss, Scorer):
@@ -243,9 +244,11 @@ def _kinds(join: Join | None) -> set[str]:
 def _why_not_on_shards(comparison: Comparison, findings: Findings) -> UnsplittableError:
     if any(isinstance(findings.joins[path], int) for path in findings.mixed):
         return UnsplittableError(MIXES_ROWS)
+    if comparison.loss_writes:
+        return UnsplittableError("the loss keeps a state, which each shard would change")
     cause = "the loss is no sum or mean over independent rows"
     join = comparison.joins.get(LOSS_VALUE)
-    if comparison.loss_writes or not isinstance(join, ByTerms):
+    if not isinstance(join, ByTerms):
         return UnsplittableError(cause)
     if join.kinds - {"same"} == {"zero"} and not comparison.mixed:
         return NoItemsError("the loss had no items on the rows that were audited")

@@ -14,12 +14,12 @@ from trainbridge.engines.contract.checkpoint import Restore
 from trainbridge.engines.contract.program import Peers
 from trainbridge.engines.contract.step import Decision, Measurement, Purpose, Update
 from trainbridge.errors import DeviceError, GradientError
-from trainbridge.scoring.forecast import Forecast
 from trainbridge.scoring.recount import at_their_floors, with_true_weights
 from trainbridge.scoring.steady_weights import goes_by_counts, way_in_use
 from trainbridge.step.gradient_check import Verdict
+from trainbridge.step.missed_passes import Attendance
 from trainbridge.step.out_of_memory import PassesThatFit
-from trainbridge.step.rank_sync import Agreed, Behind
+from trainbridge.step.rank_sync import Agreed
 from trainbridge.step.records import LaunchedStep, PendingStep, StepRequest
 from trainbridge.step.training import timed
 from trainbridge.values.totals import SUMMED, Stepped, Total, Totals, add_up, as_one_batch
@@ -128,11 +128,13 @@ class Core(PassesThatFit):
             request = request._replace(edit=lambda _: None)
         if request.is_late and (request.edit or not self.group.traits.decides_on_device):
             request = request._replace(is_late=False)
-        missed, own = self._missed[True], (self.pending, self.counters.steps, self.pending_totals)
-        agreed = self.ranks.agree(request, reduction, *own, missed.left)
-        if isinstance(agreed, Behind):
-            missed.catch_up(*agreed, partial(self.look, program=Forecast(), training=True))
-            self.pending.passes = max(agreed.passes)
+        missed, steps = self._missed[True], self.counters.steps
+        agreed = self.ranks.agree(
+            request, reduction, self.pending, steps, self.pending_totals, missed.remedy
+        )
+        if isinstance(agreed, Attendance):
+            missed.catch_up(agreed, self._objective, partial(self.look, training=True))
+            self.pending.passes = max(agreed.passes)  # So the ranks agree on the second try.
             return self._finish_reduction(request)
         missed.clear()
         if self.pending.settled and goes_by_counts(self.weighing):  # Only the host knows of them.

@@ -48,9 +48,8 @@ class _Audits:
 
 class LockstepCore(Core):
     def __init__(
-        self, engine: Engine, options: Options, world: World, training: Program | None = None
+        self, engine: Engine, options: Options, world: World, objective: Program | None = None
     ) -> None:
-        """``training`` is what a rank with no rows runs in its step, if there can be one."""
         if len(options.devices) > 1 or options.graphs or options.compile:
             raise TrainBridgeError(
                 "Sharded weights take one device for each rank, and neither graphs nor compile. "
@@ -61,19 +60,23 @@ class LockstepCore(Core):
                 "shard_weights spreads the weights over the ranks of a job, and this process is "
                 f"alone. {_START_RANKS}"
             )
-        super().__init__(engine, replace(options, graphs=False), world)
-        self._training = training
+        super().__init__(engine, replace(options, graphs=False), world, objective)
         self._audits: defaultdict[Hashable, _Audits] = defaultdict(_Audits)
 
     def launch_step(self, request: StepRequest) -> LaunchedStep | None:
         try:
             with self.world.announcing(), self.using(training=True):
-                while self._training and self._train(None, self._training):
+                while self._objective and self._train(None, self._objective):
                     pass
         except BaseException:
             self.drop_pending_step()
             raise
         return super().launch_step(request)
+
+    def evaluate(self, batch: Batch | None, program: Program | None) -> Totals:
+        totals = super().evaluate(batch, program)
+        self._guard_gradients_again()
+        return totals
 
     def predict(self, batch: Batch, kind: type[Forecast] = Forecast) -> Tree:
         program = kind()
@@ -92,9 +95,15 @@ class LockstepCore(Core):
             with self.turn(), self.using(training=False):
                 while lent := self._meet(None, Forecast(), "a prediction", training=False):
                     self._infer([lent], self._alone(lent, Forecast(), training=False))
+        self._guard_gradients_again()
 
     def upload(self, batch: Batch) -> None:
         pass
+
+    def _guard_gradients_again(self) -> None:
+        """Every run of the model needs the weights' own ``grad``, and so has lifted the guard."""
+        if self.pending.rows:
+            self.group.guard_gradients()
 
     def _add(
         self, batch: Batch, program: Program, is_last: bool, is_late: bool, accumulates: bool

@@ -8,13 +8,15 @@ import pickle
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from trainbridge.engines.contract.checkpoint import Restore
-from trainbridge.engines.contract.program import Pass
+from trainbridge.engines.contract.program import Pass, Program
 from trainbridge.engines.contract.step import Group, Setup
 from trainbridge.ranks.world import known_to_all
+from trainbridge.scoring.forecast import Forecast
 from trainbridge.scoring.objective import Objective
 from trainbridge.step.splitter import refusal_between_ranks
 from trainbridge.values.batch import Batch, on_the_host
@@ -26,13 +28,25 @@ _CANNOT_CATCH_UP = (
 )
 
 
-class Left(IntEnum):
-    """What a pass leaves behind."""
+class Remedy(IntEnum):
+    """What a rank must do that has missed a pass. Each includes those before it."""
 
     NOTHING = 0
-    STATISTICS = 1
-    A_STATE = 2
-    A_STATE_OF_ITS_ROWS = 3  # Or any other that cannot be made again.
+    TAKE_BUFFERS = 1
+    RUN_FORWARD = 2
+    RUN_LOSS = 3
+    REFUSE = 4
+
+
+class Attendance(NamedTuple):
+    """Of each rank, in a step or in one batch of an evaluation."""
+
+    passes: Sequence[int]
+    remedies: Sequence[int]
+
+    @property
+    def has_gaps(self) -> bool:
+        return len(set(self.passes)) > 1 and any(self.remedies)
 
 
 class MissedPasses:
@@ -41,25 +55,27 @@ class MissedPasses:
     def __init__(self, setup: Setup, group: Group) -> None:
         self._setup, self._group = setup, group
         self._sample: Batch | None = None
-        self.left = Left.NOTHING  # By this rank's passes, since it last cleared that.
+        self.remedy = Remedy.NOTHING  # For this rank's passes, since it was last cleared.
 
     def note(self, plan: Pass) -> None:
-        left = self._left_by(plan)
-        self.left = max(self.left, left)
-        if left is Left.A_STATE:
-            self._sample = plan.batch.first_rows(_ROWS_LENT)
+        self.remedy = max(self.remedy, self._remedy_for(plan))
+        if self.remedy >= Remedy.RUN_FORWARD:
+            self._sample = plan.batch.take(np.arange(_ROWS_LENT) % plan.batch.rows)
 
     def clear(self) -> None:
-        self.left, self._sample = Left.NOTHING, None
+        self.remedy, self._sample = Remedy.NOTHING, None
 
     def catch_up(
-        self, passes: Sequence[int], left: Sequence[int], run_alone: Callable[[Batch], None]
+        self,
+        attendance: Attendance,
+        objective: Program | None,
+        run_alone: Callable[[Batch, Program], None],
     ) -> None:
-        """Every rank calls it, with what all have reported."""
-        setup, store, leader = self._setup, self._group.store, int(np.argmax(passes))
-        if Left.A_STATE_OF_ITS_ROWS in left:
+        """Every rank calls it."""
+        (passes, remedies), setup, store = attendance, self._setup, self._group.store
+        if Remedy.REFUSE in remedies:
             raise known_to_all(refusal_between_ranks(_CANNOT_CATCH_UP))
-        sent = b""
+        sent, leader = b"", int(np.argmax(passes))
         if setup.world.rank == leader:
             sample = self._sample and on_the_host(self._sample)
             sent = pickle.dumps((sample, setup.run_on(0, store.buffers)))
@@ -67,24 +83,22 @@ class MissedPasses:
         if missed := passes[leader] - passes[setup.world.rank]:
             # The ranks of a job trust each other, as PyTorch's own collectives of objects do.
             sample, buffers = pickle.loads(ranks[leader][0].tobytes())
+            program = objective if objective and Remedy.RUN_LOSS in remedies else Forecast()
             for _ in range(missed if sample else 0):
-                run_alone(sample)
-            setup.run_on(0, partial(store.load, Restore(weights=buffers)))
+                run_alone(sample, program)
+            setup.run_on(0, partial(store.load, Restore(buffers=buffers)))
 
-    def _left_by(self, plan: Pass) -> Left:
+    def _remedy_for(self, plan: Pass) -> Remedy:
         setup, findings = self._setup, plan.findings
         if plan.program.audit_key is None or not findings.is_proven or setup.always_splits:
-            return Left.NOTHING
-        is_from_python = isinstance(plan.program, Objective)
-        if findings.loss_has_state or not (findings.is_stateless or is_from_python):
-            return Left.A_STATE_OF_ITS_ROWS
-        if setup.shards_weights or not is_from_python:  # All run each pass, or merge statistics.
-            return Left.NOTHING
-        if not findings.is_stateless:
-            return Left.A_STATE
+            return Remedy.NOTHING
+        if not isinstance(plan.program, Objective):  # Only Java can run its graph again.
+            return Remedy.NOTHING if findings.is_stateless else Remedy.REFUSE
+        if findings.loss_remembers_rows:
+            return Remedy.REFUSE
+        if setup.shards_weights:  # Every rank runs every pass.
+            return Remedy.NOTHING
+        if findings.loss_has_state or not findings.is_stateless:
+            return Remedy.RUN_LOSS if findings.loss_has_state else Remedy.RUN_FORWARD
         has_statistics = findings.has_statistics and plan.training and setup.sync_batch_norm
-        return Left.STATISTICS if has_statistics else Left.NOTHING
-
-
-def is_any_behind(passes: Sequence[int], left: Sequence[int]) -> bool:
-    return len(set(passes)) > 1 and any(left)
+        return Remedy.TAKE_BUFFERS if has_statistics else Remedy.NOTHING

@@ -61,8 +61,10 @@ class _Work:
 
 
 class PassesThatFit(TrainingPasses):
-    def __init__(self, engine: Engine, options: Options, world: World) -> None:
-        super().__init__(engine, options, world)
+    def __init__(
+        self, engine: Engine, options: Options, world: World, objective: Program | None = None
+    ) -> None:
+        super().__init__(engine, options, world, objective)
         self._pieces, self._evaluated_pieces = Pieces(self.setup, True), Pieces(self.setup, False)
 
     def _add(

@@ -22,7 +22,7 @@ from trainbridge.scoring.steady_weights import for_shards
 from trainbridge.step.collectives import LocalCollective
 from trainbridge.step.counters import Counters
 from trainbridge.step.first_weights import FirstWeights
-from trainbridge.step.missed_passes import MissedPasses, is_any_behind
+from trainbridge.step.missed_passes import Attendance, MissedPasses
 from trainbridge.step.options import Options
 from trainbridge.step.rank_sync import RankSync
 from trainbridge.step.splitter import Cut, Splitter
@@ -119,7 +119,7 @@ class PassRunner:
             if program is not None:
                 own = self._evaluate_own(batch, program)
         if self.world.size > 1:
-            own = self._of_all_ranks(own, batch)
+            own = self._of_all_ranks(own, batch, program)
         self.notices.give()
         return own
 
@@ -184,17 +184,15 @@ class PassRunner:
         cut = self._cut(batch, program, training=False)
         return self._pass(batch, program, cut, False, self._totals_of)
 
-    def _of_all_ranks(self, own: Totals, batch: Batch | None) -> Totals:
+    def _of_all_ranks(self, own: Totals, batch: Batch | None, program: Program | None) -> Totals:
         missed, is_whole = self._missed[False], batch is not None and not batch.has_rows
-        report = to_plain(own), is_whole, int(batch is not None), missed.left
+        report = to_plain(own), is_whole, int(batch is not None), missed.remedy
         each = self.world.exchange("an evaluation", report)
-        totals, are_whole, passes, left = zip(*each, strict=True)
+        totals, are_whole, passes, remedies = zip(*each, strict=True)
         try:
-            if is_any_behind(passes, left):
+            if (attendance := Attendance(passes, remedies)).has_gaps:
                 with self.world.announcing(), self.using():
-                    missed.catch_up(
-                        passes, left, partial(self.look, program=Forecast(), training=False)
-                    )
+                    missed.catch_up(attendance, program, partial(self.look, training=False))
         finally:
             missed.clear()
         return (add_up if any(are_whole) else of_shards)(map(from_plain, totals))

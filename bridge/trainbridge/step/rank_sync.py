@@ -16,7 +16,7 @@ from trainbridge.engines.contract.checkpoint import Restore
 from trainbridge.engines.contract.step import Group, Reduction, Setup
 from trainbridge.errors import TrainBridgeError
 from trainbridge.ranks.world import STEP, STEP_RESULTS, known_to_all
-from trainbridge.step.missed_passes import is_any_behind
+from trainbridge.step.missed_passes import Attendance
 from trainbridge.step.records import PendingStep, StepRequest
 from trainbridge.step.splitter import refusal_between_ranks
 from trainbridge.values.tallies import pack, unpack
@@ -35,13 +35,6 @@ class Agreed(NamedTuple):
     reached: Array
 
 
-class Behind(NamedTuple):
-    """Some ranks have missed a pass that leaves something in the model. Nothing is agreed yet."""
-
-    passes: list[int]
-    left: list[int]
-
-
 class _Head(NamedTuple):
     rows: float
     steps: float
@@ -52,7 +45,7 @@ class _Head(NamedTuple):
     tallies: float  # How many numbers they take.
     way: float
     unit: float
-    left: float
+    remedy: float
 
 
 class RankSync:
@@ -72,9 +65,12 @@ class RankSync:
         pending: PendingStep,
         steps: int,
         read_totals: Callable[[], Totals],
-        left: int,
-    ) -> Agreed | Behind:
-        """Tell the others of our passes, while the reduction that backward has begun goes on."""
+        remedy: int,
+    ) -> Agreed | Attendance:
+        """Tell the others of our passes, while the reduction that backward has begun goes on.
+
+        Nothing is agreed if a rank must first catch up.
+        """
         world, reached, names = self._world, reduction.reached, request.names
         if world.size == 1:
             return Agreed(pending.rows, request.signal, {}, reached)
@@ -85,17 +81,17 @@ class RankSync:
         statistics = self._statistics(pending.rows) if request.with_statistics else ()
         way = zlib.crc32(repr(pending.way).encode())
         counts = pending.passes, request.signal, len(tallies)
-        own = _Head(pending.rows, steps, layout, is_stale, *counts, way, pending.unit, left)
+        own = _Head(pending.rows, steps, layout, is_stale, *counts, way, pending.unit, remedy)
         reports = world.gather(STEP, np.concatenate([own, scores, reached, tallies, statistics]))
         heads = [_Head(*report[: len(own)]) for report in reports]
         rows, signal = int(sum(h.rows for h in heads)), int(max(h.signal for h in heads))
         is_unlike = any(head[1:3] != own[1:3] for head in heads) or _ways(heads) > 1
-        behind = Behind([int(h.passes) for h in heads], [int(h.left) for h in heads])
-        if not rows or is_unlike or is_any_behind(*behind) or any(h.is_stale for h in heads):
+        attendance = Attendance([int(h.passes) for h in heads], [int(h.remedy) for h in heads])
+        if not rows or is_unlike or attendance.has_gaps or any(h.is_stale for h in heads):
             world.abandon_round()
             _require_alike(heads)
-        if is_any_behind(*behind):
-            return behind
+        if attendance.has_gaps:
+            return attendance
         self._unshared_rows += pending.rows
         world.agree_on(reduction.round, is_due=rows > 0)
         ends = np.cumsum([len(own), len(scores), len(reached)]).tolist()
@@ -105,7 +101,7 @@ class RankSync:
         ]
         all_scores, all_reached, all_tallies, all_statistics = zip(*parts, strict=True)
         if rows:
-            self._follow_statistics(behind.passes, all_statistics)
+            self._follow_statistics(attendance.passes, all_statistics)
         pairs = zip(all_scores, all_tallies, strict=True)
         totals = add_up(_as_totals(*each, names) for each in pairs)
         return Agreed(rows, signal, totals, _combined(all_reached))

@@ -27,8 +27,12 @@ from trainbridge.values.totals import Totals, add_up
 
 
 class TrainingPasses(PassRunner):
-    def __init__(self, engine: Engine, options: Options, world: World) -> None:
+    def __init__(
+        self, engine: Engine, options: Options, world: World, objective: Program | None = None
+    ) -> None:
+        """``objective`` is what a rank with no rows runs in its step, if it has to run anything."""
         super().__init__(engine, options, world)
+        self._objective = objective
         self.check = options.gradient_check(self.notices)
         self.pending, self.weighing = PendingStep(), Weighing()
         self.unsettled: LaunchedStep | None = None

@@ -45,7 +45,8 @@ class Findings:
     is_stateless: bool = False  # Whether batches can run side by side as they would in turn.
     has_statistics: bool = False  # Whether forward takes any of its batch, as BatchNorm does.
     averages_statistics: bool = False  # Each shard moves its own, as with InstanceNorm.
-    loss_has_state: bool = False
+    loss_has_state: bool = False  # It writes something, if only a log.
+    loss_remembers_rows: bool = False  # Its value depends on those of an earlier pass.
     norms_of_weights: frozenset[str] = frozenset()  # BatchNorms whose input all shards have.
     can_change: bool = True  # Whether a later pass may mix rows with no edit to the model.
     searched: frozenset[Hashable] = frozenset()  # What the searches for a floor have covered.
@@ -54,7 +55,7 @@ class Findings:
 
 class Written(NamedTuple):
     values: Array
-    join: Literal["same", "mean", "pooled", "added", "min", "max"]
+    join: Literal["same", "mean", "pooled", "gradient", "min", "max"]
     layer: str = ""  # Whose statistics they are, if that has a name.
 
 

@@ -65,6 +65,7 @@ class Restore:
     weights: Mapping[str, Array] = field(default_factory=dict)  # By key. They fit their specs.
     extra: Mapping[str, Any] = field(default_factory=dict)
     statistics: Array | None = None  # As ``Group.statistics`` lays them out.
+    buffers: Mapping[str, Array] = field(default_factory=dict)  # From ``Store.buffers``.
     scheduler: dict[str, Any] | None = None
     trained: Collection[str] = ()  # The keys of weights that have been trained at some time.
     random: RandomStates | None = None
@@ -80,7 +81,7 @@ class Store(Protocol):
         """Return the weights and statistics that have a shape, uncopied."""
 
     def buffers(self) -> dict[str, Array]:
-        """Return copies of those that no optimizer can train."""
+        """Return copies of the arrays that no optimizer can train, saved or not."""
 
     def blend(self, averages: dict[str, Any], share: float) -> None:
         """Move each average this share of the way to its trained weight or statistic, by key.

@@ -88,7 +88,9 @@ class MxnetGroup:
         if trains and self.parameter_index.end_guard():
             raise TrainBridgeError(GRADIENTS_ARE_NOT_THERE)
         is_built = (
-            self.replicas and not self.parameter_index.exposed and self.parameter_index.is_spread()
+            self.replicas
+            and not self.parameter_index.unsettled
+            and self.parameter_index.is_spread()
         )
         if not is_built or (trains and not self._reducer.covers(self.parameter_index.trained())):
             self._run_on(0, partial(self._sync, batch, trains))
@@ -206,7 +208,7 @@ class MxnetGroup:
 
     def _sync(self, batch: Batch | None, trains: bool) -> None:
         self.parameter_index.spread()
-        self.parameter_index.copy_from_first(self.parameter_index.exposed)
+        self.parameter_index.copy_from_first(self.parameter_index.unsettled)
         if not self.replicas:
             self._build(batch)
         if trains and not self._reducer.covers(trained := self.parameter_index.trained()):

@@ -34,7 +34,14 @@ class ParameterIndex:
         self.optimized = set(self.parameters)
         # The user has been handed these, and may write to their first copy at any time.
         self.exposed: set[Any] = set()
+        # Forward writes these, and so leaves behind the copies of a device that has no rows.
+        self.written: set[Any] = set()
         self._guarded: list[Any] = []
+
+    @property
+    def unsettled(self) -> set[Any]:
+        """Those whose copies may differ from the first."""
+        return self.exposed | self.written
 
     @property
     def real(self) -> Any:
@@ -63,7 +70,7 @@ class ParameterIndex:
 
     def give_back(self) -> None:
         self.end_guard()
-        self.copy_from_first(self.exposed)
+        self.copy_from_first(self.unsettled)
         with enqueueing:
             for parameter, (contexts, request) in zip(self.parameters, self._homes, strict=True):
                 vars(parameter).pop("_check_and_get", None)

@@ -127,7 +127,7 @@ class MxnetRehearsal:
     def restore(self) -> None:
         for parameter, old in self._weights:
             if _differs(parameter._data[0].asnumpy(), old):
-                self._replica.parameter_index.exposed.add(parameter)
+                self._replica.parameter_index.written.add(parameter)
                 for array in parameter._data:
                     array[:] = old
         for array, old in self._arrays:

@@ -17,6 +17,7 @@ from trainbridge.engines.mxnet.pass_context import MxnetPassContext, ReplicaCont
 from trainbridge.engines.mxnet.reducer import Reducer
 from trainbridge.engines.mxnet.runtime import drain, enqueueing, wait_for
 from trainbridge.values.batch import Batch
+from trainbridge.values.scopes import NOTHING
 from trainbridge.values.totals import Totals
 from trainbridge.values.trees import leaves
 
@@ -53,7 +54,8 @@ class MxnetReplica:
 
     def evaluate(self, shard: Batch, plan: Pass, peers: Peers) -> Totals:
         with self.context.turn():
-            scores = plan.program.run(MxnetPassContext(self.context, shard, plan, peers, {}))
+            with autograd.train_mode() if plan.training else NOTHING:
+                scores = plan.program.run(MxnetPassContext(self.context, shard, plan, peers, {}))
             scores = settled(operations, scores, shard)
         return read_back(operations, [scores])()
 

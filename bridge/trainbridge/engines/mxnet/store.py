@@ -95,8 +95,8 @@ class MxnetStore:
                     setattr(*place, restore.switches[name])
         if restore.optimizer is not None:
             self._load_optimizer_state(restore.optimizer)
-        if restore.weights:
-            self._assign(restore.weights)
+        if restore.weights or restore.buffers:
+            self._assign({**restore.weights, **restore.buffers})
         if restore.statistics is not None:
             self._statistics.assign(restore.statistics)
         if restore.scheduler is not None and self._scheduler:

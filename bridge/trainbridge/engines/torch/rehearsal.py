@@ -33,7 +33,7 @@ from trainbridge.engines.torch.pass_context import (
 )
 from trainbridge.values.batch import Batch, arrays_of
 from trainbridge.values.scopes import NOTHING
-from trainbridge.values.trees import Array, Tree
+from trainbridge.values.trees import Array
 
 _DATA, _NODE = (inspect.getattr_static(Tensor, name).__get__ for name in ("data", "grad_fn"))
 _DIVERSIONS = Tensor.register_hook, Tensor.detach_, _DATA, _NODE  # No operation shows them.
@@ -85,6 +85,7 @@ class TorchRehearsal:
         self._drew_on_host, self._coin = False, 0.5
         self._sizes: dict[str, float] = {}  # Of the whole sample, at each call of a BatchNorm.
         self._sums: dict[str, Written] = {}
+        self._is_sketching = False
         handlers: dict[Any, Any] = dict.fromkeys(_WAYS_OUT, self._expose)
         handlers |= dict.fromkeys(_DIVERSIONS, self._divert) | {Tensor.tolist: self._hand_out}
         if not manner.is_live:
@@ -123,7 +124,7 @@ class TorchRehearsal:
         plan = Pass(none, none, sample, self._training, Findings(), replica.setup.notices)
         context = _Context(replica, shard, plan, None)
         stillness.begin(rows, sample.rows, coin, self._is_live)
-        stillness.meddle, self._coin = meddle, coin
+        stillness.meddle, self._coin, self._is_sketching = meddle, coin, False
         self.collectives, self._sums, calls = [], {}, Counter[str]()
         takes_gradients = any(getattr(x, "requires_grad", False) for x in arrays_of(shard.inputs))
         records = self._with_gradients or self._habits.differentiates or takes_gradients
@@ -159,6 +160,7 @@ class TorchRehearsal:
     def gradient_sketch(self, scalar: Any) -> dict[str, Array]:
         """Each gradient is freed at once. Even a small one keeps malloc from reusing the large."""
         sketches: dict[str, Tensor] = {}
+        self._is_sketching = True
 
         def take(name: str, parameter: Tensor) -> None:
             with compat.without_dispatch_modes(), compat.without_function_modes():
@@ -263,35 +265,21 @@ class TorchRehearsal:
             self._sums[f"the statistics of the BatchNorm {call}"] = Written(sums, "pooled", layer)
             if output.requires_grad:
                 with compat.without_function_modes():
-                    output.register_hook(
-                        partial(_note_gradient, self._sums, call, context.in_forward)
-                    )
+                    output.register_hook(partial(self._note_gradient, call))
         output = output if weight is None else output * weight.view(shape)
         return (output if bias is None else output + bias.view(shape)).to(x.dtype)
 
-
-def _note_gradient(sums: dict[str, Written], call: str, in_forward: list[None], x: Tensor) -> None:
-    """If forward takes that of a mean, each shard scales it in its own way, and they are pooled."""
-    if in_forward:
+    def _note_gradient(self, call: str, gradient: Tensor) -> None:
+        """One that the user's code takes is pooled too, so all shards must scale it alike."""
+        if self._is_sketching:
+            return
         with compat.without_dispatch_modes(), compat.without_function_modes():
-            square = to_numpy(x.detach().double().square().sum())
-        name = f"a gradient of its own through the BatchNorm {call}"
-        earlier = sums[name].values if name in sums else 0
-        sums[name] = Written(np.atleast_1d(square + earlier), "added")
+            square = to_numpy(gradient.detach().double().square().sum().view(1))
+        earlier = self._sums.get(name := f"the BatchNorm {call}")
+        self._sums[name] = Written(square + (earlier.values if earlier else 0), "gradient")
 
 
 class _Context(TorchPassContext):
-    def __init__(self, *pass_of: Any) -> None:
-        super().__init__(*pass_of)
-        self.in_forward: list[None] = []  # A hook that held the context would keep its graph.
-
-    def forward(self, with_terms: bool = False) -> Tree:
-        self.in_forward.append(None)
-        try:
-            return super().forward(with_terms)
-        finally:
-            self.in_forward.pop()
-
     def new_tape(self) -> TermTape:
         return TermTape(keeps_losses=True)
 

@@ -21,9 +21,11 @@ from trainbridge.engines.torch.copies.parameter_index import (
     optimized_by,
 )
 from trainbridge.engines.torch.copies.statistics import MergedBuffers
+from trainbridge.engines.torch.copies.tensors import copy_all
 from trainbridge.engines.torch.device.rng import GroupRng
+from trainbridge.engines.torch.modes.memory import has_plain_memory
 from trainbridge.engines.torch.ops.functional import FunctionalModel
-from trainbridge.engines.torch.ops.operations import host_tensor, to_source
+from trainbridge.engines.torch.ops.operations import host_tensor, to_numpy, to_source
 from trainbridge.engines.torch.optim.optimizer import TrainerOptimizer
 from trainbridge.values.sources import Source
 from trainbridge.values.trees import Array
@@ -50,8 +52,8 @@ class TorchStore:
         return {name: to_source(x)[0] for name, x in tensors if not nn.parameter.is_lazy(x)}
 
     def buffers(self) -> dict[str, Array]:
-        each = (pair for pair in self._tensors().items() if not isinstance(pair[1], nn.Parameter))
-        return {name: to_source(x.clone())[0].whole() for name, x in each}
+        each = self._model.named_buffers()
+        return {name: to_numpy(x.clone()) for name, x in each if has_plain_memory(x)}
 
     def blend(self, averages: dict[str, Tensor], share: float) -> None:
         kinds = compat.NormBase, FunctionalModel  # All the buffers of the second are statistics.
@@ -104,6 +106,10 @@ class TorchStore:
                 module.set_extra_state(restore.extra[name])
         if restore.statistics is not None:
             MergedBuffers([self._model], self._sync_batch_norm).assign(restore.statistics)
+        if restore.buffers:  # One of another shape is a cache, which this model has sized itself.
+            each = ((x, restore.buffers.get(name)) for name, x in self._model.named_buffers())
+            alike = [(x, new) for x, new in each if new is not None and new.shape == x.shape]
+            copy_all((x.detach(), host_tensor(new).to(x)) for x, new in alike)
         if restore.scheduler is not None and self._optimizer.scheduler:
             self._optimizer.scheduler.load(restore.scheduler)
         self.ever_trained.update(restore.trained)
