@@ -87,7 +87,7 @@ def test_a_gradient_of_a_mean_that_forward_takes_through_it_keeps_the_pass_whole
     def make():
         return Around(attacked), nn.CrossEntropyLoss()
 
-    assert_runs_whole("gradient of a mean through the BatchNorm norm", make, [batch(7)] * 2)
+    assert_runs_whole("mean's gradient through the BatchNorm norm", make, [batch(7)] * 2)
 
 
 def test_so_does_one_that_the_loss_takes():
@@ -100,7 +100,7 @@ def test_so_does_one_that_the_loss_takes():
         (slope,) = torch.autograd.grad(fit, output[1], create_graph=True)
         return fit + functional.normalize(slope).abs().sum(1).mean()
 
-    assert_runs_whole("gradient of a mean", lambda: (Showing(plainly), loss), [batch(7)] * 2)
+    assert_runs_whole("mean's gradient", lambda: (Showing(plainly), loss), [batch(7)] * 2)
 
 
 def test_so_does_a_layer_that_takes_both_the_rows_and_the_weights():

@@ -67,6 +67,7 @@ class Auditor:
     devices: int
     earlier: Findings
     with_gradients: bool = True
+    with_ranks: bool = False  # Then one may miss a pass.
     is_brief: bool = False  # Gradients need no second check where the operations are the same.
     has_failed: bool = False  # It could not run, so another batch may do better.
     saw_nan: bool = False
@@ -259,7 +260,11 @@ class Auditor:
             if self.is_brief and route != earlier.checked_route:
                 route = None  # It varies, and each try would cost a second run.
             findings = replace(findings, can_change=can_change, checked_route=route)
-            findings = replace(findings, norms_of_weights=comparison.norms_of_weights)
+            findings = replace(
+                findings,
+                norms_of_weights=comparison.norms_of_weights,
+                loss_remembers_rows=self.with_ranks and comparison.loss_remembers_rows(),
+            )
             earlier = _together(earlier, replace(findings, is_proven=True))
             if not (rehearsal.drew and is_strict):
                 break

@@ -1,21 +1,27 @@
 """One sample, run whole and in shards: their outputs, the state they leave, and their gradients."""
 
 import math
-from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from trainbridge.audit.joins import Sketch, find_join, is_close, is_same
+from trainbridge.audit.joins import Sketch, find_join, is_close
 from trainbridge.audit.probe import Place, Probe
 from trainbridge.audit.rule_finding import find_rules, with_free_coefficients
 from trainbridge.audit.samples import Sample
 from trainbridge.audit.term_rules import Scalar
 from trainbridge.audit.watch import refill, snapshot
+from trainbridge.audit.writes import (
+    has_written_since,
+    is_a_log,
+    norms_of_weights,
+    require_writes_to_join,
+    writes_from_rows,
+)
 from trainbridge.engines.contract.audit import Join, Rehearsal, Trace
 from trainbridge.engines.contract.operations import Operations
 from trainbridge.engines.contract.program import PassContext
@@ -27,12 +33,6 @@ from trainbridge.values.trees import Array, Tree
 LOSS = object()  # The paths of the loss begin with it.
 LOSS_VALUE: Path = LOSS, 0
 _LARGEST_RESULT = 2**24  # Elements, in a sample of more rows than the user's own batch.
-_MERGES: dict[str, Callable[..., Array]] = {
-    "pooled": np.sum,
-    "gradient": np.sum,
-    "min": np.min,
-    "max": np.max,
-}
 
 
 class GradientsDifferError(UnsplittableError):
@@ -114,17 +114,9 @@ class Comparison:
         routes = tuple(run.trace.route for run in (self.whole, *self._parts))
         return None if None in routes else routes
 
-    @cached_property
+    @property
     def norms_of_weights(self) -> frozenset[str]:
-        """The layers that get the same input on every shard. Pooled, it would count many times."""
-        written = self.whole.trace.written
-        of_rows = {
-            layer
-            for run in self._parts
-            for name, (wanted, _, layer) in written.items()
-            if not ((own := run.trace.written.get(name)) and is_same(own.values, wanted))
-        }
-        return frozenset(x.layer for x in written.values() if x.layer and self._parts) - of_rows
+        return norms_of_weights(self.whole.trace, [run.trace for run in self._parts])
 
     def trust_gradients(self, joins: Mapping[Path, Join]) -> None:
         """Those from these joins have been seen to add up, on the same route."""
@@ -150,10 +142,7 @@ class Comparison:
         whole, parts = self.whole.trace, [run.trace for run in self._parts]
         if whole.wrote_shared:
             raise UnsplittableError("forward writes an array that all the devices share")
-        for name in sorted({name for trace in (whole, *parts) for name in trace.written}):
-            if not self._is_written_alike(name, whole, parts):
-                is_gradient = name in whole.written and whole.written[name].join == "gradient"
-                raise _differentiates(name) if is_gradient else _writes(name)
+        require_writes_to_join(whole, parts, self._sizes, self.tolerance, self.rehearsal.is_rough)
         if any(self._differences(trace.left, whole.left) for trace in parts):
             self._check_history()
         if whole.outside:
@@ -161,7 +150,7 @@ class Comparison:
 
     def is_stateless(self) -> bool:
         trace = self.whole.trace
-        is_shared = trace.wrote_shared or self.loss_writes or not all(map(_is_a_log, trace.outside))
+        is_shared = trace.wrote_shared or self.loss_writes or not all(map(is_a_log, trace.outside))
         return not (trace.has_state or is_shared)
 
     def loss_remembers_rows(self) -> bool:
@@ -238,7 +227,7 @@ class Comparison:
                 after = rehearsal.trace() if of_loss else trace
                 taken = {n: x for n, x in after.written.items() if x.join == "gradient"}
                 trace = trace._replace(written={**trace.written, **taken})
-                writes = after.wrote_shared or _extent_of(after) != _extent_of(trace)
+                writes = has_written_since(trace, after)
                 logs = len(after.outside) > len(trace.outside)
                 place = Place(rows, self.sample.rows)
                 with rehearsal.unwatched():
@@ -283,24 +272,6 @@ class Comparison:
         parts = [Sketch.of(np.array([x.value])) if isinstance(x, Scalar) else x for x in parts]
         return find_join(whole, parts, self._sizes, self.tolerance)
 
-    def _is_written_alike(self, name: str, whole: Trace, parts: Sequence[Trace]) -> bool:
-        if any(name not in trace.written for trace in (whole, *parts)):
-            return False
-        (wanted, join, layer), values = whole.written[name], [x.written[name].values for x in parts]
-        if any(x.shape != wanted.shape for x in values):
-            return False
-        is_unnamed_norm = join == "pooled" and not layer  # It keeps no statistics to get wrong.
-        if layer in self.norms_of_weights or (
-            is_unnamed_norm and all(is_same(x, wanted) for x in values)
-        ):
-            return True
-        if join != "same":
-            merge = _MERGES.get(join, partial(np.average, weights=self._sizes))
-            values = [np.asarray(merge(values, 0))]
-        # A slow average moves by little, so what must be the same gets little slack.
-        tolerance = 1e-6 if join == "same" and not self.rehearsal.is_rough else self.tolerance
-        return all(is_close(x, wanted, tolerance) for x in values)
-
     def _check_history(self) -> None:
         """What a pass leaves is harmless if the next neither reads it nor adds to it."""
         last, ends = self.shards[-1], []
@@ -315,10 +286,12 @@ class Comparison:
                 self.rehearsal.restore()
         (outputs, left), (other_outputs, other_left) = ends
         if kept := self._differences(left, other_left):
-            raise _writes(kept[0][1])
+            raise writes_from_rows(kept[0][1])
         if self._differences(outputs, other_outputs):
             left = self._parts[-1].trace.left
-            raise _writes((self._differences(left, self.whole.trace.left) or [*left])[0][1])
+            raise writes_from_rows(
+                (self._differences(left, self.whole.trace.left) or [*left])[0][1]
+            )
 
     def _check_meddling(self) -> None:
         """Have another replica seem to write, all through a pass, to what they share."""
@@ -365,23 +338,6 @@ def other_layers() -> UnsplittableError:
         "which BatchNorm layers run depends on the rows or on chance, so they cannot be "
         "synchronised"
     )
-
-
-def _is_a_log(holder: object) -> bool:
-    return isinstance(holder, (list, set, deque))
-
-
-def _extent_of(trace: Trace) -> object:
-    """Of what has been written so far, logs aside."""
-    return {*trace.written}, trace.has_state, sum(not _is_a_log(x) for x in trace.outside)
-
-
-def _differentiates(layer: str) -> UnsplittableError:
-    return UnsplittableError(f"the model or its loss takes the gradient of a mean through {layer}")
-
-
-def _writes(name: str) -> UnsplittableError:
-    return UnsplittableError(f"forward writes {name} from its rows")
 
 
 def _is_numeric(value: object) -> bool:

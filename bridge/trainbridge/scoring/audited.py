@@ -77,7 +77,6 @@ class AuditedObjective:
             has_statistics=comparison.has_statistics(),
             averages_statistics=comparison.averages_statistics(),
             loss_has_state=comparison.whole.loss_has_state,
-            loss_remembers_rows=comparison.loss_remembers_rows(),
             can_change=_can_change(comparison),
         )
         if isinstance(self._loss, Scorer):

@@ -198,6 +198,7 @@ class LockstepCore(Core):
             if program.has_own_loss:
                 audits.schedule.findings = self.setup.run_on(0, partial(auditor.survey, True))
             return
+        auditor.with_ranks = True
         findings = self.setup.run_on(0, partial(auditor.prove, False))
         if auditor.saw_nan:  # That proves nothing either way.
             findings = earlier if earlier.is_proven else replace(findings, obstacle=None)

@@ -168,8 +168,8 @@ class Splitter:
     def _auditor(
         self, batch: Batch, program: Program, schedule: Schedule, training: bool
     ) -> Auditor:
-        rehearse = self._group.rehearsal
-        return Auditor(rehearse, program.audited, batch, training, self._devices, schedule.findings)
+        where = self._group.rehearsal, program.audited, batch, training, self._devices
+        return Auditor(*where, schedule.findings, with_ranks=self._setup.world.size > 1)
 
     def _run(self, audit: Callable[[], Findings]) -> Findings:
         findings: Findings = self._setup.run_on(0, audit)
