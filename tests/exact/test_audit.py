@@ -262,6 +262,15 @@ def test_a_coin_that_the_loss_reads_keeps_the_pass_whole():
     assert_runs_whole("left behind", make)
 
 
+def test_a_backward_that_clips_runs_whole_where_a_shard_cannot_know_its_scale():
+    def function(_, h, y):
+        if h.requires_grad:
+            h.register_hook(lambda gradient: gradient.clamp(-0.03, 0.03))
+        return functional.cross_entropy(h, y)
+
+    assert_runs_whole("backward clips or normalises", own(function), BATCHES)
+
+
 def test_an_audit_that_cannot_run_means_whole():
     def function(_, h, y):
         assert len(h) == 16, "planted"

@@ -245,7 +245,9 @@ class Auditor:
             expected = program.backward_joins(earlier) if is_known and not trusted else None
             # The more rows, the likelier it is that rounding flips a ReLU.
             tolerance = (3e-3 if is_strict else 3e-2) if self._checks_gradients else None
-            comparison = Comparison(rehearsal, program, *sample, coin, expected, tolerance)
+            comparison = Comparison(
+                rehearsal, program, *sample, coin, expected, tolerance, self.with_ranks
+            )
             if trusted and trusted == comparison.route:
                 comparison.trust_gradients(program.backward_joins(earlier))
             if collectives not in (None, comparison.collectives):

@@ -32,6 +32,7 @@ from trainbridge.values.trees import Array, Tree
 
 LOSS = object()  # The paths of the loss begin with it.
 LOSS_VALUE: Path = LOSS, 0
+_OTHER_SCALE = 2**10  # A power of two changes no rounding.
 _LARGEST_RESULT = 2**24  # Elements, in a sample of more rows than the user's own batch.
 
 
@@ -74,11 +75,13 @@ class Comparison:
         coin: float,
         expected: Mapping[Path, Join] | None = None,
         gradient_tolerance: float | None = None,
+        with_ranks: bool = False,
     ) -> None:
         """If the gradients will be checked from the ``expected`` joins, that is done at once."""
         self.rehearsal, self._subject, self.sample, self.coin = rehearsal, subject, sample, coin
         self._sizes, self._probed, self._gradient_tolerance = sizes, expected, gradient_tolerance
         self._trusted: Mapping[Path, Join] | None = None
+        self._with_ranks = with_ranks
         self.all_rows = range(sample.rows)
         self.shards = [range(*ends) for ends in pairwise([0, *accumulate(sizes)])]
         # Kernels for other shapes round differently.
@@ -188,34 +191,53 @@ class Comparison:
     def check_gradients(self, joins: Mapping[Path, Join]) -> None:
         if self._gradient_tolerance is None or joins == self._trusted:  # Inference has none.
             return
-        whole, parts = (self.whole, self._parts) if joins == self._probed else self._run_all(joins)
-        if not whole.gradients:
+        runs = (self.whole, self._parts) if joins == self._probed else self._run_all(joins)
+        if (name := self._first_to_differ(*runs)) is None:
             return
+        if self._scale_for(joins) != 1 and not self._first_to_differ(*self._run_all(joins, False)):
+            raise UnsplittableError(
+                f"backward clips or normalises the gradient on its way to {name}, and a shard "
+                "cannot know that one's scale"
+            )
+        raise GradientsDifferError(
+            f"the shards' gradients of {name} do not add up to the whole batch's, so the model "
+            "mixes rows"
+        )
+
+    def _scale_for(self, joins: Mapping[Path, Join]) -> float:
+        """A shard may begin its backward before the loss's divisor is known. That must not show."""
+        is_guessed = self._with_ranks or LOSS_VALUE in joins
+        return _OTHER_SCALE if is_guessed and not self.rehearsal.is_rough else 1
+
+    def _first_to_differ(self, whole: Run, parts: Sequence[Run]) -> str | None:
+        if not whole.gradients:
+            return None
         wanted, found = whole.gradients, [run.gradients or {} for run in parts]
         # A gradient that should be zero is only noise.
         floor = 1e-2 * max(float(np.linalg.norm(x)) for x in wanted.values())
-        bound = 0.15 if self.rehearsal.is_rough else self._gradient_tolerance
+        bound = 0.15 if self.rehearsal.is_rough else self._gradient_tolerance or 0
         for name in sorted({name for each in (wanted, *found) for name in each}):
             own = wanted.get(name, np.zeros(1))
             gap = np.linalg.norm(sum(each.get(name, 0) for each in found) - own)
             if gap > bound * max(floor, float(np.linalg.norm(own))):
-                raise GradientsDifferError(
-                    f"the shards' gradients of {name} do not add up to the whole batch's, so the "
-                    "model mixes rows"
-                )
+                return name
+        return None
 
-    def _run_all(self, joins: Mapping[Path, Join] | None) -> tuple[Run, list[Run]]:
+    def _run_all(
+        self, joins: Mapping[Path, Join] | None, is_scaled: bool = True
+    ) -> tuple[Run, list[Run]]:
         probe = Probe(joins) if joins else None
+        scale = self._scale_for(joins) if joins and is_scaled else 1
         whole = self._run(self.all_rows, probe)
         self.collectives = self.rehearsal.collectives
         parts = []
         for rows in self.shards if len(self.shards) > 1 else ():
-            parts.append(self._run(rows, probe))
+            parts.append(self._run(rows, probe, scale))
             if self.rehearsal.collectives != self.collectives:
                 raise other_layers()
         return whole, parts
 
-    def _run(self, rows: range, probe: Probe | None) -> Run:
+    def _run(self, rows: range, probe: Probe | None, scale: float = 1) -> Run:
         rehearsal = self.rehearsal
         try:
             with self.running(rows) as (context, output):
@@ -231,8 +253,10 @@ class Comparison:
                 logs = len(after.outside) > len(trace.outside)
                 place = Place(rows, self.sample.rows)
                 with rehearsal.unwatched():
-                    scalar = probe and probe.scalar(context, tensors | of_loss, parts, place)
+                    scalar: Any = probe and probe.scalar(context, tensors | of_loss, parts, place)
+                    scalar = scalar if scalar is None or scale == 1 else scalar * scale
                 gradients = None if scalar is None else rehearsal.gradient_sketch(scalar)
+                gradients = gradients and {name: x / scale for name, x in gradients.items()}
                 trace = trace._replace(
                     largest=after.largest, reads_values=after.reads_values, route=after.route
                 )
