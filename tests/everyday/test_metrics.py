@@ -106,6 +106,18 @@ def test_so_is_the_logarithm_of_a_probability(torch_kit):
     assert_has(found, {"accuracy": np.mean((logits > 0) == y)})
 
 
+def test_logits_that_begin_far_below_zero_are_not_taken_for_logarithms():
+    class Detector(nn.PReLU):
+        def forward(self, x, labels):
+            logits = super().forward(x)
+            loss = functional.binary_cross_entropy_with_logits(logits, labels)
+            return {"loss": loss, "logits": logits}
+
+    data = [{"x": torch.full((4,), score), "labels": torch.zeros(4)} for score in (-7.0, -0.3)]
+    with tb.Trainer(Detector(init=1.0), None, None, "cpu:0", ["accuracy"]) as trainer:
+        assert trainer.evaluate(data)["accuracy"] == 1
+
+
 def test_several_labels_to_a_row_are_averaged_over_the_columns(engine):
     y = (normal(1, 40, 3) > 0.3).astype(np.float32)
     x = normal(2, 40, 3) + y - 0.5

@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -63,7 +64,7 @@ def _as_seen(seen: list[SeenLoss], scores: Array) -> Convention | None:
         if name in _BINARY and prediction.size == scores.size:
             taken = prediction.ravel() if name == _BINARY[0] else _sigmoid(prediction.ravel())
             are_logits = np.allclose(taken, _sigmoid(scores.ravel()), 0, 1e-3)
-            if scores.max() <= 0 and np.allclose(taken, np.exp(scores.ravel()), 0, 1e-5):
+            if scores.max() <= 0 and _are_logarithms(scores.ravel(), taken):
                 return Convention(is_binary=True, threshold=math.log(0.5))
             return Convention(
                 is_binary=True, threshold=0.5 * (_are_within(scores) and not are_logits)
@@ -72,6 +73,12 @@ def _as_seen(seen: list[SeenLoss], scores: Array) -> Convention | None:
             axis = 1 if np.array_equal(prediction, scores) else None
             return Convention(axis, None if ignored == PADDING else ignored)
     return None
+
+
+def _are_logarithms(scores: Array, probabilities: Array) -> bool:
+    """Far below zero, a sigmoid is an exponential too."""
+    fits = partial(np.allclose, probabilities, rtol=1e-5, atol=0)
+    return fits(np.exp(scores)) and not fits(np.exp(scores) / (1 + np.exp(scores)))
 
 
 def _are_within(scores: Array) -> bool:
