@@ -17,12 +17,13 @@ from trainbridge.engines.contract.terms import NEGLIGIBLE, Doubt, Factor, Place,
 RAISED = "a count that the loss divides by may have been clamped"
 
 
-def doubt_of(context: PassContext, term: Term, rule: TermRule, place: Place) -> Doubt | None:
+def doubt_of(
+    context: PassContext, term: Term, rule: TermRule, rows: int, place: Place
+) -> Doubt | None:
     """The rows can be counted again, so a doubt costs only time."""
     if not (counts := _inexact_counts(term, rule)):
         return None
-    count, rows = counts[0], context.shard.rows
-    weight = number(context.ops, weight_of(term, rule, rows))
+    count, weight = counts[0], number(context.ops, weight_of(term, rule, rows))
     if count.clamped_from is not None:
         share = count.clamped_from / number(context.ops, count.value)
         return Doubt(weight, place, weight * share) if share < 1 else None

@@ -46,7 +46,8 @@ def ruled_shard(context: PassContext, join: ByTerms | None, value: Tensor, path:
 def _note_doubts(context: PassContext, join: ByTerms, ruled: Ruled, path: Path) -> None:
     form = own if (own := form_of([term for term, _ in ruled])) in join.rules else None
     for index, pair in [(None, mean)] if (mean := one_mean(ruled)) else enumerate(ruled):
-        if (doubt := doubt_of(context, *pair, Place(path, form, index))) and doubt.needs_proof:
+        doubt = doubt_of(context, *pair, context.shard.rows, Place(path, form, index))
+        if doubt and doubt.needs_proof:
             context.plan.doubts.append((context.shard, doubt._replace(rules=join)))
 
 

@@ -105,7 +105,7 @@ def _weighed(loss: Loss, ruled: Ruled, rows: int) -> Weighed:
 
 def _with_doubt(context: PassContext, own: Weighed, ruled: Ruled, rules: ByTerms | None) -> Weighed:
     mean = one_mean(ruled)
-    if not (doubt := mean and doubt_of(context, *mean, Place(LOSS_VALUE))):
+    if not (doubt := mean and doubt_of(context, *mean, own.rows, Place(LOSS_VALUE))):
         return own
     may_be_a_sum = all(rule.is_blind for _, rule in ruled)  # Over 1, or of nothing but zeros.
     may_be_a_sum &= doubt.weight == 1 or doubt.signs[1]
