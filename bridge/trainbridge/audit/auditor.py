@@ -261,13 +261,15 @@ class Auditor:
             route = comparison.route if is_strict else earlier.checked_route
             if self.is_brief and route != earlier.checked_route:
                 route = None  # It varies, and each try would cost a second run.
-            findings = replace(findings, can_change=can_change, checked_route=route)
             findings = replace(
                 findings,
+                is_proven=True,
+                can_change=can_change,
+                checked_route=route,
                 norms_of_weights=comparison.norms_of_weights,
                 loss_remembers_rows=self.with_ranks and comparison.loss_remembers_rows(),
             )
-            earlier = _together(earlier, replace(findings, is_proven=True))
+            earlier = _together(earlier, findings)
             if not (rehearsal.drew and is_strict):
                 break
         return earlier

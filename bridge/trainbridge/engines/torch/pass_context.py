@@ -280,8 +280,9 @@ class TorchPassContext:
         return self._tape if wanted and self._tape else NOTHING
 
     def _normalise(self, mark: Tensor | None, *arguments: Any) -> Tensor | None:
-        name = self._replica.name_of(mark)
-        if not self.synchronises() or name in self.plan.findings.norms_of_weights:
+        if not self.synchronises():
+            return None
+        if (name := self._replica.name_of(mark)) in self.plan.findings.norms_of_weights:
             return None
         return normalise(*arguments, self.peers, name)  # type: ignore[call-arg]
 
