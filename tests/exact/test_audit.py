@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import trainbridge as tb
-from oracle import assert_exact, assert_runs_whole, batch, cpus, flat
+from oracle import assert_exact, assert_runs_whole, batch, compare, cpus, flat
 from reference import train
 
 X, Y = batch()
@@ -262,13 +262,29 @@ def test_a_coin_that_the_loss_reads_keeps_the_pass_whole():
     assert_runs_whole("left behind", make)
 
 
-def test_a_backward_that_clips_runs_whole_where_a_shard_cannot_know_its_scale():
-    def function(_, h, y):
-        if h.requires_grad:
-            h.register_hook(lambda gradient: gradient.clamp(-0.03, 0.03))
-        return functional.cross_entropy(h, y)
+def clipping(_, h, y):
+    if h.requires_grad:
+        h.register_hook(lambda gradient: gradient.clamp(-0.03, 0.03))
+    return functional.cross_entropy(h, y)
 
-    assert_runs_whole("backward clips or normalises", own(function), BATCHES)
+
+def test_a_backward_that_clips_runs_whole_where_a_shard_cannot_know_its_scale():
+    assert_runs_whole("backward clips or normalises", own(clipping), BATCHES)
+
+
+@pytest.mark.parametrize("gain", [1, 1000])  # With the second, a scale of 1,024 overflows float16.
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_so_does_one_with_16_bit_weights_and_only_such_a_one(dtype, gain):
+    def outcome(function):
+        def make():
+            return Own(lambda m, h, y: function(m, (h - h.detach()) * gain + h, y)).to(dtype), None
+
+        return compare(make, [((X.to(dtype), Y), None)])
+
+    error, (said,) = outcome(clipping)
+    assert "backward clips or normalises" in said
+    assert error == 0
+    assert not outcome(lambda _, h, y: functional.cross_entropy(h, y)).warnings
 
 
 def test_an_audit_that_cannot_run_means_whole():

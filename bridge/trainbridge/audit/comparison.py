@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from trainbridge.audit.joins import Sketch, find_join, is_close
-from trainbridge.audit.probe import Place, Probe
+from trainbridge.audit.probe import Portion, Probe
 from trainbridge.audit.rule_finding import find_rules, with_free_coefficients
 from trainbridge.audit.samples import Sample
 from trainbridge.audit.term_rules import Scalar
@@ -32,7 +32,8 @@ from trainbridge.values.trees import Array, Tree
 
 LOSS = object()  # The paths of the loss begin with it.
 LOSS_VALUE: Path = LOSS, 0
-_OTHER_SCALE = 2**10  # A power of two changes no rounding.
+# A power of two changes no rounding. The lower ones are for float16, which may overflow.
+_OTHER_SCALES = 2**10, 2**6, 2**2, 1
 _LARGEST_RESULT = 2**24  # Elements, in a sample of more rows than the user's own batch.
 
 
@@ -61,6 +62,10 @@ class Run(NamedTuple):
     loss_writes: bool
     loss_has_state: bool
     gradients: dict[str, Array] | None
+
+    @property
+    def has_overflowed(self) -> bool:
+        return not all(np.isfinite(x).all() for x in (self.gradients or {}).values())
 
 
 class Comparison:
@@ -194,7 +199,7 @@ class Comparison:
         runs = (self.whole, self._parts) if joins == self._probed else self._run_all(joins)
         if (name := self._first_to_differ(*runs)) is None:
             return
-        if self._scale_for(joins) != 1 and not self._first_to_differ(*self._run_all(joins, False)):
+        if self._guesses_scale(joins) and not self._first_to_differ(*self._run_scaled(joins, 1)):
             raise UnsplittableError(
                 f"backward clips or normalises the gradient on its way to {name}, and a shard "
                 "cannot know that one's scale"
@@ -204,10 +209,9 @@ class Comparison:
             "mixes rows"
         )
 
-    def _scale_for(self, joins: Mapping[Path, Join]) -> float:
+    def _guesses_scale(self, joins: Mapping[Path, Join]) -> bool:
         """A shard may begin its backward before the loss's divisor is known. That must not show."""
-        is_guessed = self._with_ranks or LOSS_VALUE in joins
-        return _OTHER_SCALE if is_guessed and not self.rehearsal.is_rough else 1
+        return self._with_ranks or LOSS_VALUE in joins
 
     def _first_to_differ(self, whole: Run, parts: Sequence[Run]) -> str | None:
         if not whole.gradients:
@@ -223,11 +227,16 @@ class Comparison:
                 return name
         return None
 
-    def _run_all(
-        self, joins: Mapping[Path, Join] | None, is_scaled: bool = True
-    ) -> tuple[Run, list[Run]]:
+    def _run_all(self, joins: Mapping[Path, Join] | None) -> tuple[Run, list[Run]]:
+        for scale in _OTHER_SCALES if joins and self._guesses_scale(joins) else (1,):
+            whole, parts = self._run_scaled(joins, scale)
+            if whole.has_overflowed or not any(run.has_overflowed for run in parts):
+                break
+        return whole, parts
+
+    def _run_scaled(self, joins: Mapping[Path, Join] | None, scale: float) -> tuple[Run, list[Run]]:
+        """The shards' backward passes are scaled, and the whole sample's is not."""
         probe = Probe(joins) if joins else None
-        scale = self._scale_for(joins) if joins and is_scaled else 1
         whole = self._run(self.all_rows, probe)
         self.collectives = self.rehearsal.collectives
         parts = []
@@ -251,9 +260,9 @@ class Comparison:
                 trace = trace._replace(written={**trace.written, **taken})
                 writes = has_written_since(trace, after)
                 logs = len(after.outside) > len(trace.outside)
-                place = Place(rows, self.sample.rows)
+                portion = Portion(rows, self.sample.rows)
                 with rehearsal.unwatched():
-                    scalar: Any = probe and probe.scalar(context, tensors | of_loss, parts, place)
+                    scalar: Any = probe and probe.scalar(context, tensors | of_loss, parts, portion)
                     scalar = scalar if scalar is None or scale == 1 else scalar * scale
                 gradients = None if scalar is None else rehearsal.gradient_sketch(scalar)
                 gradients = gradients and {name: x / scale for name, x in gradients.items()}

@@ -20,7 +20,7 @@ from trainbridge.values.outputs import Path
 from trainbridge.values.trees import Array
 
 
-class Place(NamedTuple):
+class Portion(NamedTuple):
     rows: range
     of: int
 
@@ -42,7 +42,7 @@ class Probe:
         context: PassContext,
         tensors: Mapping[Path, Any],
         read: Mapping[Path, Any],
-        place: Place,
+        portion: Portion,
     ) -> Tensor | None:
         self._whole = self._whole or read
         addends = []
@@ -53,39 +53,47 @@ class Probe:
             if x is None or not getattr(x, "requires_grad", is_real):
                 continue
             if isinstance(join, ByTerms) and isinstance(whole, Scalar):
-                addends += _of_terms(context, x, join, whole, place)
+                addends += _of_terms(context, x, join, whole, portion)
             elif isinstance(whole, Scalar):  # A plain sum.
                 addends.append(x / (abs(whole.value) or 1.0))
             elif isinstance(whole, Sketch) and len(whole.shape) == len(x.shape):
-                addends.append(self._of_array(context, x, path, whole, place, 1 + number % 3))
+                addends.append(self._of_array(context, x, path, whole, portion, 1 + number % 3))
         return sum(addends[1:], addends[0]) if addends else None
 
     def _of_array(
-        self, context: PassContext, x: Tensor, path: Path, whole: Sketch, place: Place, gain: int
+        self,
+        context: PassContext,
+        x: Tensor,
+        path: Path,
+        whole: Sketch,
+        portion: Portion,
+        gain: int,
     ) -> Tensor:
         ops, join = context.ops, self._joins[path]
         each = [weights(size, axis) for axis, size in enumerate(whole.shape)]
         if isinstance(join, (int, Interleaved)) and (at := axis_of(join)) < len(each):
-            each[at] = self._own_part(each[at], join, path, x.shape[at], place)
+            each[at] = self._own_part(each[at], join, path, x.shape[at], portion)
         if [len(vector) for vector in each] != list(x.shape):  # The joins were only expected.
             return 0.0
         x = ops.widened(x.real if "complex" in str(x.dtype) else x)
         for vector in reversed(each):
             x = ops.sum(x * context.put(lambda _, v=vector: v, x.dtype), [len(x.shape) - 1])  # type: ignore[misc]
-        share = place.share if join in ("mean", "same") else 1.0
+        share = portion.share if join in ("mean", "same") else 1.0
         return x * (gain * share / (float(np.linalg.norm(whole.along[0])) or 1.0))
 
-    def _own_part(self, vector: Array, join: Join, path: Path, size: int, place: Place) -> Array:
-        if place.share == 1:
+    def _own_part(
+        self, vector: Array, join: Join, path: Path, size: int, portion: Portion
+    ) -> Array:
+        if portion.share == 1:
             return vector
-        if isinstance(join, Interleaved) and len(vector) % place.of == 0:
-            return vector.reshape(-1, place.of)[:, place.rows.start : place.rows.stop].ravel()
+        if isinstance(join, Interleaved) and len(vector) % portion.of == 0:
+            return vector.reshape(-1, portion.of)[:, portion.rows.start : portion.rows.stop].ravel()
         self._passed[path] += size
         return vector[self._passed[path] - size : self._passed[path]]
 
 
 def _of_terms(
-    context: PassContext, x: Tensor, join: ByTerms, whole: Scalar, place: Place
+    context: PassContext, x: Tensor, join: ByTerms, whole: Scalar, portion: Portion
 ) -> list[Tensor]:
     ops, addends = context.ops, []
     own, wanted = matched(join, context.terms_of(x)) or (), whole.matched_to(join) or ()
@@ -95,6 +103,6 @@ def _of_terms(
         size = abs(numerator_of(ops, of_whole, rule, scaled=not is_mean))
         scaled = not is_mean and size > 0
         size = size or abs(numerator_of(ops, of_whole, rule, scaled=False)) or 1.0
-        share = 1.0 if is_mean or rule.kind == "sum" else place.share
+        share = 1.0 if is_mean or rule.kind == "sum" else portion.share
         addends.append(numerator_of(ops, term, rule, scaled) * (share / size))
     return addends
