@@ -266,6 +266,15 @@ def test_lone_scores_that_look_like_probabilities_are_refused(engine, metric):
         trainer.evaluate([(0.1 + 0.8 * labels, labels)])
 
 
+@pytest.mark.parametrize("metric", ["accuracy", "f1"])
+def test_so_are_any_that_the_loss_draws_towards_0_and_1(engine, metric):
+    signs = np.sign(normal(0, 60))
+    with echo(engine, "l2", [metric]) as trainer:
+        assert trainer.evaluate([(1.2 * signs, signs)])[metric] == 1
+        with pytest.raises(tb.DataError, match="towards labels of 0 and 1"):
+            trainer.evaluate([(0.2 + (signs > 0), np.float32(signs > 0))])
+
+
 @pytest.mark.parametrize("name", ["f1_macro", "top-5", "MulticlassAccuracy", "BinaryAUROC"])
 def test_early_stopping_knows_which_way_a_metric_goes(name):
     with pytest.warns(RuntimeWarning, match="maximize=True"):

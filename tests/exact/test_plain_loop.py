@@ -178,10 +178,20 @@ def test_a_metric_takes_probabilities_if_the_loss_function_does(last, loss):
 def test_scores_that_may_be_probabilities_are_refused_however_small_the_shards(metric):
     model, data = nn.Sequential(nn.Linear(8, 1), nn.Sigmoid()), [(X[:8], X[:8, :1] > 0)] * 2
     with (
-        tb.Trainer(model, "l1", None, cpus(2), [metric]) as trainer,
+        tb.Trainer(model, lambda p, y: (p - y * 1).abs().mean(), None, cpus(2), [metric]) as trainer,
         pytest.raises(tb.DataError, match="between 0 and 1"),
     ):
         trainer.evaluate(data)
+
+
+def test_so_are_those_that_a_models_own_loss_draws_towards_0_and_1():
+    class Regressor(nn.Linear):
+        def forward(self, x, labels):
+            scores = super().forward(x)
+            return {"loss": functional.mse_loss(scores, labels), "logits": scores}
+
+    with pytest.raises(tb.DataError, match="towards labels of 0 and 1"):
+        measured(Regressor(8, 1), None, {"x": X, "labels": (X[:, :1] > 0).float()}, None)
 
 
 def test_accuracy_refuses_classes_that_the_loss_function_numbers_from_one():

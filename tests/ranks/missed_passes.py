@@ -28,6 +28,14 @@ class MeanTeacher(nn.Module):
         return self.student(x) + self.teacher(x) / self.calls
 
 
+class Counting(nn.Linear):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) / self.calls
+
+
 class OwnStatistics(nn.Linear):
     def __init__(self):
         super().__init__(8, 4)
@@ -63,6 +71,24 @@ def what_forward_keeps_reaches_a_rank_that_has_no_rows(_, rank):
                 assert_close(ours.state_dict(), alone.state_dict())
             assert getattr(model, "calls", 0) == getattr(plain, "calls", 0)
             torch.testing.assert_close([*model.buffers()], [*plain.buffers()])
+
+
+def a_rank_that_may_have_skipped_any_batch_is_refused_if_that_matters(_, rank):
+    def accumulate(trainer, calls):
+        for _ in range(calls):
+            trainer.train_batch(X, Y)
+        return trainer.step()
+
+    for shards in False, True:
+        options = {"devices": "cpu:0", "shard_weights": shards}
+        with tb.Trainer(model := Counting(8, 4), "cross_entropy", **options) as trainer:
+            accumulate(trainer, 2 * rank)
+            trainer.fit([(X, Y)] * (1 + rank), accumulate=2, progress=False)
+            assert model.calls == 4
+            with pytest.raises(tb.TrainBridgeError, match=r"only some.*use fit"):
+                accumulate(trainer, 1 + rank)
+        with tb.Trainer(nn.Linear(8, 4), "cross_entropy", **options) as trainer:
+            assert accumulate(trainer, 1 + rank).rows == 3 * len(X)
 
 
 def a_counter_that_only_training_moves_does_so_too(kit, _):

@@ -181,6 +181,7 @@ class Run:
             with_statistics=self._is_watched,
             is_late=not self._is_watched,
             signal=self._interrupts.pending,
+            gaps_come_last=True,
         )
         step = self._core.launch_step(request)
         if has_rows and step is None:

@@ -2,9 +2,10 @@
 
 import io
 import json
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from trainbridge.values.trees import Array
 # The topics that let a round of reductions go on.
 STEP, STEP_RESULTS = "a step", "the last step's results"
 _FAILED, _IN_A_PASS = "failed", "inside a pass, at "
+Made = TypeVar("Made")
 
 
 class Waitable(Protocol):
@@ -132,6 +134,15 @@ class World:
         )
         self.broadcast(array)
         return array.tobytes() if self.rank else data
+
+    def object_from(self, rank: int, topic: str, make: Callable[[], Made]) -> Made:
+        """Call ``make`` on one rank, and return a copy on all.
+
+        The ranks of a job trust each other, as PyTorch's own collectives of objects do.
+        """
+        sent = pickle.dumps(make()) if rank == self.rank else b""
+        made: Made = pickle.loads(self._exchange(topic, sent)[rank].payload)
+        return made
 
     def broadcast(self, array: Array) -> None:
         with self._linked() as link:

@@ -19,6 +19,7 @@ from trainbridge.values.trees import Array
 
 _OF_CLASSES = ("cross_entropy", "nll_loss")
 _BINARY = ("binary_cross_entropy", "binary_cross_entropy_with_logits")
+_OF_DISTANCES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
 
 
 def find_convention(
@@ -40,7 +41,7 @@ def find_convention(
         comparison.rehearsal.restore()
     if np.isnan(scores).any():
         return None
-    convention = _as_seen(seen, scores) or Convention()
+    convention = _as_seen(seen, scores)
     if _are_within(scores) and scores.ndim > 1 and np.allclose(scores.sum(-1), 1, 0, 1e-4):
         convention = replace(convention, are_probabilities=scores.shape[-1] > 1)
     if scores.ndim > 2 and labels.ndim == 2 and labels.dtype.kind in "iu":
@@ -59,7 +60,7 @@ def find_convention(
     return convention
 
 
-def _as_seen(seen: list[SeenLoss], scores: Array) -> Convention | None:
+def _as_seen(seen: list[SeenLoss], scores: Array) -> Convention:
     for name, prediction, _, ignored in seen:
         if name in _BINARY and prediction.size == scores.size:
             taken = prediction.ravel() if name == _BINARY[0] else _sigmoid(prediction.ravel())
@@ -72,7 +73,9 @@ def _as_seen(seen: list[SeenLoss], scores: Array) -> Convention | None:
         if name in _OF_CLASSES:
             axis = 1 if np.array_equal(prediction, scores) else None
             return Convention(axis, None if ignored == PADDING else ignored)
-    return None
+    drawn = (each.prediction.ravel() for each in seen if each.name in _OF_DISTANCES)
+    regresses = any(np.array_equal(prediction, scores.ravel()) for prediction in drawn)
+    return Convention(regresses=regresses)
 
 
 def _are_logarithms(scores: Array, probabilities: Array) -> bool:

@@ -15,6 +15,7 @@ from trainbridge.engines.contract.scores import Convention, OnHost, Score, Score
 from trainbridge.errors import DataError
 from trainbridge.scoring import counting
 from trainbridge.scoring.classes import Classes
+from trainbridge.scoring.labels import labels_of
 from trainbridge.scoring.losses import l1
 from trainbridge.values.batch import Batch
 from trainbridge.values.tallies import Arrays, Rule, Tally
@@ -54,7 +55,7 @@ class _LoneScores:
     def __init__(self) -> None:
         self._count, self._least, self._greatest = 0, math.inf, -math.inf
 
-    def choose(self, classes: Classes, scores: Array) -> Array:
+    def choose(self, classes: Classes, scores: Array, has_label_0: bool) -> Array:
         self._count += scores.size
         if scores.size:
             least, greatest = float(scores.min()), float(scores.max())
@@ -64,6 +65,12 @@ class _LoneScores:
                 "The model's scores all lie between 0 and 1, and the loss does not show whether "
                 "they are probabilities or logits. Use a binary loss such as nn.BCELoss, or pass "
                 "the metric as a function of (prediction, label)."
+            )
+        if classes.convention.regresses and has_label_0:  # With -1 and 1, zero is midway.
+            raise DataError(
+                "The loss draws the model's scores towards labels of 0 and 1, so they are neither "
+                "logits nor probabilities. Use a binary loss such as nn.BCELoss, or pass the "
+                "metric as a function of (prediction, label)."
             )
         return (scores > 0).reshape(classes.shape)
 
@@ -100,11 +107,13 @@ def accuracy(
         return Score(prediction, on_host)
     if classes.axis is None and not convention.is_binary:
 
-        def total(labels: Array, found: Array) -> Total:
-            chosen = lone.choose(classes, found)
+        def total(labels: Array, has_label_0: bool, found: Array) -> Total:
+            chosen = lone.choose(classes, found, has_label_0)
             return Total(int((chosen == labels).sum()), int((labels >= 0).sum()))
 
-        return Score(prediction, lambda batch: OnHost(partial(total, classes.labels(batch))))
+        return Score(
+            prediction, lambda b: OnHost(partial(total, classes.labels(b), 0 in labels_of(b)))
+        )
     are_checked = convention.is_binary or convention.class_axis is not None  # By the loss.
     labels = context.put(classes.labels if are_checked else classes.checked_labels)
     right = ops.eq(classes.chosen(ops, prediction), labels)
@@ -155,8 +164,8 @@ def decisions(
     rule = _DECISIONS[measure, average or ("binary" if has_two else "macro")]
     are_scores = classes.axis is None and not convention.is_binary
 
-    def total(labels: Array, found: Array) -> Total:
-        found = lone.choose(classes, found) if are_scores else found
+    def total(labels: Array, has_label_0: bool, found: Array) -> Total:
+        found = lone.choose(classes, found, has_label_0) if are_scores else found
         chosen, real = found.astype(np.int64).reshape(labels.shape), labels >= 0
         if is_multi_label:
             table = counting.count_columns(chosen, labels)
@@ -165,7 +174,9 @@ def decisions(
         return Total(0.0, int(real.sum()), Tally(rule, table))
 
     chosen = prediction if are_scores else classes.chosen(context.ops, prediction)
-    return Score(chosen, lambda batch: OnHost(partial(total, classes.checked_labels(batch))))
+    return Score(
+        chosen, lambda b: OnHost(partial(total, classes.checked_labels(b), 0 in labels_of(b)))
+    )
 
 
 def auc(context: ScoreContext, prediction: Tensor, convention: Convention) -> Score:

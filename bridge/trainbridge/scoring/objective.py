@@ -127,7 +127,8 @@ class Objective:
     def _read_loss(self, given: object) -> Scorer | Function:
         if isinstance(given, str) and given in LOSSES:
             is_binary = given in ("binary_cross_entropy", "hinge")
-            convention = Convention(-1 if given == "cross_entropy" else None, is_binary=is_binary)
+            axis = -1 if given == "cross_entropy" else None
+            convention = Convention(axis, is_binary=is_binary, regresses=not (is_binary or axis))
             return Scorer(partial(_score_named, LOSSES[given]), convention)
         return self._read_callable("loss", given, ", ".join(LOSSES))
 

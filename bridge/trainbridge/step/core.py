@@ -133,6 +133,8 @@ class Core(PassesThatFit):
             request, reduction, self.pending, steps, self.pending_totals, missed.remedy
         )
         if isinstance(agreed, Attendance):
+            if not request.gaps_come_last:
+                agreed.require_no_doubt_of_order()
             missed.catch_up(agreed, self._objective, partial(self.look, training=True))
             self.pending.passes = max(agreed.passes)  # So the ranks agree on the second try.
             return self._finish_reduction(request)

@@ -4,14 +4,11 @@ So the ranks meet before each pass. They audit together, on one rank's batch. An
 rows runs another's, and adds nothing.
 """
 
-import pickle
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-
-import numpy as np
 
 from trainbridge.audit.auditor import Auditor
 from trainbridge.audit.comparison import Comparison
@@ -28,7 +25,7 @@ from trainbridge.step.core import Core
 from trainbridge.step.options import Options
 from trainbridge.step.records import LaunchedStep, StepRequest
 from trainbridge.step.splitter import Cut, refusal_between_ranks, require_no_graph
-from trainbridge.values.batch import Batch, arrays_of, on_the_host
+from trainbridge.values.batch import Batch, arrays_of, for_sending
 from trainbridge.values.totals import Totals
 from trainbridge.values.trees import Tree
 
@@ -213,12 +210,10 @@ class LockstepCore(Core):
         return self._audits[program.audit_key, training, _kind_of(batch)]
 
     def _batch_of(self, rank: int, own: Batch | None) -> Batch:
-        """The ranks of a job trust each other, as PyTorch's own collectives of objects do."""
         if own is not None and self.world.size == 1:
             return own
-        sent = pickle.dumps(on_the_host(own)) if own and rank == self.world.rank else b""
-        (received,) = self.world.gather_arrays("a batch", [np.frombuffer(sent, np.uint8)])[rank]
-        batch: Batch = pickle.loads(received.tobytes())
+        batch = self.world.object_from(rank, "a batch", lambda: own and for_sending(own))
+        assert batch is not None
         return batch
 
 

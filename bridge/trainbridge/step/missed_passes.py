@@ -4,7 +4,6 @@ The audit has shown that to be the same for any rows. So the rank runs a few of 
 takes that one's buffers, which may hold statistics of the whole batch.
 """
 
-import pickle
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import partial
@@ -19,12 +18,16 @@ from trainbridge.ranks.world import known_to_all
 from trainbridge.scoring.forecast import Forecast
 from trainbridge.scoring.objective import Objective
 from trainbridge.step.splitter import refusal_between_ranks
-from trainbridge.values.batch import Batch, on_the_host
+from trainbridge.values.batch import Batch, for_sending
 
 _ROWS_LENT = 2  # BatchNorm needs more than one.
 _CANNOT_CATCH_UP = (
     "a rank has had no rows of a batch, and so has missed what the loss or the model keeps from "
     "it (cut the data so that each rank has rows of every batch)"
+)
+_CANNOT_TELL_WHICH = (
+    "a rank has had only some of a step's batches, and which ones matters, since the model or the "
+    "loss keeps a state (use fit, or cut the data so that each rank has rows of every batch)"
 )
 
 
@@ -33,9 +36,10 @@ class Remedy(IntEnum):
 
     NOTHING = 0
     TAKE_BUFFERS = 1
-    RUN_FORWARD = 2
-    RUN_LOSS = 3
-    REFUSE = 4
+    KNOW_WHICH = 2  # Of the step's batches, since each sees the state that the last has left.
+    RUN_FORWARD = 3
+    RUN_LOSS = 4
+    REFUSE = 5
 
 
 class Attendance(NamedTuple):
@@ -48,6 +52,11 @@ class Attendance(NamedTuple):
     def has_gaps(self) -> bool:
         return len(set(self.passes)) > 1 and any(self.remedies)
 
+    def require_no_doubt_of_order(self) -> None:
+        """A rank that has had none of the batches, or all, leaves no doubt."""
+        if max(self.remedies) >= Remedy.KNOW_WHICH and set(self.passes) - {0, max(self.passes)}:
+            raise known_to_all(refusal_between_ranks(_CANNOT_TELL_WHICH))
+
 
 class MissedPasses:
     """Those of training, or those of evaluation."""
@@ -59,7 +68,7 @@ class MissedPasses:
 
     def note(self, plan: Pass) -> None:
         self.remedy = max(self.remedy, self._remedy_for(plan))
-        if self.remedy >= Remedy.RUN_FORWARD:
+        if self.remedy >= Remedy.RUN_FORWARD and self._sample is None:
             self._sample = plan.batch.take(np.arange(_ROWS_LENT) % plan.batch.rows)
 
     def clear(self) -> None:
@@ -75,17 +84,16 @@ class MissedPasses:
         (passes, remedies), setup, store = attendance, self._setup, self._group.store
         if Remedy.REFUSE in remedies:
             raise known_to_all(refusal_between_ranks(_CANNOT_CATCH_UP))
-        sent, leader = b"", int(np.argmax(passes))
-        if setup.world.rank == leader:
-            sample = self._sample and on_the_host(self._sample)
-            sent = pickle.dumps((sample, setup.run_on(0, store.buffers)))
-        ranks = setup.world.gather_arrays("a missed pass", [np.frombuffer(sent, np.uint8)])
+        leader = int(np.argmax(passes))
+        sample, buffers = setup.world.object_from(
+            leader,
+            "a missed pass",
+            lambda: (self._sample and for_sending(self._sample), setup.run_on(0, store.buffers)),
+        )
         if missed := passes[leader] - passes[setup.world.rank]:
-            # The ranks of a job trust each other, as PyTorch's own collectives of objects do.
-            sample, buffers = pickle.loads(ranks[leader][0].tobytes())
             program = objective if objective and Remedy.RUN_LOSS in remedies else Forecast()
-            for _ in range(missed if sample else 0):
-                run_alone(sample, program)
+            for lent in [sample] * missed if sample else ():
+                run_alone(lent, program)
             setup.run_on(0, partial(store.load, Restore(buffers=buffers)))
 
     def _remedy_for(self, plan: Pass) -> Remedy:
@@ -96,9 +104,10 @@ class MissedPasses:
             return Remedy.NOTHING if findings.is_stateless else Remedy.REFUSE
         if findings.loss_remembers_rows:
             return Remedy.REFUSE
-        if setup.shards_weights:  # Every rank runs every pass.
-            return Remedy.NOTHING
-        if findings.loss_has_state or not findings.is_stateless:
+        has_state = findings.loss_has_state or not findings.is_stateless
+        if setup.shards_weights:  # Every rank runs as many passes.
+            return Remedy.KNOW_WHICH if has_state and plan.training else Remedy.NOTHING
+        if has_state:
             return Remedy.RUN_LOSS if findings.loss_has_state else Remedy.RUN_FORWARD
         has_statistics = findings.has_statistics and plan.training and setup.sync_batch_norm
         return Remedy.TAKE_BUFFERS if has_statistics else Remedy.NOTHING

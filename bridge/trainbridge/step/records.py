@@ -27,6 +27,7 @@ class StepRequest(NamedTuple):
     with_statistics: bool = True
     is_late: bool = False  # The caller records it only after it has launched the next passes.
     signal: int = 0  # For all the ranks to hear of.
+    gaps_come_last: bool = False  # A rank that has had fewer batches has missed the last ones.
 
 
 @dataclass

@@ -136,8 +136,8 @@ def on_host(array: Any) -> Array:
     return host
 
 
-def on_the_host(batch: Batch) -> Batch:
-    """A view would take all of its data set along."""
+def for_sending(batch: Batch) -> Batch:
+    """Copy its tensors to the host. A pickled view would take all of its data set along."""
 
     def own(x: Tree) -> Tree:
         return x.to("cpu", copy=True) if is_array(x) and not isinstance(x, np.ndarray) else x

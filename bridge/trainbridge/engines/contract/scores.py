@@ -60,6 +60,7 @@ class Convention:
     ignored_label: int | None = None
     is_binary: bool = False  # Every score is a yes or a no of its own.
     threshold: float = 0.0  # Above which a lone score means yes: 0 for a logit.
+    regresses: bool = False  # It draws a score towards its label, so that is no logit.
     shifts: bool | None = False  # Whether a position predicts the next label, if that is known.
     are_probabilities: bool = False  # The scores of the classes, which are else logits.
 

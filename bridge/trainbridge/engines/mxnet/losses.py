@@ -34,7 +34,8 @@ def read_loss(loss: Any) -> Scorer | None:
     if type(loss) not in _ELEMENTWISE:
         return None
     threshold = 0.5 if getattr(loss, "_from_sigmoid", False) else 0.0
-    convention = Convention(is_binary=type(loss) in _BINARY, threshold=threshold)
+    is_binary = type(loss) in _BINARY
+    convention = Convention(is_binary=is_binary, threshold=threshold, regresses=not is_binary)
     return Scorer(partial(_score, loss, False), convention)
 
 

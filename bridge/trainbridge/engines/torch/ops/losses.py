@@ -45,7 +45,7 @@ def stock_scorer(loss: object) -> Scorer | None:
         return Scorer(score, Convention(1, getattr(loss, "ignore_index", None)))
     is_binary = isinstance(loss, (*_BINARY_LOSSES, nn.MultiLabelSoftMarginLoss, nn.SoftMarginLoss))
     threshold = 0.5 if isinstance(loss, nn.BCELoss) else 0.0
-    convention = Convention(is_binary=is_binary, threshold=threshold)
+    convention = Convention(is_binary=is_binary, threshold=threshold, regresses=not is_binary)
     return Scorer(partial(_score_elements, loss), convention)
 
 
