@@ -178,7 +178,9 @@ def test_a_metric_takes_probabilities_if_the_loss_function_does(last, loss):
 def test_scores_that_may_be_probabilities_are_refused_however_small_the_shards(metric):
     model, data = nn.Sequential(nn.Linear(8, 1), nn.Sigmoid()), [(X[:8], X[:8, :1] > 0)] * 2
     with (
-        tb.Trainer(model, lambda p, y: (p - y * 1).abs().mean(), None, cpus(2), [metric]) as trainer,
+        tb.Trainer(
+            model, lambda p, y: (p - y * 1).abs().mean(), None, cpus(2), [metric]
+        ) as trainer,
         pytest.raises(tb.DataError, match="between 0 and 1"),
     ):
         trainer.evaluate(data)

@@ -93,7 +93,7 @@ def test_java_runs_unchanged_under_torchrun(tmp_path):
             assert numbers(output.replace("result ", ""), name) == pytest.approx(
                 numbers(expected, name), abs=1e-4
             )
-        for name in ("fitted", "whole"):
+        for name in ("fitted", "whole-PyTorch", "whole-MXNet", "across-PyTorch", "across-MXNet"):
             assert numbers(output, name) == pytest.approx(numbers(alone, name), abs=1e-5)
     assert (numbers(first, "rank"), numbers(second, "rank")) == ([0, 2], [1, 2])
     assert ("Epoch" in first, "Epoch" in second) == (True, False)

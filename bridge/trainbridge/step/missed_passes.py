@@ -67,7 +67,7 @@ class MissedPasses:
         self.remedy = Remedy.NOTHING  # For this rank's passes, since it was last cleared.
 
     def note(self, plan: Pass) -> None:
-        self.remedy = max(self.remedy, self._remedy_for(plan))
+        self.remedy = max(self.remedy, self._for_state(plan), self._for_statistics(plan))
         if self.remedy >= Remedy.RUN_FORWARD and self._sample is None:
             self._sample = plan.batch.take(np.arange(_ROWS_LENT) % plan.batch.rows)
 
@@ -96,7 +96,7 @@ class MissedPasses:
                 run_alone(lent, program)
             setup.run_on(0, partial(store.load, Restore(buffers=buffers)))
 
-    def _remedy_for(self, plan: Pass) -> Remedy:
+    def _for_state(self, plan: Pass) -> Remedy:
         setup, findings = self._setup, plan.findings
         if plan.program.audit_key is None or not findings.is_proven or setup.always_splits:
             return Remedy.NOTHING
@@ -109,5 +109,10 @@ class MissedPasses:
             return Remedy.KNOW_WHICH if has_state and plan.training else Remedy.NOTHING
         if has_state:
             return Remedy.RUN_LOSS if findings.loss_has_state else Remedy.RUN_FORWARD
-        has_statistics = findings.has_statistics and plan.training and setup.sync_batch_norm
-        return Remedy.TAKE_BUFFERS if has_statistics else Remedy.NOTHING
+        return Remedy.NOTHING
+
+    def _for_statistics(self, plan: Pass) -> Remedy:
+        is_seen = plan.findings.has_statistics and not self._setup.shards_weights
+        has_any = is_seen or (plan.gathers and self._group.traits.has_statistics)  # As Java's.
+        is_shared = has_any and plan.training and self._setup.sync_batch_norm
+        return Remedy.TAKE_BUFFERS if is_shared else Remedy.NOTHING

@@ -31,7 +31,8 @@ public final class Job {
     public static void main(String[] args) throws Exception {
         String[] passed = {"PyTorch", "2"};
         Class.forName("Optimizers").getMethod("main", String[].class).invoke(null, (Object) passed);
-        wholeBatch();
+        wholeBatch("PyTorch");
+        wholeBatch("MXNet");
         Engine.getEngine("MXNet").setRandomSeed(0);
         DefaultTrainingConfig config =
                 new DefaultTrainingConfig(Loss.softmaxCrossEntropyLoss())
@@ -71,8 +72,8 @@ public final class Job {
     }
 
     /** A loss and an evaluator that mix the rows, a penalty, and statistics of all the rows. */
-    private static void wholeBatch() throws Exception {
-        Engine.getEngine("PyTorch").setRandomSeed(0);
+    private static void wholeBatch(String engine) throws Exception {
+        Engine.getEngine(engine).setRandomSeed(0);
         Block last = Linear.builder().setUnits(4).build();
         Loss contrastive =
                 new Loss("contrastive") {
@@ -99,7 +100,7 @@ public final class Job {
                         .optDevices(new Device[] {Device.of("cpu", 0), Device.of("cpu", 1)})
                         .addEvaluator(greatest)
                         .addTrainingListeners(TrainingListener.Defaults.basic());
-        try (Model model = Model.newInstance("whole", "PyTorch")) {
+        try (Model model = Model.newInstance("whole", engine)) {
             model.setBlock(new SequentialBlock().add(BatchNorm.builder().build()).add(last));
             NDArray x = model.getNDManager().arange(21 * 4f).square().sin().reshape(21, 4);
             // The last batch has three rows, so one rank has none of it.
@@ -114,12 +115,23 @@ public final class Job {
                 EasyTrain.fit(trainer, 2, data, data);
                 TrainingResult result = trainer.getTrainingResult();
                 System.out.println(
-                        "whole "
+                        "whole-"
+                                + engine
+                                + " "
                                 + result.getTrainLoss()
                                 + " "
                                 + result.getValidateEvaluation("greatest")
                                 + " "
                                 + trainer.evaluate(new NDList(x)).head().getFloat(0, 0));
+                // One step across two epochs, so the batch that a rank lacks is not its last.
+                for (int epoch = 0; epoch < 2; epoch++) {
+                    for (Batch batch : trainer.iterateDataset(data)) {
+                        EasyTrain.trainBatch(trainer, batch);
+                    }
+                }
+                trainer.step();
+                float output = trainer.evaluate(new NDList(x)).head().getFloat(0, 0);
+                System.out.println("across-" + engine + " " + output);
             }
         }
     }
