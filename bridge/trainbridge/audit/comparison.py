@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -35,6 +35,7 @@ LOSS_VALUE: Path = LOSS, 0
 # A power of two changes no rounding. The lower ones are for float16, which may overflow.
 _OTHER_SCALES = 2**10, 2**6, 2**2, 1
 _LARGEST_RESULT = 2**24  # Elements, in a sample of more rows than the user's own batch.
+Seen = TypeVar("Seen")
 
 
 class GradientsDifferError(UnsplittableError):
@@ -165,16 +166,12 @@ class Comparison:
         """Whether it gives another value after other rows, which a log or a counter would not."""
         if not (self.whole.loss_has_state and self._parts):
             return False
-        values = []
-        for first in (self.shards[0], self.shards[-1]):
-            try:
-                for rows in (first, self.all_rows):
-                    with self.running(rows) as (context, output):
-                        loss = self._read(context, self._loss(context, output, rows))
-                values.append(loss)
-            finally:
-                self.rehearsal.restore()
-        return bool(self._differences(*values))
+
+        def loss(context: PassContext, output: Tree, rows: range) -> dict[Path, Any]:
+            return self._read(context, self._loss(context, output, rows))
+
+        firsts = self.shards[0], self.shards[-1]
+        return bool(self._differences(*(self._after(x, self.all_rows, loss) for x in firsts)))
 
     def keeps_rows_apart_throughout(self) -> bool:
         """Each result is of the rows or of the weights alone. One that is zero shows nothing."""
@@ -281,6 +278,9 @@ class Comparison:
                 raise
             return {}  # It needs the whole batch, and may yet get it.
 
+    def _outputs(self, context: PassContext, output: Tree) -> dict[Path, Any]:
+        return self._read(context, parts_of(output, context.ops.is_tensor))
+
     def _read(self, context: PassContext, tensors: Mapping[Path, Any]) -> dict[Path, Any]:
         ops = context.ops
 
@@ -307,17 +307,13 @@ class Comparison:
 
     def _check_history(self) -> None:
         """What a pass leaves is harmless if the next neither reads it nor adds to it."""
-        last, ends = self.shards[-1], []
-        for first in (self.all_rows, last):
-            try:
-                with self.running(first):
-                    pass
-                with self.running(last) as (context, output):
-                    parts = self._read(context, parts_of(output, context.ops.is_tensor))
-                    ends.append((parts, self.rehearsal.trace().left))
-            finally:
-                self.rehearsal.restore()
-        (outputs, left), (other_outputs, other_left) = ends
+
+        def end(context: PassContext, output: Tree, _: range) -> tuple[Mapping[Any, Any], ...]:
+            return self._outputs(context, output), self.rehearsal.trace().left
+
+        last = self.shards[-1]
+        outputs, left = self._after(self.all_rows, last, end)
+        other_outputs, other_left = self._after(last, last, end)
         if kept := self._differences(left, other_left):
             raise writes_from_rows(kept[0][1])
         if self._differences(outputs, other_outputs):
@@ -325,6 +321,18 @@ class Comparison:
             raise writes_from_rows(
                 (self._differences(left, self.whole.trace.left) or [*left])[0][1]
             )
+
+    def _after(
+        self, first: range, second: range, read: Callable[[PassContext, Tree, range], Seen]
+    ) -> Seen:
+        """Read a pass that follows another, and take both back."""
+        try:
+            for rows in first, second:
+                with self.running(rows) as (context, output):
+                    seen = read(context, output, rows)
+            return seen
+        finally:
+            self.rehearsal.restore()
 
     def _check_meddling(self) -> None:
         """Have another replica seem to write, all through a pass, to what they share."""
@@ -339,7 +347,7 @@ class Comparison:
                     refill(holder, items)
 
             with self.running(self.all_rows, meddle=meddle) as (context, output):
-                parts = self._read(context, parts_of(output, context.ops.is_tensor))
+                parts = self._outputs(context, output)
             differs = bool(self._differences(parts, {p: self.whole.parts.get(p) for p in parts}))
         except Exception as error:
             if is_fatal_to_card(error):

@@ -6,7 +6,7 @@ from typing import Any
 
 from trainbridge.errors import DataError
 from trainbridge.scoring.detections import Detections, by_image
-from trainbridge.step.passes import PassRunner
+from trainbridge.step.inference import InferencePasses
 from trainbridge.values.batch import Batch, RowList
 from trainbridge.values.reading import read_batch
 from trainbridge.values.trees import leaves
@@ -43,7 +43,7 @@ class Detector:
             return replace(batch, is_divisible=False, has_rows=False, why_whole=_PADDED)
         return batch
 
-    def predict(self, runner: PassRunner, x: Any) -> list[Any]:
+    def predict(self, runner: InferencePasses, x: Any) -> list[Any]:
         """Return a dict for each image, of one batch or of a data set."""
         found: list[Any] = []
         is_one_batch = _are_images(x) or isinstance(x, dict) or hasattr(x, "ndim")

@@ -13,7 +13,7 @@ from trainbridge.audit.joins import along_rows, is_same, join_for
 from trainbridge.engines.contract.audit import Findings, Interleaved
 from trainbridge.errors import DataError, UnsplittableError
 from trainbridge.scoring.forecast import has_scalars, joined_outputs
-from trainbridge.step.passes import PassRunner
+from trainbridge.step.inference import InferencePasses
 from trainbridge.values.batch import Batch, arrays_of
 from trainbridge.values.data import ArrayDataset, batches_in
 from trainbridge.values.outputs import Path, parts_of, with_parts
@@ -25,7 +25,7 @@ _MOST_VALUES, _VALUES_AN_ID = 1 << 22, 1 << 8
 _LEAST_ROWS, _MOST_ROWS = 8, 1024
 
 
-def predict(runner: PassRunner, x: Any) -> Tree:
+def predict(runner: InferencePasses, x: Any) -> Tree:
     x = _in_batches(x)
     if not _is_data_set(x):
         return _in_pieces(runner, read_batch(x))
@@ -41,7 +41,7 @@ def predict(runner: PassRunner, x: Any) -> Tree:
     return _end_to_end(outputs, rows, Findings(joins=joins))
 
 
-def _in_pieces(runner: PassRunner, batch: Batch) -> Tree:
+def _in_pieces(runner: InferencePasses, batch: Batch) -> Tree:
     """Cut a large batch up only if an audit shows that the result stays the same."""
     with runner.turn():
         if (first := _first_piece(runner, batch)) is not batch:
@@ -56,7 +56,7 @@ def _in_pieces(runner: PassRunner, batch: Batch) -> Tree:
         return runner.predict(batch)
 
 
-def _first_piece(runner: PassRunner, batch: Batch) -> Batch:
+def _first_piece(runner: InferencePasses, batch: Batch) -> Batch:
     rows = _rows_at_a_time(batch) * len(runner.devices)
     return batch.take(slice(rows)) if batch.is_divisible and rows < batch.rows else batch
 

@@ -18,15 +18,16 @@ from trainbridge.errors import DeviceError
 from trainbridge.ranks.world import World
 from trainbridge.scoring import steady_weights
 from trainbridge.scoring.recount import recounts_of
+from trainbridge.step.inference import InferencePasses
 from trainbridge.step.options import Options
-from trainbridge.step.passes import PassRunner, Result
+from trainbridge.step.passes import Result
 from trainbridge.step.records import FailedPass, LaunchedStep, PendingStep
 from trainbridge.values.batch import Batch
 from trainbridge.values.scopes import NOTHING
 from trainbridge.values.totals import Totals, add_up
 
 
-class TrainingPasses(PassRunner):
+class TrainingPasses(InferencePasses):
     def __init__(
         self, engine: Engine, options: Options, world: World, objective: Program | None = None
     ) -> None:
