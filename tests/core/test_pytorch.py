@@ -195,6 +195,19 @@ def test_a_layer_left_in_eval_mode_stays_so_but_a_whole_model_trains():
         assert not model.training
 
 
+def test_a_train_method_that_freezes_a_layer_is_called():
+    class Freezing(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)[0].eval()
+            return self
+
+    model = Freezing(*(nn.BatchNorm1d(4) for _ in range(3)))
+    model[1].eval()
+    with tb.Trainer(model, "cross_entropy", devices=DEVICES) as trainer:
+        trainer.fit([rows(9)], [rows(9)], 2, progress=False)
+    assert [layer.running_mean.any() for layer in model] == [False, False, True]
+
+
 def test_changed_attributes_and_loaded_state_reach_every_replica():
     model = nn.Sequential(nn.BatchNorm1d(4), nn.LeakyReLU(0.1))
     fresh = copy.deepcopy(model.state_dict())

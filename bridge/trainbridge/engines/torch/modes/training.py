@@ -31,6 +31,16 @@ class Layers(NamedTuple):
         return cls(normalise, synchronise, switches_by_hand(modules))
 
 
+def call_own_train_methods(model: nn.Module) -> None:
+    """A new model is in training mode without them, though they may be what freezes a layer."""
+    modules = list(model.modules())
+    if model.training and any(type(module).train is not nn.Module.train for module in modules):
+        evaluating = [module for module in modules if not module.training]
+        model.train()
+        for module in evaluating:
+            module.training = False
+
+
 @contextmanager
 def in_mode(model: nn.Module, modules: Sequence[nn.Module], training: bool) -> Iterator[None]:
     """Layers that the user put in eval mode, a frozen BatchNorm say, stay so in training."""
