@@ -141,6 +141,16 @@ def next_token():
 )
 def test_a_metric_shifts_the_labels_if_the_loss_function_does(loss, expected):
     assert measured(next_token(), loss, TEXT, TEXT) == expected
+    assert measured(next_token(), lambda p, y: loss(p, y.long()), TEXT, TEXT.float()) == expected
+
+
+@pytest.mark.parametrize("metric", ["accuracy", "mae"])
+@pytest.mark.parametrize("loss", [functional.binary_cross_entropy_with_logits, functional.l1_loss])
+def test_a_forecast_of_each_next_value_is_refused(metric, loss):
+    y = (X.flip(0) > 0).float()
+    with pytest.raises(tb.DataError, match="rearranges its labels"):
+        measured(nn.Linear(8, 8), lambda p, y: loss(p[:, :-1], y[:, 1:]), X, y, metric)
+    assert measured(nn.Linear(8, 8), lambda p, y: loss(p[:, 1:], y[:, 1:]), X, y, "mae") > 0
 
 
 @pytest.mark.parametrize(
@@ -150,6 +160,7 @@ def test_a_metric_shifts_the_labels_if_the_loss_function_does(loss, expected):
         lambda p, y: functional.cross_entropy(p[:, :-2].mT, y[:, 2:]),
         lambda p, y: functional.cross_entropy(p.mT, (y + 1) % 10),
         lambda p, y: functional.cross_entropy(p.mT, y.roll(-1, 1)),
+        lambda p, y: functional.cross_entropy(-p.mT, y),
     ],
 )
 def test_it_is_refused_if_that_cannot_be_told(loss):
@@ -211,6 +222,32 @@ def test_a_metric_leaves_out_the_padding_that_the_loss_function_masks():
 
     text = torch.arange(1, 9).repeat(6, 1) * (torch.arange(8) < torch.arange(2, 8)[:, None])
     assert measured(next_token(), loss, text, text) == 1
+
+
+@pytest.mark.parametrize("padding", [0, 9])
+def test_that_may_be_on_the_left(padding):
+    def loss(p, y):
+        return functional.cross_entropy(p.mT, y.masked_fill(y == padding, -100))
+
+    text = torch.arange(7).repeat(6, 1)
+    labels = (text + 1).masked_fill(text < torch.arange(1, 7)[:, None], padding)
+    assert measured(next_token(), loss, text, labels) == 1
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+def test_the_classes_are_on_the_loss_functions_axis_though_two_would_fit(axis):
+    def loss(p, y):
+        return -p.log_softmax(axis).gather(axis, y.unsqueeze(axis)).mean()
+
+    model, x = nn.Linear(2, 4), X.view(-1, 4, 2)
+    assert measured(model, loss, x, model(x).argmax(axis)) == 1
+
+
+def test_perplexity_takes_probabilities_on_the_second_axis():
+    model, x = nn.Sequential(nn.Conv1d(2, 3, 1), nn.Softmax(1)), X.view(-1, 2, 4)
+    y = Y[:, None].expand(-1, 4) % 3
+    found = measured(model, lambda p, y: functional.nll_loss(p.log(), y), x, y, "perplexity")
+    assert found == pytest.approx(functional.nll_loss(model(x).log(), y).exp().item())
 
 
 def test_perplexity_takes_probabilities_too():

@@ -99,11 +99,15 @@ def aligned_labels(batch: Batch, convention: Convention) -> Array:
     """Put each label at the position that predicts it."""
     labels = labels_of(batch)
     if convention.shifts is None:
-        raise DataError(
-            "The loss rearranges its labels, so a metric cannot tell which score is for "
-            "which. Pass the metric as a function of (output, label)."
-        )
+        raise rearranged()
     return shifted(labels) if convention.shifts else labels
+
+
+def rearranged() -> DataError:
+    return DataError(
+        "The loss rearranges its labels, or favours low scores, so a metric cannot tell which "
+        "score is for which. Pass the metric as a function of (output, label)."
+    )
 
 
 def shifted(labels: Array) -> Array:

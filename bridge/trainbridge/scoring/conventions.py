@@ -4,17 +4,16 @@ import math
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from trainbridge.audit.comparison import Comparison, Subject
-from trainbridge.audit.term_rules import number
 from trainbridge.engines.contract.scores import PADDING, Convention, SeenLoss
 from trainbridge.errors import DataError
-from trainbridge.scoring.classes import shifted
-from trainbridge.scoring.labels import labels_of, single_prediction
-from trainbridge.values.batch import Batch, on_host
+from trainbridge.scoring.classes import Classes, shifted
+from trainbridge.scoring.labels import are_whole_numbers, labels_of, single_prediction
+from trainbridge.scoring.loss_trials import LossTrials
+from trainbridge.values.batch import on_host
 from trainbridge.values.trees import Array
 
 _OF_CLASSES = ("cross_entropy", "nll_loss")
@@ -41,22 +40,32 @@ def find_convention(
         comparison.rehearsal.restore()
     if np.isnan(scores).any():
         return None
-    convention = _as_seen(seen, scores)
-    if _are_within(scores) and scores.ndim > 1 and np.allclose(scores.sum(-1), 1, 0, 1e-4):
-        convention = replace(convention, are_probabilities=scores.shape[-1] > 1)
-    if scores.ndim > 2 and labels.ndim == 2 and labels.dtype.kind in "iu":
+    convention, trials = _as_seen(seen, scores), LossTrials(comparison, subject, scores, labels)
+    axis = Classes.of(scores, comparison.sample, convention, columns="classes").axis
+    if axis and _are_within(scores) and np.allclose(scores.sum(axis), 1, 0, 1e-4):
+        convention = replace(convention, are_probabilities=True)
+    if scores.ndim > 2 and labels.ndim == 2 and are_whole_numbers(labels):
         shifts = _shifts_as_seen(seen, scores, labels)
         if shifts is None and len(np.unique(labels[labels >= 0])) > 1:
-            shifts = False if _uses_first_label(comparison, subject, labels) else None
+            shifts = False if trials.uses_first_label() else None
         convention = replace(convention, shifts=shifts)
     of_scores = [each for each in seen if each.prediction.size == scores.size]
     if any(_are_other_classes(each, labels) for each in of_scores) and not convention.shifts:
         return replace(convention, shifts=None)
+    has_a_score_each = scores.size == labels.size
+    has_steps = has_a_score_each and labels.ndim > 1 and scores.shape[:2] == labels.shape[:2]
+    has_steps = has_steps and labels.shape[1] > 1
+    if has_steps and _shifts_elements_as_seen(seen, scores, labels):
+        return replace(convention, shifts=None)
     with suppress(RuntimeError, TypeError, AttributeError, IndexError, ValueError):
-        if is_function and scores.size == labels.size:
-            return _by_slopes(comparison, subject, scores, labels) or convention
+        if is_function and has_steps and trials.shifts_elements():
+            return replace(convention, shifts=None)
+        if is_function and has_a_score_each:
+            return trials.by_slopes() or convention
+        if is_function and convention.shifts is False and convention.class_axis is None:
+            convention = trials.with_class_axis(convention)
         if is_function and labels.ndim == 2 and scores.ndim == 3 and convention.shifts is not None:
-            return _with_padding(comparison, subject, scores, labels, convention)
+            return trials.with_padding(convention)
     return convention
 
 
@@ -110,20 +119,6 @@ def _are_other_classes(seen: SeenLoss, labels: Array) -> bool:
     return not (is_rearranged or np.array_equal(taken[is_real], given[is_real]))
 
 
-def _with_padding(
-    comparison: Comparison, subject: Subject, scores: Array, labels: Array, convention: Convention
-) -> Convention:
-    """A label that ends a row is padding if the loss takes no notice of the scores for it."""
-    aligned = shifted(labels) if convention.shifts else labels
-    ends, counts = np.unique(labels[:, -1], return_counts=True)
-    is_end = aligned == (label := int(ends[counts.argmax()]))
-    if convention.ignored_label is not None or scores.shape[:2] != labels.shape or not is_end.any():
-        return convention
-    edited = scores + is_end[..., None] * np.arange(scores.shape[2], dtype=scores.dtype)
-    losses = {_loss_on(comparison, subject, comparison.sample, x) for x in (scores, edited)}
-    return replace(convention, ignored_label=label) if len(losses) == 1 else convention
-
-
 def _shifts_as_seen(seen: list[SeenLoss], scores: Array, labels: Array) -> bool | None:
     ways = (False, scores, labels), (True, scores[:, :-1], labels[:, 1:])
     for each in (each for each in seen if each.name in _OF_CLASSES):
@@ -139,44 +134,7 @@ def _shifts_as_seen(seen: list[SeenLoss], scores: Array, labels: Array) -> bool 
     return None
 
 
-def _uses_first_label(comparison: Comparison, subject: Subject, labels: Array) -> bool:
-    """Nothing comes before the first, so a loss that predicts the next label cannot use it."""
-    sample, losses = comparison.sample, set()
-    for label in (labels[labels >= 0].min(), labels.max(), labels[:, 1 % labels.shape[1]]):
-        edited = labels.copy()
-        edited[:, 0] = label
-        if sample.labels is None:
-            batch = replace(sample, inputs=sample.inputs | {"labels": edited})
-        else:
-            batch = replace(sample, labels=edited)
-        losses.add(_loss_on(comparison, subject, batch))
-    return len(losses) > 1
-
-
-def _by_slopes(
-    comparison: Comparison, subject: Subject, scores: Array, labels: Array
-) -> Convention | None:
-    """Against a label of 0, a loss of probabilities is far steeper near 1 than near 0."""
-    is_one_hot = labels.size > len(labels) and (labels.sum(-1) == 1).all()
-    if is_one_hot or not np.isin(labels, (0, 1)).all():
-        return None
-    batch = replace(comparison.sample, labels=np.zeros_like(labels))
-    near_0, above_0, below_1, near_1 = (
-        _loss_on(comparison, subject, batch, np.full_like(scores, score))
-        for score in (0.001, 0.1, 0.9, 0.999)
-    )
-    ratio = (above_0 - near_0) / (near_1 - below_1) if near_1 > below_1 else 1
-    if 0 <= ratio < 0.85:  # A straight line could be either.
-        return Convention(is_binary=True, threshold=0.5 if ratio < 0.15 else 0.0)
-    return None
-
-
-def _loss_on(comparison: Comparison, subject: Subject, batch: Batch, scores: Any = None) -> float:
-    rehearsal, rows = comparison.rehearsal, comparison.all_rows
-    try:
-        with rehearsal.running(batch, rows, comparison.coin) as context:
-            is_given = scores is not None
-            output = context.put(lambda _: scores) if is_given else subject.forward(context, rows)
-            return number(context.ops, subject.loss(context, output)[0])
-    finally:
-        rehearsal.restore()
+def _shifts_elements_as_seen(seen: list[SeenLoss], scores: Array, labels: Array) -> bool:
+    shift = scores[:, :-1].ravel(), labels[:, 1:].ravel()
+    taken = ((each.prediction.ravel(), each.labels.ravel()) for each in seen)
+    return any(all(map(np.array_equal, pair, shift)) for pair in taken)

@@ -125,3 +125,8 @@ def class_target(
 ) -> Tensor:
     shape = tuple(logits.shape)
     return context.put(lambda batch: class_numbers(labels_of(batch), shape, axis, ignored))
+
+
+def are_whole_numbers(labels: Array) -> bool:
+    """Gluon's classes are floats."""
+    return labels.dtype.kind in "iu" or (labels.dtype.kind == "f" and not (labels % 1).any())

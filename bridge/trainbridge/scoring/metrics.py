@@ -14,7 +14,7 @@ from trainbridge.engines.contract.program import PassContext
 from trainbridge.engines.contract.scores import Convention, OnHost, Score, ScoreContext
 from trainbridge.errors import DataError
 from trainbridge.scoring import counting
-from trainbridge.scoring.classes import Classes
+from trainbridge.scoring.classes import Classes, rearranged
 from trainbridge.scoring.labels import labels_of
 from trainbridge.scoring.losses import l1
 from trainbridge.values.batch import Batch
@@ -201,6 +201,8 @@ def auc(context: ScoreContext, prediction: Tensor, convention: Convention) -> Sc
 
 
 def mae(context: ScoreContext, prediction: Tensor, convention: Convention) -> Score:
+    if convention.shifts is not False:
+        raise rearranged()
     return l1(context, prediction)
 
 

@@ -15,7 +15,7 @@ from trainbridge.errors import TrainBridgeError, UnsplittableError
 from trainbridge.scoring.audited import AuditedObjective
 from trainbridge.scoring.functions import Function, RowWise
 from trainbridge.scoring.gathering import score_gathered
-from trainbridge.scoring.labels import labels_of, single_prediction
+from trainbridge.scoring.labels import are_whole_numbers, labels_of, single_prediction
 from trainbridge.scoring.losses import LOSSES
 from trainbridge.scoring.metrics import NAMES, StockMetric, named_metric
 from trainbridge.scoring.named_losses import joined_scores, own_loss
@@ -119,7 +119,7 @@ class Objective:
         stock = self._loss.convention if isinstance(self._loss, Scorer) else None
         convention = stock or context.plan.findings.convention
         if convention is None:  # No audit could run, and only sequences are ever shifted.
-            is_sequence = (y := labels_of(context.shard)).ndim > 1 and y.dtype.kind in "iu"
+            is_sequence = (y := labels_of(context.shard)).ndim > 1 and are_whole_numbers(y)
             convention = Convention(shifts=None if is_sequence else False)
         prediction = context.ops.widened(single_prediction(context.ops, output))
         return metric(context, prediction, convention)
