@@ -231,18 +231,17 @@ def test_a_term_left_on_the_block_is_said(kit, softmax, keep):
         train(trainer, *rows(8))
 
 
-def test_a_sum_over_a_count_that_is_far_under_its_floor_is_not_split(kit):
+def test_a_sum_over_a_count_that_is_far_under_its_floor_is_divided_by_that(kit):
     class Floored(kit.mx.gluon.nn.Sequential):
         def forward(self, x):
             return super().forward(x).square().sum() / max(len(x), 1000)
 
     net = Floored()
     net.add(dense(kit))
-    with (
-        tb.Trainer(net, None, None, kit.devices(2)) as trainer,
-        pytest.warns(tb.SplitWarning, match="looked like a sum"),
-    ):
-        trainer.train_batch(rows(8)[0], None)
+    with tb.Trainer(net, None, None, kit.devices(2)) as trainer:
+        trainer.train_batch(x := rows(8)[0], None)
+        wanted = net(kit.mx.nd.array(x)).asscalar()
+        assert trainer.step().loss == pytest.approx(wanted)
 
 
 @pytest.mark.parametrize("devices", [1, 3])

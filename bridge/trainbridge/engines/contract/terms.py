@@ -8,7 +8,7 @@ from trainbridge.engines.contract.operations import Tensor
 from trainbridge.values.outputs import Path
 
 PRODUCT = "product"  # Of vectors. It adds up, but either may have been divided by a count.
-UNSEEN = "unseen"  # The origin of every term, on an engine that does not show its operations.
+UNSEEN = "unseen"  # The origin of every term, on an engine that does not show where it came from.
 NEGLIGIBLE = 1e-3  # An epsilon, or a floor, that adds nothing to a count of items.
 
 

@@ -15,13 +15,14 @@ from trainbridge.engines.contract.operations import Tensor
 from trainbridge.engines.contract.program import Pass, Peers
 from trainbridge.engines.contract.scores import Score, SeenLoss
 from trainbridge.engines.contract.step import Setup
-from trainbridge.engines.contract.terms import UNSEEN, Term
+from trainbridge.engines.contract.terms import Term
 from trainbridge.engines.mxnet import operations, sync_norm
 from trainbridge.engines.mxnet.habits import Habits
 from trainbridge.engines.mxnet.inputs import run_block
 from trainbridge.engines.mxnet.interfaces import for_us, for_user
 from trainbridge.engines.mxnet.parameter_index import ParameterIndex
 from trainbridge.engines.mxnet.runtime import enqueueing
+from trainbridge.engines.mxnet.term_tape import TermTape, following
 from trainbridge.engines.mxnet.threads import ThreadState
 from trainbridge.values.batch import Batch, unpacked
 from trainbridge.values.outputs import map_tensors
@@ -90,7 +91,7 @@ class MxnetPassContext:
     ) -> None:
         self._counts_once = counts_once
         self._replica, self._gradients, self._peers = replica, gradients, peers
-        self.shard, self.plan = shard, plan
+        self.shard, self.plan, self.tape = shard, plan, TermTape()
         self.peers = YieldingPeers(peers, partial(replica.turn, False)) if plan.gathers else None
 
     def put(self, make: Callable[[Batch], Any], dtype: Any = None) -> Tensor:
@@ -116,34 +117,35 @@ class MxnetPassContext:
         if self.peers and self.plan.training:
             sync_norm.this_thread.peers = self.peers, self._peers
         try:
-            output = run_block(
-                replica.setup.model,
-                self.shard.inputs,
-                replica.context,
-                replica.parameter_index.real,
-            )
+            with following(self.tape if with_terms else None):
+                output = run_block(
+                    replica.setup.model,
+                    self.shard.inputs,
+                    replica.context,
+                    replica.parameter_index.real,
+                )
         finally:
             sync_norm.this_thread.peers = None
-        return map_tensors(for_us, output, operations.is_tensor) if mx.npx.is_np_array() else output
+        return self._for_us(output) if mx.npx.is_np_array() else output
 
     def call(self, function: Callable[..., Any], *arguments: Any, with_terms: bool = False) -> Any:
-        with self._replica.context:
+        with self._replica.context, following(self.tape if with_terms else None):
             if not mx.npx.is_np_array():
                 return function(*arguments)
             originals = {}
 
             def convert(x: Tensor) -> Any:
-                converted = for_user(x)
+                converted = self.tape.carry(x, for_user(x))
                 originals[id(converted)] = x, converted
                 return converted
 
             result = function(*map_tensors(convert, arguments, operations.is_tensor))
             if id(result) in originals:
                 return originals[id(result)][0]
-            return map_tensors(for_us, result, operations.is_tensor)
+            return self._for_us(result)
 
     def terms_of(self, scalar: Tensor) -> Sequence[Term]:
-        return [Term(scalar, UNSEEN)]
+        return self.tape.terms_of(scalar)
 
     def all_sum(self, topic: str, counts: Sequence[float]) -> Sequence[float]:
         return (
@@ -168,6 +170,9 @@ class MxnetPassContext:
     def head(self) -> Iterator["MxnetHead"]:
         with self._replica.turn():
             yield MxnetHead(self, self._replica, self._keep)
+
+    def _for_us(self, tree: Tree) -> Tree:
+        return map_tensors(lambda x: self.tape.carry(x, for_us(x)), tree, operations.is_tensor)
 
     def _differentiate(self, heads: list[Tensor], seed: float) -> dict[int, Tensor]:
         replica, context = self._replica, self._replica.context

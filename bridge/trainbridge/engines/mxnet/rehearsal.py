@@ -122,6 +122,7 @@ class MxnetRehearsal:
             self._python.changed_outside(),
             everywhere or wrote_arrays or self._python.wrote_an_array(),
             bool(changes or moved or index.statistics()),
+            largest=self._context.tape.largest,
         )
 
     def restore(self) -> None:

@@ -15,14 +15,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from trainbridge.engines.common.read_counts import ReadCounts
+from trainbridge.engines.common.terms import (
+    MOST_TERMS,
+    are_made_of,
+    epsilon_in,
+    negated,
+    with_factor,
+)
 from trainbridge.engines.contract.scores import SeenLoss
-from trainbridge.engines.contract.terms import NEGLIGIBLE, PRODUCT, Factor, Term
+from trainbridge.engines.contract.terms import PRODUCT, Factor, Term
 from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.modes import lineage
 from trainbridge.engines.torch.modes.clamped_counts import ClampedCounts
-from trainbridge.engines.torch.modes.read_counts import ReadCounts
 
-_MOST_TERMS = 64  # More come from a loop over the rows.
 _MOST_STACKED = 4096
 _OPERATIONS = {
     "add": "add add_ __add__ __radd__ __iadd__",
@@ -72,7 +78,7 @@ class TermTape(compat.FunctionMode):
         self._keeps_losses, self._follows_arrays = keeps_losses, not is_compiled
         # By id: a scalar's terms, or what an array has been divided by.
         self._notes: dict[int, tuple[weakref.ref[Tensor], int, Any]] = {}
-        self._clamps, self._reads = ClampedCounts(), ReadCounts()
+        self._clamps, self._reads = ClampedCounts(), ReadCounts(_number)
         self._divisors: list[Tensor] = []  # Kept, so that their ids stay theirs.
         self._tested: list[Tensor] = []  # On another batch, Python may put a number in their place.
         # A compiled graph then breaks at the loss, and nowhere before it.
@@ -103,10 +109,8 @@ class TermTape(compat.FunctionMode):
         if not isinstance(x, Tensor):
             return False
         if kind in ("length", "numel", "list"):
-            if self._follows_arrays and kind == "list":
-                self._reads.follow_list(x)
-            elif self._follows_arrays:
-                self._reads.follow_size(x, x.shape[:1] if kind == "length" else [x.numel()])
+            if self._follows_arrays:
+                self._follow_look(kind, x)
             return False
         if kind == "loss" or x.ndim == 0:
             return True
@@ -148,7 +152,7 @@ class TermTape(compat.FunctionMode):
             return self._with_note(result, note)
         self._clamps.note_clamp(result, count)
         if x.ndim == 0:
-            is_long = kind in ("add", "sub", "rsub") and note and len(note) > _MOST_TERMS
+            is_long = kind in ("add", "sub", "rsub") and note and len(note) > MOST_TERMS
             if is_long and not lineage.is_followed():
                 note = [Term(_copy(result))]
             return self._with_note(result, note if result.ndim == 0 else None)
@@ -168,6 +172,14 @@ class TermTape(compat.FunctionMode):
         note = factors if result.ndim else [Term(_copy(result), kind, x.numel(), factors, len(x))]
         return self._with_note(result, note)
 
+    def _follow_look(self, kind: str, x: Tensor) -> None:
+        if kind != "list":
+            # An empty vector of reals is only a placeholder, as in a cache that is yet to fill.
+            is_nothing = not x.numel() and (x.ndim > 1 or not x.is_floating_point())
+            self._reads.follow_size(x.shape[:1] if kind == "length" else [x.numel()], is_nothing)
+        elif not (x.is_floating_point() or x.is_complex()):
+            self._reads.follow_marks(x)
+
     def _follow_read(self, func: Any, kind: str, x: Tensor, other: Any, result: Any) -> None:
         is_count = self._is_made_of(x, "sum")
         if is_count and (kind == "compare" or isinstance(result, bool)):
@@ -175,7 +187,7 @@ class TermTape(compat.FunctionMode):
         if kind == "read":
             self._reads.follow_read(x, result if is_count else self._clamps.before_clamp(x), result)
         elif is_count:
-            self._reads.follow_comparison(func, x, other, result)
+            self._reads.follow_comparison(func.__name__, x, other, result)
 
     def _factors_after(
         self, func: Any, kind: str, x: Tensor, other: Any, result: Tensor, kwargs: Any
@@ -202,7 +214,7 @@ class TermTape(compat.FunctionMode):
         if kind in ("same", "sum", "mean"):
             return self._noted(x)  # type: ignore[no-any-return]
         if kind == "neg":
-            return _negated(self._kept_terms(x))
+            return negated(self._kept_terms(x))
         if kind == "clamp" or kwargs or not _is_scalar(other):
             return None
         if kind in ("mul", "div"):
@@ -211,11 +223,11 @@ class TermTape(compat.FunctionMode):
             if _needs_gradient(other) and not self._is_coefficient(other, x, kind == "div"):
                 return None
             factor = self._factor_of(x, other, kind == "div")
-            return [term._replace(factors=(*term.factors, factor)) for term in self._kept_terms(x)]
+            return with_factor(self._kept_terms(x), factor)
         ours, theirs = self._kept_terms(x), self._kept_terms(other)
         return [
-            *(_negated(ours) if kind == "rsub" else ours),
-            *(_negated(theirs) if kind == "sub" else theirs),
+            *(negated(ours) if kind == "rsub" else ours),
+            *(negated(theirs) if kind == "sub" else theirs),
         ]
 
     def _is_coefficient(self, learnt: Tensor, x: Tensor, divides: bool) -> bool:
@@ -242,7 +254,7 @@ class TermTape(compat.FunctionMode):
         if self._is_made_of(other, "mean"):
             return factor._replace(is_exact=True, is_ratio=True)
         if factor.is_exact:
-            return factor._replace(epsilon=_epsilon_in(self._noted(other)))
+            return factor._replace(epsilon=epsilon_in(self._noted(other)))
         return self._clamps.described(factor, other, x)
 
     def _kept_terms(self, x: Any) -> Sequence[Term]:
@@ -251,8 +263,7 @@ class TermTape(compat.FunctionMode):
         return self._noted(x) or [Term(_copy(x))]
 
     def _is_made_of(self, x: Any, reduction: str) -> bool:
-        terms = (self._noted(x) if isinstance(x, Tensor) else None) or ()
-        return bool(terms) and all(term.origin in (reduction, "number") for term in terms)
+        return are_made_of((self._noted(x) if isinstance(x, Tensor) else None) or (), reduction)
 
     def _of_loss(self, name: str, result: Any, args: Sequence[Any], named: Any) -> list[Term]:
         if self._keeps_losses and len(args) > 1:
@@ -271,17 +282,6 @@ def _of_stack(func: Any, kind: str, x: Tensor, stacked: _Stacked, result: Tensor
         return None
     factors = (Factor(float(x.numel()), True, False, True),) if kind == "mean" else ()
     return [term._replace(factors=(*term.factors, *factors)) for term in stacked.terms]
-
-
-def _epsilon_in(count: Sequence[Term]) -> float:
-    """It is scaled with the count, as in ``(n + 1e-6) * 3``."""
-    return sum(
-        term.core * math.prod(1 / f.value if f.divides else f.value for f in term.factors)
-        for term in count
-        if term.origin == "number"
-        and 0 < term.core <= NEGLIGIBLE
-        and all(isinstance(f.value, float) and f.value for f in term.factors)
-    )
 
 
 def _count_in(func: Any, x: Tensor, result: Tensor) -> Tensor | float:
@@ -305,10 +305,6 @@ def _count_of(name: str, prediction: Tensor, target: Tensor, named: Any) -> Tens
     return _kept((weight.to(target.device)[target * counted] * counted).sum())
 
 
-def _negated(terms: Sequence[Term]) -> list[Term]:
-    return [term._replace(factors=(*term.factors, Factor(-1.0, False))) for term in terms]
-
-
 def _rank(x: Any, noted: Callable[[Tensor], Any]) -> tuple[bool, bool, bool]:
     """Of a product's two sides, the higher is the term and the other its coefficient."""
     terms = noted(x) if isinstance(x, Tensor) and x.is_floating_point() else None
@@ -327,6 +323,10 @@ def _needs_gradient(x: Any) -> bool:
 def _copy(x: Tensor) -> Tensor:
     """Models add to their losses in place. Sixteen bits are too few for a sum."""
     return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x.clone()
+
+
+def _number(x: Any) -> float:
+    return float(x.detach() if isinstance(x, Tensor) else x)
 
 
 def _kept(x: Any) -> Tensor | float:

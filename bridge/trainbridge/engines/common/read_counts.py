@@ -1,12 +1,11 @@
 """What Python has read of counts, which is all that shows where a plain divisor came from."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
+from trainbridge.engines.contract.operations import Tensor
 from trainbridge.engines.contract.terms import NEGLIGIBLE, PRODUCT, Factor, Term
 
 
@@ -20,7 +19,8 @@ class _Comparison(NamedTuple):
 class ReadCounts:
     """A count is a plain sum. Python has waited for each of these in any case."""
 
-    def __init__(self) -> None:
+    def __init__(self, number: Callable[[Tensor], float]) -> None:
+        self._number = number
         self._comparison: _Comparison | None = None
         self._read: set[float] = set()
         self._under: dict[float, float] = {}  # By its bound, a count that ``max`` has replaced.
@@ -28,30 +28,28 @@ class ReadCounts:
         self._sizes: set[float] = set()
         self._has_sized_nothing = False
 
-    def follow_comparison(self, func: Any, count: Tensor, bound: Any, answer: Tensor) -> None:
+    def follow_comparison(self, name: str, count: Tensor, bound: Any, answer: Tensor) -> None:
         if isinstance(bound, Real):
-            for_zero = getattr(operator, func.__name__)(0, bound)
+            for_zero = getattr(operator, name)(0, bound)
             self._comparison = _Comparison(answer, count, bound, for_zero)
 
     def follow_read(self, x: Tensor, count: Any, result: Any) -> None:
         """``count`` is what ``x`` stands for, if it is one."""
         if (last := self._comparison) and last.answer is x:
             if bool(result) == last.answer_for_zero:
-                value = float(last.compared.detach())
+                value = self._number(last.compared)
                 self._under[last.bound] = value
                 (self._read if last.bound else self._tested).add(value)
         elif count is not None:
-            (self._tested if isinstance(result, bool) else self._read).add(float(count))
+            (self._tested if isinstance(result, bool) else self._read).add(self._number(count))
 
-    def follow_list(self, x: Tensor) -> None:
+    def follow_marks(self, x: Any) -> None:
         """Python may add up a mask's marks itself."""
-        if not (x.is_floating_point() or x.is_complex()):
-            total = int(x.sum())
-            (self._sizes if total or x.any() else self._read).add(total)
+        total = int(x.sum())
+        (self._sizes if total or x.any() else self._read).add(total)
 
-    def follow_size(self, x: Tensor, sizes: Sequence[int]) -> None:
-        """An empty vector of reals is only a placeholder, as in a cache that is yet to fill."""
-        self._has_sized_nothing |= not x.numel() and (x.ndim > 1 or not x.is_floating_point())
+    def follow_size(self, sizes: Sequence[int], is_of_nothing: bool) -> None:
+        self._has_sized_nothing |= is_of_nothing
         self._sizes.update(sizes)
 
     def described(self, factor: Factor, total: Tensor, terms: Sequence[Term]) -> Factor:
