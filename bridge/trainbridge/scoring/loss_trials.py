@@ -98,10 +98,10 @@ class LossTrials:
             batch = replace(sample, labels=labels)
         try:
             with comparison.rehearsal.running(batch, rows, comparison.coin) as context:
-                is_given = scores is not None
-                output = (
-                    context.put(lambda _: scores) if is_given else subject.forward(context, rows)
-                )
+                if scores is None:
+                    output = subject.forward(context, rows)
+                else:
+                    output = context.put(lambda _: scores)
                 return number(context.ops, subject.loss(context, output)[0])
         finally:
             comparison.rehearsal.restore()

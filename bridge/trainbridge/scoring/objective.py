@@ -118,10 +118,11 @@ class Objective:
             return metric.scores("", context, output, None)[""]
         stock = self._loss.convention if isinstance(self._loss, Scorer) else None
         convention = stock or context.plan.findings.convention
-        if convention is None:  # No audit could run, and only sequences are ever shifted.
-            is_sequence = (y := labels_of(context.shard)).ndim > 1 and are_whole_numbers(y)
-            convention = Convention(shifts=None if is_sequence else False)
         prediction = context.ops.widened(single_prediction(context.ops, output))
+        if convention is None:  # No audit could run, and only sequences are ever shifted.
+            labels = labels_of(context.shard)
+            is_sequence = len(prediction.shape) > labels.ndim > 1 and are_whole_numbers(labels)
+            convention = Convention(shifts=None if is_sequence else False)
         return metric(context, prediction, convention)
 
     def _read_loss(self, given: object) -> Scorer | Function:
