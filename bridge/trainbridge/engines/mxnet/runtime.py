@@ -41,12 +41,16 @@ class _Context(ctypes.Structure):
     _fields_ = (("device_type", ctypes.c_int), ("device_id", ctypes.c_int))
 
 
-def set_compute_threads(context: mx.Context, threads: int) -> None:
-    """Set the OpenMP width of the engine thread behind a CPU context, by running on it."""
+def limit_compute_threads(context: mx.Context, threads: int) -> None:
+    """Narrow the OpenMP width of the engine thread behind a CPU context, by running on it.
+
+    It must never widen: the oneDNN kernels that it has cached have buffers for so many threads.
+    """
 
     @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)  # type: ignore[untyped-decorator]
     def on_engine_thread(_run_context: int, _argument: int) -> None:
-        _LIB.MXSetNumOMPThreads(threads)
+        if hasattr(_LIB, "omp_get_max_threads"):
+            _LIB.MXSetNumOMPThreads(min(threads, _LIB.omp_get_max_threads()))
 
     place = _Context(context.device_typeid, context.device_id)
     with enqueueing:

@@ -6,7 +6,7 @@ from mxnet import nd
 from trainbridge.engines.contract.step import Setup
 from trainbridge.engines.mxnet import parameter_index
 from trainbridge.engines.mxnet.randomness import Stream
-from trainbridge.engines.mxnet.runtime import enqueueing, set_compute_threads, wait_for
+from trainbridge.engines.mxnet.runtime import enqueueing, limit_compute_threads, wait_for
 from trainbridge.errors import DeviceError
 
 
@@ -30,4 +30,4 @@ class ThreadState:
                 "Ada; use PyTorch on those."
             ) from error
         if context.device_type == "cpu":
-            set_compute_threads(context, setup.threads)
+            limit_compute_threads(context, setup.threads)
