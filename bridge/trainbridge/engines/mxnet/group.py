@@ -28,7 +28,7 @@ from trainbridge.engines.mxnet.runtime import enqueueing, wait_for
 from trainbridge.engines.mxnet.scheduler import MxnetScheduler
 from trainbridge.engines.mxnet.statistics import MergedStatistics
 from trainbridge.engines.mxnet.store import MxnetStore
-from trainbridge.engines.mxnet.sync_norm import SyncLayers
+from trainbridge.engines.mxnet.sync_layers import SyncLayers
 from trainbridge.engines.mxnet.threads import ThreadState
 from trainbridge.engines.mxnet.update import make_optimizer
 from trainbridge.errors import GRADIENTS_ARE_NOT_THERE, DeviceError, TrainBridgeError
@@ -138,7 +138,7 @@ class MxnetGroup:
 
     def finish_pass(self, rows: Sequence[int], plan: Pass) -> None:
         if plan.training and len(self.replicas) > 1 and self.traits.has_statistics:
-            self._run_on(0, partial(self._merge, rows))
+            self._run_on(0, partial(self._merge, rows, plan))
 
     def reduction(self) -> Reduction:
         reducer, world = self._reducer, self._setup.world
@@ -224,11 +224,16 @@ class MxnetGroup:
             edits = sum(count.bit_length() for count in self._edits.values())
             self._settings, self.traits = now, self.traits._replace(edits=edits)
 
-    def _merge(self, rows: Sequence[int]) -> None:
+    def _merge(self, rows: Sequence[int], plan: Pass) -> None:
+        index, first, findings = self.parameter_index, self._contexts[0], plan.findings
+        # The first device has the whole batch's, also of the layers that a gathered loss has run.
+        are_whole = index.of_the_loss if not findings.loss_on_shards else set()
+        if self._setup.sync_batch_norm and findings.is_proven:
+            are_whole = set(index.parameters)
         copies = [
             [
-                own.own_statistics.get(p, p.data(own.context))
-                for p in self.parameter_index.statistics()
+                p.data(first) if p in are_whole else own.own_statistics.get(p, p.data(own.context))
+                for p in index.statistics()
             ]
             for own in (replica.context for replica in self.replicas[: len(rows)])
         ]
@@ -283,7 +288,7 @@ class MxnetGroup:
             for own, context in zip(owned, contexts, strict=True)
         ]
         self.store.use_shards(shards)
-        shared = self.parameter_index, self._habits, reducer.sparse
+        shared = self.parameter_index, self._habits, self._sync_layers, reducer.sparse
         self.replicas = [
             MxnetReplica(
                 ReplicaContext(setup, thread, *shared, contexts.count(thread.context) > 1),

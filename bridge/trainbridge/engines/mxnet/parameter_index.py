@@ -29,6 +29,7 @@ class ParameterIndex:
             beside = named_parameters(loss).items()
             self.named |= {BESIDE_THE_MODEL + name: p for name, p in beside if p not in own}
             self.parameters += [p for p in loss.collect_params().values() if p not in own]
+        self.of_the_loss = set(self.parameters) - own
         first_names = {parameter: name for name, parameter in reversed(self.named.items())}
         self.keys = [first_names[parameter] for parameter in self.parameters]
         self.optimized = set(self.parameters)

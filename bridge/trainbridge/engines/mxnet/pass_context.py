@@ -22,6 +22,7 @@ from trainbridge.engines.mxnet.inputs import run_block
 from trainbridge.engines.mxnet.interfaces import for_us, for_user
 from trainbridge.engines.mxnet.parameter_index import ParameterIndex
 from trainbridge.engines.mxnet.runtime import enqueueing
+from trainbridge.engines.mxnet.sync_layers import SyncLayers
 from trainbridge.engines.mxnet.threads import ThreadState
 from trainbridge.values.batch import Batch, unpacked
 from trainbridge.values.outputs import map_tensors
@@ -36,6 +37,7 @@ class ReplicaContext:
     thread: ThreadState
     parameter_index: ParameterIndex
     habits: Habits
+    sync_layers: SyncLayers
     sparse: dict[int, list[Tensor]]  # Where it leaves sparse gradients for the reducer.
     # Gluon has one set of arrays for a GPU, even if it is listed twice. So replicas that share one
     # copy their gradients out, and all but the first bring batch statistics of their own.

@@ -24,6 +24,7 @@ from trainbridge.engines.contract.scores import Score
 from trainbridge.engines.mxnet.interfaces import blocks_of
 from trainbridge.engines.mxnet.operations import is_tensor
 from trainbridge.engines.mxnet.pass_context import MxnetPassContext, ReplicaContext
+from trainbridge.engines.mxnet.sync_layers import meetings_set_aside
 from trainbridge.values.batch import Batch
 from trainbridge.values.scopes import NOTHING
 from trainbridge.values.trees import Array
@@ -38,6 +39,7 @@ def rehearsing(
 ) -> Iterator["MxnetRehearsal"]:
     with replica.turn(), ExitStack() as stack:
         rehearsal = MxnetRehearsal(replica, manner, pending, stack)
+        stack.enter_context(meetings_set_aside(manner.training))
         stack.enter_context(still_host_draws(rehearsal.draw_on_host))
         for owner, name in ((nd, "Dropout"), (mx.npx, "dropout")):
             stack.enter_context(replaced(owner, name, lambda data, *_, **__: data))
@@ -71,9 +73,14 @@ class MxnetRehearsal:
         if any(part is known for known in self._parts):
             return
         self._parts.append(part)
+        must_meet = self._replica.setup.is_split and self._replica.setup.sync_batch_norm
+        if must_meet and part is not self._replica.setup.model:  # A block in a graph from Java.
+            self._replica.sync_layers.add(part)
+            self._replica.sync_layers.take_over()
         for block in blocks_of(part):
             self._set_aside(vars(block), _SET_ASIDE)
-            self._set_aside(getattr(block, "_kwargs", {}), {"use_global_stats": True})
+            if not must_meet:
+                self._set_aside(getattr(block, "_kwargs", {}), {"use_global_stats": True})
         self._python = PythonState(inside(*self._parts), self._replica.setup.callables)
         parameters = (p for each in self._parts for p in each.collect_params().values())
         weights = {id(x) for p in parameters for x in (*(p._data or ()), *(p._grad or ()))}
