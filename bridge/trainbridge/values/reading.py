@@ -12,6 +12,8 @@ from trainbridge.values.batch import Batch, Opaque, RowList, Shared, on_host
 from trainbridge.values.tables import is_table, table_as_array
 from trainbridge.values.trees import Array, Tree, map_leaves
 
+OF_MXNET = {"of": "MXNet"}  # On the type of an input that was its array, and so was chosen.
+
 
 def read_batch(inputs: object, labels: object = None) -> Batch:
     """A batch whose arrays share no axis of rows, such as a graph with its edges, stays whole."""
@@ -183,4 +185,6 @@ def _as_numpy(value: Any, name: str) -> Array:
         raise DataError(f"{name} is not an array: {error} Give every row one shape.") from error
     if array.dtype.kind not in "biuf":
         raise DataError(f"{name} holds {array.dtype} values. Encode them as real numbers first.")
+    if hasattr(value, "asnumpy") and name[0] == "x":
+        return array.view(np.dtype(array.dtype, metadata=OF_MXNET))
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

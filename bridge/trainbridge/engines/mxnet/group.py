@@ -14,10 +14,10 @@ from trainbridge.engines.contract.audit import Manner, Rehearsal
 from trainbridge.engines.contract.operations import Tensor
 from trainbridge.engines.contract.program import Pass
 from trainbridge.engines.contract.step import Purpose, Reduction, Setup, Statistics, Traits
+from trainbridge.engines.mxnet.dry_runs import dry_run
 from trainbridge.engines.mxnet.habits import Habits
-from trainbridge.engines.mxnet.inputs import run_block
+from trainbridge.engines.mxnet.inputs import InputTypes
 from trainbridge.engines.mxnet.interfaces import blocks_of, for_us, for_user, uses_numpy
-from trainbridge.engines.mxnet.operations import is_tensor
 from trainbridge.engines.mxnet.optimizer_shard import OptimizerShard
 from trainbridge.engines.mxnet.parameter_index import ParameterIndex, is_statistic
 from trainbridge.engines.mxnet.pass_context import ReplicaContext
@@ -31,7 +31,7 @@ from trainbridge.engines.mxnet.store import MxnetStore
 from trainbridge.engines.mxnet.sync_layers import SyncLayers
 from trainbridge.engines.mxnet.threads import ThreadState
 from trainbridge.engines.mxnet.update import make_optimizer
-from trainbridge.errors import GRADIENTS_ARE_NOT_THERE, DeviceError, TrainBridgeError
+from trainbridge.errors import GRADIENTS_ARE_NOT_THERE, DeviceError, TrainBridgeError, unless_fatal
 from trainbridge.optimizers import Optimizer, rate_of, require_engines_own
 from trainbridge.values.batch import Batch, Shared
 from trainbridge.values.trees import Array, leaves
@@ -48,6 +48,7 @@ class MxnetGroup:
         self._edits = Counter[tuple[str, str]]()
         self.parameter_index = ParameterIndex(setup.model, setup.loss, self._contexts)
         numpy = uses_numpy(setup.model)
+        self._input_types = InputTypes(self.parameter_index.real, numpy)
         self._threads: list[ThreadState] = [
             setup.run_on(index, partial(ThreadState, setup, index, context, numpy))
             for index, context in enumerate(self._contexts)
@@ -92,6 +93,7 @@ class MxnetGroup:
             and not self.parameter_index.unsettled
             and self.parameter_index.is_spread()
         )
+        is_built = is_built and not (batch and self._input_types.untried(batch.inputs))
         if not is_built or (trains and not self._reducer.covers(self.parameter_index.trained())):
             self._run_on(0, partial(self._sync, batch, trains))
         if purpose is not Purpose.STEP and self._habits.attributes is not None:
@@ -137,6 +139,10 @@ class MxnetGroup:
         return [self._reducer.begin_pass(plan.is_last and not plan.gathers)] * len(shards)
 
     def finish_pass(self, rows: Sequence[int], plan: Pass) -> None:
+        if plan.training and self._setup.world.size == 1:
+            trained = self.parameter_index.trained()  # The pass may have given some their shapes.
+            if not self._reducer.covers(trained):
+                self._run_on(0, partial(self._reducer.cover, trained))
         if plan.training and len(self.replicas) > 1 and self.traits.has_statistics:
             self._run_on(0, partial(self._merge, rows, plan))
 
@@ -209,8 +215,10 @@ class MxnetGroup:
     def _sync(self, batch: Batch | None, trains: bool) -> None:
         self.parameter_index.spread()
         self.parameter_index.copy_from_first(self.parameter_index.unsettled)
+        if batch:
+            self._try_out(batch)
         if not self.replicas:
-            self._build(batch)
+            self._build()
         if trains and not self._reducer.covers(trained := self.parameter_index.trained()):
             self._reducer.cover(trained)
         self.traits = self.traits._replace(has_statistics=bool(self.parameter_index.statistics()))
@@ -264,15 +272,17 @@ class MxnetGroup:
                     own = {p: p.data(context).copy() for p in self.parameter_index.statistics()}
                     replica.context.own_statistics = own
 
-    def _build(self, batch: Batch | None) -> None:
+    def _try_out(self, batch: Batch) -> None:
+        index, types = self.parameter_index, self._input_types
+        is_deferred = not self.replicas and any(p._deferred_init for p in index.parameters)
+        if is_deferred or types.untried(batch.inputs):
+            # The pass will raise the error or do without. But ranks must share their weights first.
+            with nullcontext() if is_deferred and self._setup.world.size > 1 else unless_fatal():
+                dry_run(self._setup.model, batch, index, types)
+
+    def _build(self) -> None:
         setup, contexts, parameters = self._setup, self._contexts, self.parameter_index.parameters
-        if batch and any(parameter._deferred_init for parameter in parameters):
-            # One pass on one thread, so that the weights come from that thread's seed.
-            with enqueueing:
-                inputs = batch.first_rows(2).inputs
-                output = run_block(setup.model, inputs, contexts[0], self.parameter_index.real)
-            wait_for(filter(is_tensor, leaves(output)))
-        # A parameter that this pass did not reach has no shape yet, but still needs an owner.
+        # A parameter that no run has reached has no shape yet, but still needs an owner.
         sizes = [p._data[0].size if p._data else 1 for p in parameters]
         # A user's optimizer keeps counts of its own, so the first replica takes it whole.
         is_users = not isinstance(self._optimizer, Optimizer)
@@ -288,10 +298,12 @@ class MxnetGroup:
             for own, context in zip(owned, contexts, strict=True)
         ]
         self.store.use_shards(shards)
-        shared = self.parameter_index, self._habits, self._sync_layers, reducer.sparse
+        shared = self.parameter_index, self._habits, self._sync_layers, self._input_types
         self.replicas = [
             MxnetReplica(
-                ReplicaContext(setup, thread, *shared, contexts.count(thread.context) > 1),
+                ReplicaContext(
+                    setup, thread, *shared, reducer.sparse, contexts.count(thread.context) > 1
+                ),
                 reducer,
                 shard,
             )

@@ -18,7 +18,7 @@ from trainbridge.engines.contract.step import Setup
 from trainbridge.engines.contract.terms import UNSEEN, Term
 from trainbridge.engines.mxnet import operations, sync_norm
 from trainbridge.engines.mxnet.habits import Habits
-from trainbridge.engines.mxnet.inputs import run_block
+from trainbridge.engines.mxnet.inputs import InputTypes, run_block
 from trainbridge.engines.mxnet.interfaces import for_us, for_user
 from trainbridge.engines.mxnet.parameter_index import ParameterIndex
 from trainbridge.engines.mxnet.runtime import enqueueing
@@ -38,6 +38,7 @@ class ReplicaContext:
     parameter_index: ParameterIndex
     habits: Habits
     sync_layers: SyncLayers
+    input_types: InputTypes
     sparse: dict[int, list[Tensor]]  # Where it leaves sparse gradients for the reducer.
     # Gluon has one set of arrays for a GPU, even if it is listed twice. So replicas that share one
     # copy their gradients out, and all but the first bring batch statistics of their own.
@@ -119,10 +120,7 @@ class MxnetPassContext:
             sync_norm.this_thread.peers = self.peers, self._peers
         try:
             output = run_block(
-                replica.setup.model,
-                self.shard.inputs,
-                replica.context,
-                replica.parameter_index.real,
+                replica.setup.model, self.shard.inputs, replica.context, replica.input_types
             )
         finally:
             sync_norm.this_thread.peers = None

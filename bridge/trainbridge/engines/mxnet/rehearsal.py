@@ -1,7 +1,7 @@
 """Runs of the user's own block that can be taken back.
 
-MXNet lets nobody see a write or hold a draw still. So the weights are copied, dropout is turned
-off, and a block that draws anything else is not split.
+MXNet lets nobody hold a draw still. So dropout is turned off, and a block that draws anything else
+is not split.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -15,15 +15,16 @@ from mxnet import autograd, nd
 
 from trainbridge.audit.host_draws import still_host_draws
 from trainbridge.audit.joins import Sketch
-from trainbridge.audit.object_graph import ATOMS, inside, is_layer
+from trainbridge.audit.object_graph import ATOMS, is_layer
 from trainbridge.audit.replacing import replaced
-from trainbridge.audit.watch import PythonState, Watch, left_in
+from trainbridge.audit.watch import Watch, left_in
 from trainbridge.engines.contract.audit import Findings, Manner, Trace, Written
 from trainbridge.engines.contract.program import Pass
 from trainbridge.engines.contract.scores import Score
 from trainbridge.engines.mxnet.interfaces import blocks_of
 from trainbridge.engines.mxnet.operations import is_tensor
 from trainbridge.engines.mxnet.pass_context import MxnetPassContext, ReplicaContext
+from trainbridge.engines.mxnet.saved_state import SavedState, differs, on_initialising
 from trainbridge.engines.mxnet.sync_layers import meetings_set_aside
 from trainbridge.values.batch import Batch
 from trainbridge.values.scopes import NOTHING
@@ -63,7 +64,7 @@ class MxnetRehearsal:
         self._trains = manner.training and (replica.setup.sync_batch_norm or not index.statistics())
         self._parts: list[Any] = []
         self.include(replica.setup.model)
-        self._weights = [(p, p._data[0].asnumpy()) for p in index.parameters if p._data]
+        ending.enter_context(on_initialising(lambda p: self._state.keep_initialised(p)))
 
     def draw_on_host(self) -> float:
         self.drew = True
@@ -73,19 +74,16 @@ class MxnetRehearsal:
         if any(part is known for known in self._parts):
             return
         self._parts.append(part)
-        must_meet = self._replica.setup.is_split and self._replica.setup.sync_batch_norm
-        if must_meet and part is not self._replica.setup.model:  # A block in a graph from Java.
-            self._replica.sync_layers.add(part)
-            self._replica.sync_layers.take_over()
+        replica, setup = self._replica, self._replica.setup
+        must_meet = setup.is_split and setup.sync_batch_norm
+        if must_meet and part is not setup.model:  # A block in a graph from Java.
+            replica.sync_layers.add(part)
+            replica.sync_layers.take_over()
         for block in blocks_of(part):
             self._set_aside(vars(block), _SET_ASIDE)
             if not must_meet:
                 self._set_aside(getattr(block, "_kwargs", {}), {"use_global_stats": True})
-        self._python = PythonState(inside(*self._parts), self._replica.setup.callables)
-        parameters = (p for each in self._parts for p in each.collect_params().values())
-        weights = {id(x) for p in parameters for x in (*(p._data or ()), *(p._grad or ()))}
-        attributes = (x for x in self._python.own.tensors if id(x) not in weights)
-        self._arrays = [(x, x.asnumpy()) for x in attributes if is_tensor(x)]
+        self._state = SavedState(self._parts, setup.callables, replica.parameter_index)
 
     @contextmanager
     def running(
@@ -98,7 +96,7 @@ class MxnetRehearsal:
         plan = Pass(none, none, sample, False, Findings(), self._replica.setup.notices)
         self._context = MxnetPassContext(self._replica, shard, plan, none, self._pending, False)
         recording = autograd.record if self._records else autograd.pause
-        with self._python.guarding(), recording(self._trains):
+        with self._state.python.guarding(), recording(self._trains):
             yield self._context
 
     def unwatched(self) -> AbstractContextManager[object]:
@@ -111,45 +109,34 @@ class MxnetRehearsal:
 
     def trace(self) -> Trace:
         index, habits = self._replica.parameter_index, self._replica.habits
-        changes = [(at, old, _without_caches(at, new)) for at, old, new in self._python.changes()]
+        changes = [
+            (at, old, _without_caches(at, new)) for at, old, new in self._state.python.changes()
+        ]
         changes = [each for each in changes if each[2] or not is_layer(each[0])]
         changes = [each for each in changes if not isinstance(each[0], mx.Context)]
         counted = [at for at, _, new in changes if any(isinstance(x, ATOMS) for x in new.values())]
         if counted and habits.attributes is None:
             self._ending.callback(lambda: setattr(habits, "attributes", Watch(counted)))
-        moved = [(p, now) for p, old in self._weights if _differs(now := p._data[0].asnumpy(), old)]
+        moved = self._state.moved_weights()
         # set_data writes every context's copy, so each replica would write on top of the last.
         everywhere = any(
-            len(p._data) > 1 and not _differs(p._data[1].asnumpy(), x) for p, x in moved
+            len(p._data) > 1 and not differs(p._data[1].asnumpy(), x) for p, x in moved
         )
-        wrote_arrays = any(_differs(x.asnumpy(), old) for x, old in self._arrays)
         return Trace(
             {parameter.name: Written(now, "same") for parameter, now in moved},
             left_in(changes, is_tensor, _read),
-            self._python.changed_outside(),
-            everywhere or wrote_arrays or self._python.wrote_an_array(),
+            self._state.python.changed_outside(),
+            everywhere or self._state.wrote_shared(),
             bool(changes or moved or index.statistics()),
         )
 
     def restore(self) -> None:
-        for parameter, old in self._weights:
-            if _differs(parameter._data[0].asnumpy(), old):
-                self._replica.parameter_index.written.add(parameter)
-                for array in parameter._data:
-                    array[:] = old
-        for array, old in self._arrays:
-            if _differs(array.asnumpy(), old):
-                array[:] = old
-        self._python.restore()
+        self._state.restore()
 
     def _set_aside(self, settings: dict[str, Any], others: dict[str, Any]) -> None:
         before = {name: settings[name] for name in others.keys() & settings.keys()}
         settings.update({name: others[name] for name in before})
         self._ending.callback(settings.update, before)
-
-
-def _differs(now: Any, old: Any) -> bool:
-    return not np.array_equal(now, old, equal_nan=now.dtype.kind == "f")
 
 
 def _read(x: Any) -> Any:
