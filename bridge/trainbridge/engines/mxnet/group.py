@@ -64,7 +64,7 @@ class MxnetGroup:
         self._run_on(0, self.parameter_index.take_over)
         try:
             make = partial(make_optimizer, setup.optimizer, setup.model, self.parameter_index)
-            self._optimizer, scheduler = self._run_on(0, make), None
+            (self._optimizer, self._borrowed), scheduler = self._run_on(0, make), None
             if setup.scheduler is not None:
                 require_engines_own(self._optimizer)
                 scheduler = MxnetScheduler(setup.scheduler, self._optimizer)
@@ -72,8 +72,9 @@ class MxnetGroup:
             self._run_on(0, self.parameter_index.give_back)
             raise
         streams = [thread.stream for thread in self._threads]
+        states = self._run_on(0, self._borrowed.take_over) if self._borrowed else {}
         self.store = MxnetStore(
-            self.parameter_index, self._optimizer, scheduler, streams, self._statistics
+            self.parameter_index, self._optimizer, scheduler, streams, self._statistics, states
         )
         self.replicas: Sequence[MxnetReplica] = ()  # Made once the parameters have shapes.
 
@@ -207,6 +208,11 @@ class MxnetGroup:
     def close(self) -> None:
         def give_back() -> None:
             self._sync_layers.give_back()
+            if self._borrowed:  # The first replica has all of a user's optimizer.
+                with enqueueing:
+                    self._borrowed.give_back(
+                        self.replicas[0].shard.states() if self.replicas else {}
+                    )
             self.parameter_index.give_back()
             wait_for(array for p in self.parameter_index.parameters for array in p._data or ())
 

@@ -37,7 +37,8 @@ class OptimizerShard:
         # Not awaited: MXNet runs it before any later read, and meanwhile the next batch is set up.
         with enqueueing:
             # In Gluon's order, since Nadam's schedule moves with each parameter.
-            for index in sorted(self.gradients, key=lambda index: self.parameters[index].name):
+            order = getattr(self._optimizer, "param_dict", self.gradients)
+            for index in filter(self.gradients.__contains__, order):
                 parameter, state = self.parameters[index], self._states[index]
                 weight, gradient = parameter.data(self._context), self.gradients[index]
                 count = self.updates[index] = self.updates.get(index, 0) + 1
@@ -47,8 +48,8 @@ class OptimizerShard:
                     if array is not weight:
                         weight.copyto(array)
 
-    def states(self) -> dict[int, list[Tensor]]:
-        return {index: leaves(self._states[index]) for index in self.updates}
+    def states(self) -> dict[int, Any]:
+        return {index: self._states[index] for index in self.updates}
 
     def load_states(self, stored: Mapping[int, tuple[Sequence[Array], int]]) -> None:
         self._states, self.updates = {}, {}

@@ -11,6 +11,7 @@ import numpy as np
 from mxnet import autograd, nd
 
 from trainbridge.engines.common.collectives import YieldingPeers, all_sum
+from trainbridge.engines.common.numerics import divisor_of
 from trainbridge.engines.contract.operations import Tensor
 from trainbridge.engines.contract.program import Pass, Peers
 from trainbridge.engines.contract.scores import Score, SeenLoss
@@ -94,6 +95,7 @@ class MxnetPassContext:
         self._counts_once = counts_once
         self._replica, self._gradients, self._peers = replica, gradients, peers
         self.shard, self.plan = shard, plan
+        self.divisor = plan.divisor or 1.0  # Of the summed loss, in backward.
         self.peers = YieldingPeers(peers, partial(replica.turn, False)) if plan.gathers else None
 
     def put(self, make: Callable[[Batch], Any], dtype: Any = None) -> Tensor:
@@ -152,8 +154,7 @@ class MxnetPassContext:
 
     def backward(self, loss: Score) -> None:
         self.plan.has_begun_backward = True
-        if operations.is_tensor(loss.sum):
-            self._keep(self.gradients_of(loss))
+        self._keep(self.gradients_of(loss, is_whole=self.shard.rows == self.plan.batch.rows))
 
     def backward_from(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         self.plan.has_begun_backward = True
@@ -161,8 +162,12 @@ class MxnetPassContext:
             heads = [nd.sum(x * gradient) for x, gradient in zip(outputs, gradients, strict=True)]
             self._keep(self._differentiate(heads, 1.0))
 
-    def gradients_of(self, loss: Score) -> dict[int, Tensor]:
-        return self._differentiate([loss.sum], 1 / (self.plan.divisor or 1.0))
+    def gradients_of(self, loss: Score, is_whole: bool = True) -> dict[int, Tensor]:
+        if is_whole and self.plan.divisor is None and operations.is_tensor(loss.weight):
+            loss = Score(loss.sum, operations.to_numpy(loss.weight).item())
+        self.divisor = divisor_of(loss, self.plan, is_whole)
+        has_graph = operations.is_tensor(loss.sum)
+        return self._differentiate([loss.sum], 1 / self.divisor) if has_graph else {}
 
     @contextmanager
     def head(self) -> Iterator["MxnetHead"]:
@@ -220,8 +225,6 @@ class MxnetHead:
         return taken
 
     def backward(self, loss: Score, taken: Sequence[Tensor], trains: bool) -> list[Tensor | None]:
-        if not operations.is_tensor(loss.sum):
-            return [None] * len(taken)
         fresh = self._context.gradients_of(loss)
         if trains:
             self._keep(fresh)

@@ -103,7 +103,7 @@ class MxnetRehearsal:
         return NOTHING
 
     def gradient_sketch(self, scalar: Any) -> dict[str, Array]:
-        gradients = self._context.gradients_of(Score(scalar, None)) if is_tensor(scalar) else {}
+        gradients = self._context.gradients_of(Score(scalar, None))
         keys = self._replica.parameter_index.keys
         return {keys[index]: Sketch.of(x.asnumpy()).along[0] for index, x in gradients.items()}
 

@@ -40,17 +40,16 @@ class MxnetReplica:
         reducer, gradients = self._reducer, self._reducer.gradients[self._index]
         with self.context.turn():
             self._stream.begin_shard(self.context.thread.context)
+            context = MxnetPassContext(self.context, shard, plan, peers, gradients)
             with self._recording():
-                scores = plan.program.run(
-                    MxnetPassContext(self.context, shard, plan, peers, gradients)
-                )
+                scores = plan.program.run(context)
             self._scores.append(settled(operations, scores, shard))
         for bucket in range(len(reducer.plan) if overlaps else 0):
             peers.bucket_ready(bucket, reducer.bucket_ready)
         wait_for([*filter(operations.is_tensor, leaves(scores)), *gradients.values()])
         with enqueueing:
             self._stream.end_shard()
-        return plan.divisor or 1.0
+        return context.divisor
 
     def evaluate(self, shard: Batch, plan: Pass, peers: Peers) -> Totals:
         with self.context.turn():

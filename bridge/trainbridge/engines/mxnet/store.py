@@ -17,7 +17,7 @@ from trainbridge.engines.mxnet.scheduler import MxnetScheduler
 from trainbridge.engines.mxnet.statistics import MergedStatistics
 from trainbridge.optimizers import Optimizer, kind_of
 from trainbridge.values.sources import Source, source_of
-from trainbridge.values.trees import Array
+from trainbridge.values.trees import Array, leaves
 
 _RUNNING_NUMBERS = ("m_schedule",)  # Nadam keeps it on itself, and not in its state.
 _SWITCHES = ("grad_req", "lr_mult", "wd_mult")
@@ -31,13 +31,14 @@ class MxnetStore:
         scheduler: MxnetScheduler | None,
         streams: Sequence[Stream],
         statistics: MergedStatistics,
+        states: dict[int, tuple[Sequence[Array], int]],
     ) -> None:
         self._parameter_index, self._optimizer, self._scheduler = index, optimizer, scheduler
         self._streams, self._statistics = streams, statistics
         ours = isinstance(optimizer, Optimizer)
         self._optimizer_kind = kind_of(optimizer) if ours else f"MXNet's {type(optimizer).__name__}"
         self._shards: Sequence[OptimizerShard] = ()
-        self._waiting: dict[int, tuple[Sequence[Array], int]] = {}  # Until there are shards.
+        self._waiting = states  # Until there are shards.
         self._once_trained: set[str] = set()
 
     def use_shards(self, shards: Sequence[OptimizerShard]) -> None:
@@ -147,7 +148,7 @@ class MxnetStore:
         states = {i: ([source_of([x]) for x in xs], n) for i, (xs, n) in self._waiting.items()}
         for shard in self._shards:
             for index, held in shard.states().items():
-                states[index] = [to_source(x)[0] for x in held], shard.updates[index]
+                states[index] = [to_source(x)[0] for x in leaves(held)], shard.updates[index]
         settings: Any = {keys[index]: count for index, (_, count) in states.items()}
         if not isinstance(self._optimizer, Optimizer):
             kept = [(k, v) for k, v in vars(self._optimizer).items() if k in _RUNNING_NUMBERS]

@@ -7,6 +7,7 @@ from mxnet import nd
 
 from trainbridge.engines.contract.operations import Tensor
 from trainbridge.engines.contract.step import Update
+from trainbridge.engines.mxnet.gluon_trainer import BorrowedTrainer
 from trainbridge.engines.mxnet.interfaces import for_us
 from trainbridge.engines.mxnet.parameter_index import ParameterIndex
 from trainbridge.errors import TrainBridgeError
@@ -23,7 +24,9 @@ from trainbridge.optimizers import (
 from trainbridge.values.trees import Array
 
 
-def make_optimizer(given: Any, model: Any, parameter_index: ParameterIndex) -> Any:
+def make_optimizer(
+    given: Any, model: Any, parameter_index: ParameterIndex
+) -> tuple[Any, BorrowedTrainer | None]:
     """Take one of ours, one of MXNet's, a ``gluon.Trainer``, or a function that makes one."""
     made = given
     if callable(given):
@@ -31,26 +34,22 @@ def make_optimizer(given: Any, model: Any, parameter_index: ParameterIndex) -> A
         parameters.update({p.name: p for p in parameter_index.parameters})
         made = given(parameters)
     if isinstance(made, Optimizer):
-        return made
+        return made, None
     if isinstance(made, (list, tuple)):
         raise TrainBridgeError(
             "Only PyTorch takes several optimizers. Give one, and set lr_mult on the parameters."
         )
     if isinstance(made, mx.gluon.Trainer):
         parameter_index.optimized &= set(made._params)
-        if not parameter_index.optimized:
-            raise TrainBridgeError(
-                "The optimizer has none of this model's parameters, so nothing would train. Make "
-                "it again, after the model."
-            )
-        made = made._optimizer
+        return made._optimizer, BorrowedTrainer(made, parameter_index)
     if not isinstance(made, mx.optimizer.Optimizer):
         raise TrainBridgeError(
             f"The optimizer function returned a {type(made).__name__}. Have it return an "
             "mx.optimizer optimizer."
         )
-    made.param_dict = dict(enumerate(parameter_index.parameters))  # For lr_mult and wd_mult.
-    return made
+    # For lr_mult and wd_mult, in the order that a gluon.Trainer would give them.
+    made.param_dict = dict(sorted(enumerate(parameter_index.parameters), key=lambda p: p[1].name))
+    return made, None
 
 
 def new_state(optimizer: Any, index: int, weight: Tensor) -> Any:
