@@ -1,6 +1,8 @@
 """A user's block as a function of its weights."""
 
+import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from mxnet import autograd
@@ -15,6 +17,7 @@ from trainbridge.engines.mxnet.runtime import enqueueing
 from trainbridge.values.trees import Tree, map_leaves
 
 _HOLDING_USERS_CODE = ("Lambda", "HybridLambda", "SymbolBlock")
+_borrowed = threading.local()  # Replicas are in one block at once, while they meet at a BatchNorm.
 
 
 def named_parameters(block: Any) -> dict[str, Any]:
@@ -33,6 +36,7 @@ class NativeFunction:
             for parameter in self._names:
                 if not parameter._data and not parameter._deferred_init:
                     parameter.initialize()
+                parameter.data = partial(_data, parameter)
 
     def argument_names(self) -> list[str]:
         return argument_names(self._block)
@@ -66,17 +70,13 @@ class NativeFunction:
     def __call__(
         self, weights: Sequence[Tensor | None], inputs: Tree, training: bool, run: Run | None = None
     ) -> Tree:
-        # The caller holds the enqueueing lock, so no other thread sees the borrowed weights.
-        borrowed = [(p, x) for p, x in zip(self._names, weights, strict=True) if x is not None]
-        for parameter, weight in borrowed:
-            parameter.data = lambda _context=None, weight=weight: weight
+        _borrowed.weights = dict(zip(self._names, weights, strict=True))
         try:
             with autograd.train_mode() if training else autograd.predict_mode():
                 reals = map_leaves(lambda x: cast(x, "float32"), inputs)
                 return (run or call_block)(self._block, reals)
         finally:
-            for parameter, _ in borrowed:
-                del parameter.data
+            _borrowed.weights = {}
 
     def look(
         self, weights: Sequence[Tensor | None], inputs: Tree, training: bool, run: Run | None = None
@@ -95,3 +95,8 @@ class NativeFunction:
             return self(weights, inputs, training, run), False
         finally:
             state.restore()
+
+
+def _data(parameter: Any, ctx: Any = None) -> Tensor:
+    weight = getattr(_borrowed, "weights", {}).get(parameter)
+    return type(parameter).data(parameter, ctx) if weight is None else weight
