@@ -14,10 +14,10 @@ from trainbridge.engines.contract.audit import Manner, Rehearsal
 from trainbridge.engines.contract.operations import Tensor
 from trainbridge.engines.contract.program import Pass
 from trainbridge.engines.contract.step import Purpose, Reduction, Setup, Statistics, Traits
+from trainbridge.engines.mxnet.dry_runs import dry_run
 from trainbridge.engines.mxnet.habits import Habits
-from trainbridge.engines.mxnet.inputs import run_block
+from trainbridge.engines.mxnet.inputs import InputTypes
 from trainbridge.engines.mxnet.interfaces import blocks_of, for_us, for_user, uses_numpy
-from trainbridge.engines.mxnet.operations import is_tensor
 from trainbridge.engines.mxnet.optimizer_shard import OptimizerShard
 from trainbridge.engines.mxnet.parameter_index import ParameterIndex, is_statistic
 from trainbridge.engines.mxnet.pass_context import ReplicaContext
@@ -28,10 +28,10 @@ from trainbridge.engines.mxnet.runtime import enqueueing, wait_for
 from trainbridge.engines.mxnet.scheduler import MxnetScheduler
 from trainbridge.engines.mxnet.statistics import MergedStatistics
 from trainbridge.engines.mxnet.store import MxnetStore
-from trainbridge.engines.mxnet.sync_norm import SyncLayers
+from trainbridge.engines.mxnet.sync_layers import SyncLayers
 from trainbridge.engines.mxnet.threads import ThreadState
 from trainbridge.engines.mxnet.update import make_optimizer
-from trainbridge.errors import GRADIENTS_ARE_NOT_THERE, DeviceError, TrainBridgeError
+from trainbridge.errors import GRADIENTS_ARE_NOT_THERE, DeviceError, TrainBridgeError, unless_fatal
 from trainbridge.optimizers import Optimizer, rate_of, require_engines_own
 from trainbridge.values.batch import Batch, Shared
 from trainbridge.values.trees import Array, leaves
@@ -48,6 +48,7 @@ class MxnetGroup:
         self._edits = Counter[tuple[str, str]]()
         self.parameter_index = ParameterIndex(setup.model, setup.loss, self._contexts)
         numpy = uses_numpy(setup.model)
+        self._input_types = InputTypes(self.parameter_index.real, numpy)
         self._threads: list[ThreadState] = [
             setup.run_on(index, partial(ThreadState, setup, index, context, numpy))
             for index, context in enumerate(self._contexts)
@@ -63,7 +64,7 @@ class MxnetGroup:
         self._run_on(0, self.parameter_index.take_over)
         try:
             make = partial(make_optimizer, setup.optimizer, setup.model, self.parameter_index)
-            self._optimizer, scheduler = self._run_on(0, make), None
+            (self._optimizer, self._borrowed), scheduler = self._run_on(0, make), None
             if setup.scheduler is not None:
                 require_engines_own(self._optimizer)
                 scheduler = MxnetScheduler(setup.scheduler, self._optimizer)
@@ -71,8 +72,9 @@ class MxnetGroup:
             self._run_on(0, self.parameter_index.give_back)
             raise
         streams = [thread.stream for thread in self._threads]
+        states = self._run_on(0, self._borrowed.take_over) if self._borrowed else {}
         self.store = MxnetStore(
-            self.parameter_index, self._optimizer, scheduler, streams, self._statistics
+            self.parameter_index, self._optimizer, scheduler, streams, self._statistics, states
         )
         self.replicas: Sequence[MxnetReplica] = ()  # Made once the parameters have shapes.
 
@@ -92,6 +94,7 @@ class MxnetGroup:
             and not self.parameter_index.unsettled
             and self.parameter_index.is_spread()
         )
+        is_built = is_built and not (batch and self._input_types.untried(batch.inputs))
         if not is_built or (trains and not self._reducer.covers(self.parameter_index.trained())):
             self._run_on(0, partial(self._sync, batch, trains))
         if purpose is not Purpose.STEP and self._habits.attributes is not None:
@@ -137,8 +140,12 @@ class MxnetGroup:
         return [self._reducer.begin_pass(plan.is_last and not plan.gathers)] * len(shards)
 
     def finish_pass(self, rows: Sequence[int], plan: Pass) -> None:
+        if plan.training and self._setup.world.size == 1:
+            trained = self.parameter_index.trained()  # The pass may have given some their shapes.
+            if not self._reducer.covers(trained):
+                self._run_on(0, partial(self._reducer.cover, trained))
         if plan.training and len(self.replicas) > 1 and self.traits.has_statistics:
-            self._run_on(0, partial(self._merge, rows))
+            self._run_on(0, partial(self._merge, rows, plan))
 
     def reduction(self) -> Reduction:
         reducer, world = self._reducer, self._setup.world
@@ -201,6 +208,11 @@ class MxnetGroup:
     def close(self) -> None:
         def give_back() -> None:
             self._sync_layers.give_back()
+            if self._borrowed:  # The first replica has all of a user's optimizer.
+                with enqueueing:
+                    self._borrowed.give_back(
+                        self.replicas[0].shard.states() if self.replicas else {}
+                    )
             self.parameter_index.give_back()
             wait_for(array for p in self.parameter_index.parameters for array in p._data or ())
 
@@ -209,8 +221,10 @@ class MxnetGroup:
     def _sync(self, batch: Batch | None, trains: bool) -> None:
         self.parameter_index.spread()
         self.parameter_index.copy_from_first(self.parameter_index.unsettled)
+        if batch:
+            self._try_out(batch)
         if not self.replicas:
-            self._build(batch)
+            self._build()
         if trains and not self._reducer.covers(trained := self.parameter_index.trained()):
             self._reducer.cover(trained)
         self.traits = self.traits._replace(has_statistics=bool(self.parameter_index.statistics()))
@@ -224,11 +238,16 @@ class MxnetGroup:
             edits = sum(count.bit_length() for count in self._edits.values())
             self._settings, self.traits = now, self.traits._replace(edits=edits)
 
-    def _merge(self, rows: Sequence[int]) -> None:
+    def _merge(self, rows: Sequence[int], plan: Pass) -> None:
+        index, first, findings = self.parameter_index, self._contexts[0], plan.findings
+        # The first device has the whole batch's, also of the layers that a gathered loss has run.
+        are_whole = index.of_the_loss if not findings.loss_on_shards else set()
+        if self._setup.sync_batch_norm and findings.is_proven:
+            are_whole = set(index.parameters)
         copies = [
             [
-                own.own_statistics.get(p, p.data(own.context))
-                for p in self.parameter_index.statistics()
+                p.data(first) if p in are_whole else own.own_statistics.get(p, p.data(own.context))
+                for p in index.statistics()
             ]
             for own in (replica.context for replica in self.replicas[: len(rows)])
         ]
@@ -259,15 +278,17 @@ class MxnetGroup:
                     own = {p: p.data(context).copy() for p in self.parameter_index.statistics()}
                     replica.context.own_statistics = own
 
-    def _build(self, batch: Batch | None) -> None:
+    def _try_out(self, batch: Batch) -> None:
+        index, types = self.parameter_index, self._input_types
+        is_deferred = not self.replicas and any(p._deferred_init for p in index.parameters)
+        if is_deferred or types.untried(batch.inputs):
+            # The pass will raise the error or do without. But ranks must share their weights first.
+            with nullcontext() if is_deferred and self._setup.world.size > 1 else unless_fatal():
+                dry_run(self._setup.model, batch, index, types)
+
+    def _build(self) -> None:
         setup, contexts, parameters = self._setup, self._contexts, self.parameter_index.parameters
-        if batch and any(parameter._deferred_init for parameter in parameters):
-            # One pass on one thread, so that the weights come from that thread's seed.
-            with enqueueing:
-                inputs = batch.first_rows(2).inputs
-                output = run_block(setup.model, inputs, contexts[0], self.parameter_index.real)
-            wait_for(filter(is_tensor, leaves(output)))
-        # A parameter that this pass did not reach has no shape yet, but still needs an owner.
+        # A parameter that no run has reached has no shape yet, but still needs an owner.
         sizes = [p._data[0].size if p._data else 1 for p in parameters]
         # A user's optimizer keeps counts of its own, so the first replica takes it whole.
         is_users = not isinstance(self._optimizer, Optimizer)
@@ -283,10 +304,12 @@ class MxnetGroup:
             for own, context in zip(owned, contexts, strict=True)
         ]
         self.store.use_shards(shards)
-        shared = self.parameter_index, self._habits, reducer.sparse
+        shared = self.parameter_index, self._habits, self._sync_layers, self._input_types
         self.replicas = [
             MxnetReplica(
-                ReplicaContext(setup, thread, *shared, contexts.count(thread.context) > 1),
+                ReplicaContext(
+                    setup, thread, *shared, reducer.sparse, contexts.count(thread.context) > 1
+                ),
                 reducer,
                 shard,
             )

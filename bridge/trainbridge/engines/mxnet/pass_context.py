@@ -11,6 +11,7 @@ import numpy as np
 from mxnet import autograd, nd
 
 from trainbridge.engines.common.collectives import YieldingPeers, all_sum
+from trainbridge.engines.common.numerics import divisor_of
 from trainbridge.engines.contract.operations import Tensor
 from trainbridge.engines.contract.program import Pass, Peers
 from trainbridge.engines.contract.scores import Score, SeenLoss
@@ -18,10 +19,11 @@ from trainbridge.engines.contract.step import Setup
 from trainbridge.engines.contract.terms import Term
 from trainbridge.engines.mxnet import operations, sync_norm
 from trainbridge.engines.mxnet.habits import Habits
-from trainbridge.engines.mxnet.inputs import run_block
+from trainbridge.engines.mxnet.inputs import InputTypes, run_block
 from trainbridge.engines.mxnet.interfaces import for_us, for_user
 from trainbridge.engines.mxnet.parameter_index import ParameterIndex
 from trainbridge.engines.mxnet.runtime import enqueueing
+from trainbridge.engines.mxnet.sync_layers import SyncLayers
 from trainbridge.engines.mxnet.term_tape import TermTape, following
 from trainbridge.engines.mxnet.threads import ThreadState
 from trainbridge.values.batch import Batch, unpacked
@@ -37,6 +39,8 @@ class ReplicaContext:
     thread: ThreadState
     parameter_index: ParameterIndex
     habits: Habits
+    sync_layers: SyncLayers
+    input_types: InputTypes
     sparse: dict[int, list[Tensor]]  # Where it leaves sparse gradients for the reducer.
     # Gluon has one set of arrays for a GPU, even if it is listed twice. So replicas that share one
     # copy their gradients out, and all but the first bring batch statistics of their own.
@@ -92,6 +96,7 @@ class MxnetPassContext:
         self._counts_once = counts_once
         self._replica, self._gradients, self._peers = replica, gradients, peers
         self.shard, self.plan, self.tape = shard, plan, TermTape()
+        self.divisor = plan.divisor or 1.0  # Of the summed loss, in backward.
         self.peers = YieldingPeers(peers, partial(replica.turn, False)) if plan.gathers else None
 
     def put(self, make: Callable[[Batch], Any], dtype: Any = None) -> Tensor:
@@ -119,10 +124,7 @@ class MxnetPassContext:
         try:
             with following(self.tape if with_terms else None):
                 output = run_block(
-                    replica.setup.model,
-                    self.shard.inputs,
-                    replica.context,
-                    replica.parameter_index.real,
+                    replica.setup.model, self.shard.inputs, replica.context, replica.input_types
                 )
         finally:
             sync_norm.this_thread.peers = None
@@ -154,8 +156,7 @@ class MxnetPassContext:
 
     def backward(self, loss: Score) -> None:
         self.plan.has_begun_backward = True
-        if operations.is_tensor(loss.sum):
-            self._keep(self.gradients_of(loss))
+        self._keep(self.gradients_of(loss, is_whole=self.shard.rows == self.plan.batch.rows))
 
     def backward_from(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         self.plan.has_begun_backward = True
@@ -163,8 +164,12 @@ class MxnetPassContext:
             heads = [nd.sum(x * gradient) for x, gradient in zip(outputs, gradients, strict=True)]
             self._keep(self._differentiate(heads, 1.0))
 
-    def gradients_of(self, loss: Score) -> dict[int, Tensor]:
-        return self._differentiate([loss.sum], 1 / (self.plan.divisor or 1.0))
+    def gradients_of(self, loss: Score, is_whole: bool = True) -> dict[int, Tensor]:
+        if is_whole and self.plan.divisor is None and operations.is_tensor(loss.weight):
+            loss = Score(loss.sum, operations.to_numpy(loss.weight).item())
+        self.divisor = divisor_of(loss, self.plan, is_whole)
+        has_graph = operations.is_tensor(loss.sum)
+        return self._differentiate([loss.sum], 1 / self.divisor) if has_graph else {}
 
     @contextmanager
     def head(self) -> Iterator["MxnetHead"]:
@@ -225,8 +230,6 @@ class MxnetHead:
         return taken
 
     def backward(self, loss: Score, taken: Sequence[Tensor], trains: bool) -> list[Tensor | None]:
-        if not operations.is_tensor(loss.sum):
-            return [None] * len(taken)
         fresh = self._context.gradients_of(loss)
         if trains:
             self._keep(fresh)
