@@ -3,6 +3,7 @@
 import numpy as np
 
 import trainbridge as tb
+from oracle import cpus
 
 mx = tb.import_mxnet()
 nn = mx.gluon.nn
@@ -12,10 +13,6 @@ cross_entropy = mx.gluon.loss.SoftmaxCrossEntropyLoss()
 def batch(seed):
     random = np.random.default_rng(seed)
     return np.float32(random.normal(1, 2, (12, 6))), np.float32(random.integers(4, size=12))
-
-
-def cpus(count):
-    return [f"cpu:{index}" for index in range(count)]
 
 
 def block(forward, **attributes):

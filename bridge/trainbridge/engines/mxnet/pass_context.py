@@ -165,9 +165,11 @@ class MxnetPassContext:
             self._keep(self._differentiate(heads, 1.0))
 
     def gradients_of(self, loss: Score, is_whole: bool = True) -> dict[int, Tensor]:
-        if is_whole and self.plan.divisor is None and operations.is_tensor(loss.weight):
-            loss = Score(loss.sum, operations.to_numpy(loss.weight).item())
-        self.divisor = divisor_of(loss, self.plan, is_whole)
+        """Gluon's loop runs a stock loss's backward from the sum, which also suits float16."""
+        if loss.weight is not None and self.plan.program.has_own_loss:
+            if is_whole and self.plan.divisor is None and operations.is_tensor(loss.weight):
+                loss = Score(loss.sum, operations.to_numpy(loss.weight).item())
+            self.divisor = divisor_of(loss, self.plan, is_whole)
         has_graph = operations.is_tensor(loss.sum)
         return self._differentiate([loss.sum], 1 / self.divisor) if has_graph else {}
 

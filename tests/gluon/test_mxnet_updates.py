@@ -39,11 +39,10 @@ def clipping():
 @pytest.mark.parametrize(
     "loss",
     [
-        cross_entropy,
         lambda p, y: cross_entropy(p, y).mean(),
         lambda p, y: cross_entropy(p, y).sum(),
     ],
-    ids=["stock", "mean", "sum"],
+    ids=["mean", "sum"],
 )
 def test_a_backward_that_clips_sees_the_plain_loops_gradient(loss, devices):
     assert_exact(lambda: (clipping(), loss), devices)
@@ -68,6 +67,17 @@ def step_by_rows(model, optimizer, x, y):
         losses = cross_entropy(model(mx.nd.array(x)), mx.nd.array(y))
     losses.backward()
     optimizer.step(len(x))
+
+
+@pytest.mark.parametrize("devices", [1, 3])
+def test_under_a_stock_loss_it_sees_that_of_gluons_loop(devices):
+    plain, own = initialised(clipping(), clipping())
+    sgd = mx.gluon.Trainer(plain.collect_params(), "sgd", {"learning_rate": 0.1})
+    step_by_rows(plain, sgd, *batch(0))
+    with tb.Trainer(own, cross_entropy, tb.SGD(0.1), cpus(devices)) as trainer:
+        trainer.train_batch(*batch(0))
+        trainer.step()
+    np.testing.assert_allclose(values_of(own), values_of(plain), atol=1e-6)
 
 
 @pytest.mark.parametrize(

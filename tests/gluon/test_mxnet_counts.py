@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import trainbridge as tb
+from gluon_loop import cpus, mx
 from kits import normal
-from oracle import cpus
 
 DIVISORS = {
     "count": lambda m, n: n + 1e-6,
@@ -26,18 +26,17 @@ BATCHES = [batch(seed, marked) for seed, marked in enumerate([20, 0, 3, 9])]
 
 
 def with_own(loss):
-    class Own(tb.import_mxnet().gluon.HybridBlock):
+    class Own(mx.gluon.HybridBlock):
         def hybrid_forward(self, _, x, *labels):
             return loss(self.body(x), labels)
 
-    mx, model = tb.import_mxnet(), Own()
+    model = Own()
     model.body = mx.gluon.nn.Dense(4, in_units=5)
     model.initialize(mx.init.Constant(0.1))
     return model
 
 
 def assert_as_one_batch(loss, devices, is_own, batches=BATCHES, hybridizes=False):
-    mx = tb.import_mxnet()
     array = mx.np.array if mx.npx.is_np_array() else mx.nd.array
     plain, model = with_own(loss), with_own(loss)
     with mx.autograd.record():
@@ -58,8 +57,6 @@ def assert_as_one_batch(loss, devices, is_own, batches=BATCHES, hybridizes=False
 @pytest.mark.parametrize(("devices", "is_own"), [(1, False), (2, False), (2, True)])
 @pytest.mark.parametrize("is_numpy", [False, True])
 def test_a_masked_mean_is_one_large_batchs(divisor, devices, is_own, is_numpy):
-    mx = tb.import_mxnet()
-
     def loss(scores, labels):
         y, marks = labels
         count = DIVISORS[divisor](mx.np if is_numpy else mx.nd, marks.sum())
