@@ -143,6 +143,7 @@ def test_two_ranks_share_out_the_rows_of_an_unchanged_program(java, djls_loops, 
         assert len(printed) == 9
         assert printed == close_to({name: expected[name] for name in printed})
         assert "The ranks have different batches" in output
+        assert "variance 1.000" in output
     passes = {tuple(line.split()[:2]) for line in (tmp_path / "rows").read_text().splitlines()}
     assert passes == {("7", "0"), ("6", "1")}
 

@@ -134,6 +134,7 @@ class GraphProgram:
         scalars: Sequence[float],
         factor: float = 1.0,
         weight: float | None = None,
+        is_replicated: bool = False,
     ) -> None:
         self._prepared, self._graph, self._split = prepared, prepared.graph, prepared.split
         self._scalars, self._factor, self._weight = scalars, factor, weight
@@ -148,6 +149,7 @@ class GraphProgram:
         self._traits = ProgramTraits(
             graph_key=(prepared.serial, factor, weight) if captured else None,
             needs_peers=prepared.has_head or prepared.synchronises,
+            is_replicated=is_replicated,
         )
         # Java's own operations have rules for rows. Only a Python block has to be audited.
         self.audit_key, self.has_own_loss = prepared.audit_key, False

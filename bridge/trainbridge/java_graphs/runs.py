@@ -114,7 +114,8 @@ class GraphRunner:
             with core.failing_together():
                 self._require_exact_on_ranks(prepared, is_by_hand=goal == "ADD")
         factor, weight = self._terms(prepared, own) if goal == "ADD" else (1.0, None)
-        program = GraphProgram(prepared, scalars, factor, weight)
+        is_replicated = self._shares_batches and own is None
+        program = GraphProgram(prepared, scalars, factor, weight, is_replicated)
         batch = prepared.batch(scalars, arrays)
         batch = batch if own is None else batch.take(own)
         if goal is None:

@@ -228,6 +228,7 @@ class PassRunner:
             cause = plan.why_whole and plan.why_whole.partition(" (")[0]
             return shards[index].describe() + (f"; run whole, as {cause}" if cause else "")
 
+        world = World() if plan.traits.is_replicated else world
         results = self._run_together(tasks, describe, world)
         self.group.finish_pass([shard.rows for shard in shards], plan)
         if self.world.size > 1 and plan.is_split and not plan.can_be_repeated:

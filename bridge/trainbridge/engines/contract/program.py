@@ -40,6 +40,7 @@ class Peers(Protocol):
 class ProgramTraits(NamedTuple):
     graph_key: Hashable | None  # With a shard's shapes, it names a captured graph, or forbids one.
     needs_peers: bool
+    is_replicated: bool = False  # Every rank runs all the rows, so none may count the others'.
 
 
 class Program(Protocol):
