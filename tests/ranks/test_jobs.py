@@ -95,6 +95,13 @@ def test_java_runs_unchanged_under_torchrun(tmp_path):
             )
         for name in ("fitted", "whole-PyTorch", "whole-MXNet", "across-PyTorch", "across-MXNet"):
             assert numbers(output, name) == pytest.approx(numbers(alone, name), abs=1e-5)
+        printed = dict(line.split(" ", 1) for line in output.splitlines() if "exact-" in line)
+        assert len(printed) == 20
+        for name, result in printed.items():
+            if name.startswith("exact"):
+                assert [float(result)] == pytest.approx(numbers(alone, name), abs=1e-4), name
+            else:
+                assert 'split="always"' in result, name
     assert (numbers(first, "rank"), numbers(second, "rank")) == ([0, 2], [1, 2])
     assert ("Epoch" in first, "Epoch" in second) == (True, False)
     assert "failed On rank 1: " in first

@@ -17,7 +17,7 @@ from trainbridge.java_graphs.nodes import Graph
 from trainbridge.java_graphs.program import GraphProgram, Prepared, Setting
 from trainbridge.java_graphs.replay import check_inputs
 from trainbridge.java_graphs.results import Results
-from trainbridge.java_graphs.rules import HEAD, PARTIAL
+from trainbridge.java_graphs.rules import HEAD
 from trainbridge.java_graphs.split import rows_of
 from trainbridge.step.core import Core
 from trainbridge.step.splitter import refusal_between_ranks
@@ -197,16 +197,10 @@ class GraphRunner:
         split = prepared.split
         if self._core.setup.always_splits:
             return
-        if is_by_hand and (HEAD in split.layouts or split.obstacle or _is_plain_sum(prepared)):
+        if is_by_hand and (HEAD in split.layouts or split.obstacle):
             raise refusal_between_ranks(
                 "a loop that is written by hand sees only its own rank's rows, and its loss is "
                 "not a mean over rows (EasyTrain's sees those of all the ranks)"
             )
         if split.obstacle:
             raise refusal_between_ranks(f"layers follow {split.obstacle}, which mixes rows")
-
-
-def _is_plain_sum(prepared: Prepared) -> bool:
-    pairs = zip(prepared.graph.nodes, prepared.split.layouts, strict=True)
-    summed = {node.operation for node, layout in pairs if layout is PARTIAL}
-    return bool(summed) and not summed & {"mul", "div"}

@@ -2,29 +2,37 @@ import dev.trainbridge.Device;
 import dev.trainbridge.Model;
 import dev.trainbridge.engine.DataException;
 import dev.trainbridge.engine.Engine;
+import dev.trainbridge.engine.EngineException;
 import dev.trainbridge.engine.WorkerException;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.ndarray.types.Shape;
 import dev.trainbridge.nn.Block;
+import dev.trainbridge.nn.Parameter;
 import dev.trainbridge.nn.SequentialBlock;
 import dev.trainbridge.nn.core.Linear;
 import dev.trainbridge.nn.norm.BatchNorm;
 import dev.trainbridge.training.DefaultTrainingConfig;
 import dev.trainbridge.training.EasyTrain;
+import dev.trainbridge.training.GradientCollector;
 import dev.trainbridge.training.Trainer;
 import dev.trainbridge.training.TrainingResult;
 import dev.trainbridge.training.dataset.ArrayDataset;
 import dev.trainbridge.training.dataset.Batch;
 import dev.trainbridge.training.dataset.Dataset;
 import dev.trainbridge.training.evaluator.Evaluator;
+import dev.trainbridge.training.initializer.Initializer;
 import dev.trainbridge.training.listener.TrainingListener;
 import dev.trainbridge.training.loss.Loss;
 import dev.trainbridge.training.optimizer.Optimizer;
 import dev.trainbridge.training.tracker.Tracker;
 import java.nio.file.Path;
 import java.time.Duration;
+import java.util.LinkedHashMap;
+import java.util.Map;
+import java.util.function.BinaryOperator;
+import java.util.function.UnaryOperator;
 
 /** One program for a lone process and for each rank of a job. Its argument is a folder. */
 public final class Job {
@@ -33,6 +41,8 @@ public final class Job {
         Class.forName("Optimizers").getMethod("main", String[].class).invoke(null, (Object) passed);
         wholeBatch("PyTorch");
         wholeBatch("MXNet");
+        blocks();
+        loopsByHand();
         Engine.getEngine("MXNet").setRandomSeed(0);
         DefaultTrainingConfig config =
                 new DefaultTrainingConfig(Loss.softmaxCrossEntropyLoss())
@@ -67,6 +77,111 @@ public final class Job {
                 } catch (WorkerException | DataException e) {
                     System.out.println("failed " + e.getMessage());
                 }
+            }
+        }
+    }
+
+    /** Blocks that a rank can run by itself, and those that it cannot. */
+    private static void blocks() throws Exception {
+        NDArray[] kept = new NDArray[1];
+        Map<String, UnaryOperator<NDArray>> endings = new LinkedHashMap<>();
+        endings.put("exact-scaled", h -> h.div(4).div(h.size(1)));
+        endings.put("exact-watched", h -> Float.isNaN(h.mean().getFloat()) ? null : h.mul(0.5));
+        endings.put("inexact-max", h -> h.div(h.abs().max().stopGradient()));
+        endings.put("inexact-read", h -> h.div(h.abs().max().getFloat()));
+        endings.put("inexact-running", h -> h.cumSum(0));
+        endings.put("inexact-first", h -> h.sub(h.get(0)));
+        endings.put("inexact-size", h -> h.div(h.size(0)));
+        endings.put("inexact-place", h -> h.add(h.getManager().arange(h.size(0)).reshape(-1, 1)));
+        endings.put(
+                "inexact-state",
+                h -> {
+                    NDArray centred = kept[0] == null ? h : h.sub(kept[0]);
+                    kept[0] = h.mean().stopGradient();
+                    kept[0].detach();
+                    return centred;
+                });
+        for (Map.Entry<String, UnaryOperator<NDArray>> each : endings.entrySet()) {
+            attempt(each.getKey(), each.getValue(), Loss.l2Loss(), null);
+        }
+        Loss withKept = lossOf((y, p) -> p.sub(y).square().mean().add(kept[0]));
+        UnaryOperator<NDArray> keeping =
+                h -> {
+                    kept[0] = h.square().mean();
+                    return h;
+                };
+        attempt("inexact-field", keeping, withKept, null);
+        Loss floored = lossOf((y, p) -> errors(y, p).sum().div(y.gt(0.9).sum().maximum(3)));
+        attempt("exact-floored", h -> h, floored, null);
+        attempt("exact-halved", h -> h, lossOf((y, p) -> errors(y, p).sum().div(8)), null);
+    }
+
+    private static void loopsByHand() throws Exception {
+        Map<String, BinaryOperator<NDArray>> losses = new LinkedHashMap<>();
+        losses.put("exact-means", (y, p) -> errors(y, p).mean().add(p.abs().mean().mul(0.1)));
+        losses.put("exact-by-size", (y, p) -> errors(y, p).sum().div(y.size(0)).div(2));
+        losses.put("inexact-halved", (y, p) -> errors(y, p).sum().div(2));
+        losses.put("inexact-sums", (y, p) -> errors(y, p).sum().add(p.abs().sum().mul(0.1)));
+        losses.put("inexact-undone", (y, p) -> errors(y, p).mean().mul(y.size(0)));
+        losses.put("inexact-masked", (y, p) -> errors(y, p).mul(y.gt(0)).sum().div(y.gt(0).sum()));
+        losses.put("inexact-share", (y, p) -> errors(y, p).mul(y).mean().div(y.mean()));
+        losses.put("inexact-number", (y, p) -> errors(y, p).mean().div(y.mean().getFloat()));
+        for (Map.Entry<String, BinaryOperator<NDArray>> each : losses.entrySet()) {
+            attempt(each.getKey(), h -> h, Loss.l2Loss(), each.getValue());
+        }
+    }
+
+    private static NDArray errors(NDArray labels, NDArray predictions) {
+        return predictions.sub(labels).square();
+    }
+
+    private static Loss lossOf(BinaryOperator<NDArray> function) {
+        return new Loss("own") {
+            @Override
+            public NDArray evaluate(NDList labels, NDList predictions) {
+                return function.apply(labels.head(), predictions.head());
+            }
+        };
+    }
+
+    /** Prints a weight after two batches, or the refusal. EasyTrain's are one step. */
+    private static void attempt(
+            String name, UnaryOperator<NDArray> ending, Loss loss, BinaryOperator<NDArray> byHand)
+            throws Exception {
+        Block layer = Linear.builder().setUnits(4).build();
+        DefaultTrainingConfig config =
+                new DefaultTrainingConfig(loss)
+                        .optInitializer(Initializer.ONES, Parameter.Type.WEIGHT)
+                        .optOptimizer(
+                                Optimizer.sgd().setLearningRateTracker(Tracker.fixed(1)).build());
+        try (Model model = Model.newInstance(name)) {
+            model.setBlock(new SequentialBlock().add(layer).addSingleton(ending::apply));
+            NDArray x = model.getNDManager().arange(13 * 4f).square().sin().reshape(13, 4);
+            Dataset data =
+                    new ArrayDataset.Builder()
+                            .setData(x)
+                            .optLabels(x)
+                            .setSampling(8, false)
+                            .build();
+            try (Trainer trainer = model.newTrainer(config)) {
+                for (Batch batch : trainer.iterateDataset(data)) {
+                    if (byHand == null) {
+                        EasyTrain.trainBatch(trainer, batch);
+                        continue;
+                    }
+                    try (GradientCollector collector = trainer.newGradientCollector()) {
+                        NDArray outputs = trainer.forward(batch.getData()).head();
+                        collector.backward(byHand.apply(batch.getLabels().head(), outputs));
+                    }
+                    trainer.step();
+                }
+                if (byHand == null) {
+                    trainer.step();
+                }
+                float weight = layer.getParameters().valueAt(0).getArray().getFloat(0, 1);
+                System.out.println(name + " " + weight);
+            } catch (EngineException e) {
+                System.out.println(name + " " + e.getMessage());
             }
         }
     }
@@ -123,16 +238,20 @@ public final class Job {
                                 + result.getValidateEvaluation("greatest")
                                 + " "
                                 + trainer.evaluate(new NDList(x)).head().getFloat(0, 0));
-                // One step across two epochs, so the batch that a rank lacks is not its last.
-                for (int epoch = 0; epoch < 2; epoch++) {
-                    for (Batch batch : trainer.iterateDataset(data)) {
-                        EasyTrain.trainBatch(trainer, batch);
-                    }
-                }
-                trainer.step();
+                stepAcrossEpochs(trainer, data);
                 float output = trainer.evaluate(new NDList(x)).head().getFloat(0, 0);
                 System.out.println("across-" + engine + " " + output);
             }
         }
+    }
+
+    /** The batch that a rank lacks is then not the step's last. */
+    private static void stepAcrossEpochs(Trainer trainer, Dataset data) throws Exception {
+        for (int epoch = 0; epoch < 2; epoch++) {
+            for (Batch batch : trainer.iterateDataset(data)) {
+                EasyTrain.trainBatch(trainer, batch);
+            }
+        }
+        trainer.step();
     }
 }

@@ -24,6 +24,7 @@ final class BatchCollector extends DjlCollector {
 
     private final List<Evaluator> heard;
     private final LossKind lossKind;
+    private final LossKind.Turn turn;
     private long rows;
     private NDList labels;
     private NDList predictions;
@@ -31,10 +32,11 @@ final class BatchCollector extends DjlCollector {
     /**
      * Takes the evaluators that a listener will update.
      *
-     * @param lossKind null unless the batch is one of several in its step
+     * @param turn null unless the batch is one of several in its step
      */
-    BatchCollector(List<Evaluator> heard, LossKind lossKind) {
+    BatchCollector(List<Evaluator> heard, LossKind lossKind, LossKind.Turn turn) {
         this.lossKind = lossKind;
+        this.turn = turn;
         this.heard = heard;
         recording().enterBatch();
     }
@@ -56,12 +58,12 @@ final class BatchCollector extends DjlCollector {
                 recording().keep(Across.ours(evaluator.evaluate(labels, predictions).sum()));
             }
         }
-        backward(loss, lossKind == null ? Goal::adding : this::asPartOfOneBatch);
+        backward(loss, turn == null ? Goal::adding : this::asPartOfOneBatch);
     }
 
     private Goal asPartOfOneBatch(dev.trainbridge.ndarray.NDArray loss) {
         Score score =
-                lossKind.weigh(loss, Across.ours(labels), Across.ours(predictions), rows, true)
+                lossKind.weigh(loss, Across.ours(labels), Across.ours(predictions), rows, turn)
                         .trained();
         return score.weight() == null
                 ? Goal.adding(score.sum())

@@ -8,6 +8,7 @@ import ai.djl.training.dataset.Dataset;
 import ai.djl.translate.Batchifier;
 import ai.djl.translate.TranslateException;
 import ai.djl.util.RandomUtils;
+import dev.trainbridge.internal.Settings;
 import dev.trainbridge.internal.fit.LastFit;
 import dev.trainbridge.internal.fit.Plan;
 import dev.trainbridge.internal.fit.RunIdentity;
@@ -39,8 +40,8 @@ record DjlFit(DjlTrainer trainer, Dataset train, Dataset validation)
 
     @Override
     public Plan plan() {
-        return new Plan(
-                trainer.maxSteps, 0, trainer.batchesPerStep, null, false, Setup.isOn(STRICT, true));
+        boolean isStrict = Settings.isOn(STRICT, true);
+        return new Plan(trainer.maxSteps, 0, trainer.batchesPerStep, null, false, isStrict);
     }
 
     @Override

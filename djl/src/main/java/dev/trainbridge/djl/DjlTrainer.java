@@ -17,9 +17,11 @@ import ai.djl.training.dataset.Batch;
 import ai.djl.training.dataset.Dataset;
 import ai.djl.training.listener.LoggingTrainingListener;
 import ai.djl.training.listener.TrainingListener;
+import ai.djl.training.loss.Loss;
 import ai.djl.translate.TranslateException;
 import ai.djl.util.Pair;
 import dev.trainbridge.djl.array.Pitfalls;
+import dev.trainbridge.internal.SavedState;
 import dev.trainbridge.internal.array.HostArray;
 import dev.trainbridge.internal.array.Manager;
 import dev.trainbridge.internal.array.Recording;
@@ -46,8 +48,9 @@ final class DjlTrainer extends Trainer {
     private final Listeners listeners;
     private final LastBatch lastBatch = new LastBatch();
     private final AtomicBoolean closed = new AtomicBoolean();
-    private final LossKind lossKind = new LossKind(this::scalarLoss);
-    private volatile boolean addsUp; // The batches of this step are several.
+    private final LossKind lossKind =
+            new LossKind(this::scalarLoss, () -> new SavedState(Stream.of(getLoss()), Loss.class));
+    private volatile LossKind.Turn turn; // Null unless the batches of this step are several.
     private Training training;
     private volatile BatchCollector batch;
 
@@ -120,7 +123,8 @@ final class DjlTrainer extends Trainer {
         BatchCollector collector =
                 new BatchCollector(
                         listeners.updateEvaluators() ? getEvaluators() : List.of(),
-                        addsUp ? lossKind : null);
+                        lossKind,
+                        turn);
         listeners.noteBatch(collector.recording());
         batch = collector;
         return collector;
@@ -178,11 +182,14 @@ final class DjlTrainer extends Trainer {
 
     /** Makes one step of these batches, as if they were one. */
     void stepOn(List<Batch> batches) {
-        addsUp = batches.size() > 1;
+        turn = batches.size() > 1 ? LossKind.Turn.FIRST_OF_SEVERAL : null;
         try {
-            batches.forEach(each -> EasyTrain.trainBatch(this, each));
+            for (Batch each : batches) {
+                EasyTrain.trainBatch(this, each);
+                turn = LossKind.Turn.LATER_IN_STEP;
+            }
         } finally {
-            addsUp = false;
+            turn = null;
         }
         step();
     }

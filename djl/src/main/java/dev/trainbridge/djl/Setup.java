@@ -8,7 +8,6 @@ import java.util.ArrayList;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
-import java.util.Set;
 import java.util.stream.Stream;
 
 /**
@@ -20,7 +19,7 @@ import java.util.stream.Stream;
  */
 record Setup(Optimizer optimizer, List<Device> devices, Map<String, ?> options, boolean shards) {
     static Setup of(TrainingConfig config) {
-        boolean shards = isOn(Sharding.PROPERTY, false);
+        boolean shards = Settings.isOn(Sharding.PROPERTY, false);
         Settings.check(
                 !(shards
                         && config instanceof TrainbridgeConfig extended
@@ -30,10 +29,10 @@ record Setup(Optimizer optimizer, List<Device> devices, Map<String, ?> options, 
                         + ", leave optWeightAverage out.");
         Map<String, Object> options = new HashMap<>();
         if (System.getProperty("trainbridge.graphs") != null) {
-            options.put("graphs", isOn("trainbridge.graphs", true));
+            options.put("graphs", Settings.isOn("trainbridge.graphs", true));
         }
-        options.put("skip_non_finite", isOn("trainbridge.skipNonFinite", false));
-        options.put("sync_batch_norm", isOn("trainbridge.syncBatchNorm", true));
+        options.put("skip_non_finite", Settings.isOn("trainbridge.skipNonFinite", false));
+        options.put("sync_batch_norm", Settings.isOn("trainbridge.syncBatchNorm", true));
         options.put("split", System.getProperty("trainbridge.split", "auto"));
         options.put("precision", System.getProperty("trainbridge.precision", "fp32"));
         if (config instanceof TrainbridgeConfig ours && ours.clipNorm != null) {
@@ -56,13 +55,5 @@ record Setup(Optimizer optimizer, List<Device> devices, Map<String, ?> options, 
             devices.add(Device.of(device.getDeviceType(), isCpu ? cpus++ : device.getDeviceId()));
         }
         return devices;
-    }
-
-    static boolean isOn(String property, boolean byDefault) {
-        String value = System.getProperty(property, String.valueOf(byDefault));
-        Settings.check(
-                Set.of("true", "false").contains(value),
-                "The property " + property + " is \"" + value + "\". Set it to true or false.");
-        return value.equals("true");
     }
 }

@@ -27,6 +27,7 @@ import ai.djl.training.dataset.Dataset;
 import ai.djl.training.dataset.RandomAccessDataset;
 import ai.djl.training.dataset.Sampler;
 import ai.djl.training.evaluator.Accuracy;
+import ai.djl.training.initializer.Initializer;
 import ai.djl.training.listener.TrainingListener;
 import ai.djl.training.loss.Loss;
 import ai.djl.training.optimizer.Optimizer;
@@ -79,6 +80,35 @@ class PiecesTest {
         leaveRoomFor(3);
         assertArrayEquals(whole, fit(tanh(), loss, devices, accumulate), 1e-5f);
         assertSaidOnce();
+    }
+
+    @Test
+    void accumulatedBatchesGiveTheUpdateOfOneHoweverTheLossIsWritten() throws Exception {
+        List<BinaryOperator<NDArray>> forms =
+                List.of(
+                        (y, p) -> p.square().sum().div(y.sum().maximum(1)),
+                        (y, p) -> p.square().booleanMask(y.gt(0)).mean(),
+                        (y, p) -> p.square().mean().mul(y.size(0)),
+                        (y, p) -> p.norm().square().div(8));
+        for (BinaryOperator<NDArray> form : forms) {
+            List<float[]> weights = new ArrayList<>();
+            for (int size : new int[] {12, 5}) {
+                model.setBlock(Linear.builder().setUnits(1).optBias(false).build());
+                Optimizer sgd = Optimizer.sgd().setLearningRateTracker(Tracker.fixed(1)).build();
+                var config = new TrainbridgeConfig(lossOf(form)).optAccumulate(3);
+                config.optOptimizer(sgd).optInitializer(Initializer.ONES, Parameter.Type.WEIGHT);
+                try (Trainer trainer = model.newTrainer(config)) {
+                    NDArray x = trainer.getManager().arange(12f).square().sin();
+                    var data = new ArrayDataset.Builder().setData(x.reshape(12, 1));
+                    data.optLabels(x.gt(0.1).toType(x.getDataType(), false));
+                    trainer.initialize(new Shape(1, 1));
+                    Trainbridge.fit(trainer, 1, data.setSampling(size, false).build(), null);
+                    NDArray weight = model.getBlock().getParameters().valueAt(0).getArray();
+                    weights.add(weight.toFloatArray());
+                }
+            }
+            assertArrayEquals(weights.get(0), weights.get(1), 1e-4f, "form " + forms.indexOf(form));
+        }
     }
 
     @Test

@@ -22,7 +22,15 @@ public final class Fields {
         return found;
     }
 
-    private static Object valueOf(Field field, Object owner) {
+    static void set(Field field, Object owner, Object value) {
+        try {
+            field.set(owner, value);
+        } catch (IllegalAccessException e) {
+            throw new IllegalStateException(e);
+        }
+    }
+
+    static Object valueOf(Field field, Object owner) {
         try {
             return field.get(owner);
         } catch (IllegalAccessException e) {

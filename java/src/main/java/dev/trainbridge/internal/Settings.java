@@ -21,6 +21,15 @@ public final class Settings {
         return value;
     }
 
+    /** Returns a system property that is true or false. */
+    public static boolean isOn(String property, boolean byDefault) {
+        String value = System.getProperty(property, String.valueOf(byDefault));
+        check(
+                value.equals("true") || value.equals("false"),
+                "The property " + property + " is \"" + value + "\". Set it to true or false.");
+        return value.equals("true");
+    }
+
     /** Refuses settings that contradict each other. */
     public static void check(boolean consistent, String complaint) {
         if (!consistent) {

@@ -116,15 +116,19 @@ public class DefaultTrainingConfig implements TrainingConfig {
         return this;
     }
 
-    /** With false, BatchNorm takes its statistics from a device's rows, not the whole batch. */
+    /**
+     * With false, BatchNorm takes its statistics from a device's rows, not the whole batch. The
+     * default is the property trainbridge.syncBatchNorm, or else true.
+     */
     public DefaultTrainingConfig optSyncBatchNorm(boolean sync) {
         options.put("sync_batch_norm", sync);
         return this;
     }
 
     /**
-     * With "auto", the default, a batch is split only where that gives one device's result. With
-     * "always" a Python block, or a rank, sees only its own rows even if it mixes them.
+     * With "auto" a batch is split only where that gives one device's result. With "always" a
+     * Python block, or a rank, sees only its own rows even if it mixes them. The default is the
+     * property trainbridge.split, or else "auto".
      */
     public DefaultTrainingConfig optSplit(String split) {
         options.put("split", split);

@@ -7,10 +7,13 @@ import static org.junit.jupiter.api.Assertions.assertNotEquals;
 import dev.trainbridge.OnBothEngines;
 import dev.trainbridge.Rig;
 import dev.trainbridge.engine.Engine;
+import dev.trainbridge.internal.session.Session;
 import dev.trainbridge.internal.training.Access;
 import dev.trainbridge.ndarray.NDArray;
+import dev.trainbridge.ndarray.NDArrays;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
+import dev.trainbridge.ndarray.index.NDIndex;
 import dev.trainbridge.ndarray.types.Shape;
 import dev.trainbridge.nn.Block;
 import dev.trainbridge.nn.LambdaBlock;
@@ -33,7 +36,9 @@ import java.util.HashSet;
 import java.util.List;
 import java.util.function.BinaryOperator;
 import java.util.function.Supplier;
+import java.util.logging.Logger;
 import java.util.stream.IntStream;
+import org.junit.jupiter.api.Test;
 
 /** Java code runs on every step, and sees the whole batch. */
 class LiveBlocksTest {
@@ -423,6 +428,53 @@ class LiveBlocksTest {
                 }
             }
             assertArrayEquals(results.get(0), results.get(1), 1e-5f, "form " + forms.indexOf(form));
+        }
+    }
+
+    @OnBothEngines
+    void anIndexThatTakesOneStepOfEachRowIsSplit(String engine) {
+        Block block =
+                new SequentialBlock()
+                        .addSingleton(
+                                x -> {
+                                    NDArray rows = x.getManager().arange((int) x.size(0));
+                                    NDArray last = x.get(":, :, 0").argMax(1);
+                                    return x.get(new NDIndex("{}, {}", rows, last));
+                                })
+                        .add(Rig.network());
+        Logger log = Logger.getLogger("dev.trainbridge");
+        List<String> warnings = new ArrayList<>();
+        log.setFilter(record -> warnings.add(record.getMessage()));
+        try (Rig rig = new Rig(engine, block, Rig.config(CROSS_ENTROPY, 2));
+                Rig plain = new Rig(engine, 1)) {
+            NDArray x = Rig.normal(rig.manager, 11, 3, 4);
+            long[] last = x.get(":, :, 0").argMax(1).toLongArray();
+            NDList chosen =
+                    new NDList(IntStream.range(0, 11).mapToObj(i -> x.get(i, last[i])).toList());
+            rig.train(x, rig.classes(11));
+            plain.train(NDArrays.stack(chosen), plain.classes(11));
+            assertArrayEquals(plain.weights(), rig.weights(), 1e-6f);
+            assertEquals(List.of(), warnings);
+        } finally {
+            log.setFilter(null);
+        }
+    }
+
+    @Test
+    void systemPropertiesSayHowToSplitUnlessTheConfigDoes() {
+        System.setProperty("trainbridge.split", "always");
+        System.setProperty("trainbridge.syncBatchNorm", "false");
+        var config = Rig.config(CROSS_ENTROPY, 1).optSplit("auto").optSyncBatchNorm(true);
+        try (Rig silent = new Rig("PyTorch", 1);
+                Rig told = new Rig("PyTorch", Rig.network(), config)) {
+            for (Rig rig : List.of(silent, told)) {
+                Session session = Access.LOG.of(rig.trainer).session();
+                assertEquals(rig == silent, session.settings().alwaysSplits());
+                assertEquals(rig == told, session.synchronises());
+            }
+        } finally {
+            System.clearProperty("trainbridge.split");
+            System.clearProperty("trainbridge.syncBatchNorm");
         }
     }
 

@@ -151,6 +151,13 @@ final class Flush {
             target = recording.nodeOf(goal.target());
             weight = goal.weight() == null ? null : recording.nodeOf(goal.weight());
             differentiate(target);
+            if (recording.purpose == Recording.Purpose.COLLECTING) {
+                Executor executor = choose();
+                if (executor != null) {
+                    recording.rows.find(executor);
+                    keepers().forEach(keeper -> keeper.requireExact(goal.target()));
+                }
+            }
             need(target);
             need(weight);
         }
@@ -384,10 +391,15 @@ final class Flush {
         }
     }
 
-    private void announceGradients() {
+    private Set<Keeper> keepers() {
         Set<Keeper> keepers = new HashSet<>();
         learning.forEach(node -> keepers.add(node.variable.keeper()));
         keepers.remove(null);
+        return keepers;
+    }
+
+    private void announceGradients() {
+        Set<Keeper> keepers = keepers();
         keepers.forEach(keeper -> keeper.expectGradients(keepers));
         for (Node node : learning) {
             if (node.variable.hasGradient()) {

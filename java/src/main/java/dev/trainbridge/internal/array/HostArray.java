@@ -65,6 +65,7 @@ public final class HostArray implements NDArray {
 
     /** Returns a view of the current values. It is valid until the array changes or closes. */
     public ByteBuffer bytes() {
+        Recording.noteRead(node());
         return Buffers.view(payload().buffer(), byteCount());
     }
 
@@ -245,6 +246,7 @@ public final class HostArray implements NDArray {
 
     @Override
     public void close() {
+        Recording.requireChangeable(this);
         if (!closed && isVariable()) {
             variable.beforeChanging();
         }
@@ -303,6 +305,7 @@ public final class HostArray implements NDArray {
     /** Gives it, and all that share its elements, the values of a temporary array of its kind. */
     public void assign(HostArray values) {
         node();
+        Recording.requireChangeable(this);
         sharing.assign(values);
         if (hasGradient()) {
             gradient().noteUsed();

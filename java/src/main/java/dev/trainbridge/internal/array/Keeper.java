@@ -1,5 +1,6 @@
 package dev.trainbridge.internal.array;
 
+import dev.trainbridge.ndarray.NDArray;
 import java.util.List;
 import java.util.Set;
 
@@ -26,6 +27,9 @@ public interface Keeper {
 
     /** Moves the pending gradients from the devices to the arrays. */
     void bringGradients();
+
+    /** Throws if it cannot give one device's gradients for the target of a loop by hand. */
+    void requireExact(NDArray target);
 
     /** Is told that a backward pass, which also reaches these others, is about to run. */
     void expectGradients(Set<Keeper> others);

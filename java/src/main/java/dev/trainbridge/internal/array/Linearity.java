@@ -5,10 +5,7 @@ import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDManager;
 import java.util.List;
 
-/**
- * A scalar of the current recording, as a constant times a node that is not such a product. How a
- * loss ends tells how its batches combine.
- */
+/** A scalar of the current recording, as a constant times a node that is not such a product. */
 public final class Linearity {
     private final NDManager manager;
     private Node base;
@@ -33,16 +30,8 @@ public final class Linearity {
         return Math.abs(factor * number - 1) < 1e-12 ? array : array.mul(factor * number);
     }
 
-    /** Returns the two parts, if it is one sum over another that takes no gradient, or null. */
-    public Score asRatio() {
-        if (!isRecorded(base)
-                || !base.operation.equals("div")
-                || base.operands[1].needsGradient
-                || !isSum(base.operands[0])
-                || !isSum(base.operands[1])) {
-            return null;
-        }
-        return new Score(arrayOf(base.operands[0]).mul(factor), arrayOf(base.operands[1]));
+    boolean isZero() {
+        return factor == 0;
     }
 
     static boolean isRecorded(Node node) {
@@ -55,26 +44,14 @@ public final class Linearity {
     static Number numberIn(Node node) {
         if (node.recording == null && node.scalar == null && node.shape.size() == 1) {
             Transfer.bringHome(List.of(node));
-            return Values.next(
-                    Buffers.view(node.payload().buffer(), (int) node.bytes()), node.type);
+            return firstOf(node);
         }
         return node.scalar;
     }
 
-    private static boolean isSum(Node node) {
-        if (!isRecorded(node)) {
-            return false;
-        }
-        Node first = node.operands[0];
-        return switch (node.operation) {
-            case "cast", "reshape", "neg" -> isSum(first);
-            case "add", "sub" -> isSum(first) && isSum(node.operands[1]);
-            case "mul", "div" ->
-                    numberIn(node.operands[1]) != null
-                            && !(node.operands[1].scalar instanceof Count)
-                            && isSum(first);
-            default -> node.operation.equals("sum");
-        };
+    /** Returns the first element of a node that is on the host. */
+    static Number firstOf(Node node) {
+        return Values.next(Buffers.view(node.payload().buffer(), (int) node.bytes()), node.type);
     }
 
     private static boolean isScaling(Node node) {

@@ -58,6 +58,7 @@ public final class Node {
     boolean viewsVariable;
     boolean used;
     boolean isState; // It carries on from an array that is older than its recording.
+    boolean isOfOneRank; // A block has made it of its rank's rows together.
     boolean ran;
     boolean stale; // A variable that it read has changed since.
 

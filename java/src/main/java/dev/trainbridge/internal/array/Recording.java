@@ -32,6 +32,8 @@ public final class Recording implements AutoCloseable {
         BRIEF,
         /** Finding shapes or exporting. Nothing runs unless it is read. */
         LOOKING,
+        /** The same, for a call of ours that must leave the user's arrays as they are. */
+        TRYING,
         INFERENCE,
         /** A predictor's pass. It takes the weights as they are, so any value can be had later. */
         PREDICTING,
@@ -109,7 +111,7 @@ public final class Recording implements AutoCloseable {
     /** Tells whether this thread is after shapes, so that values are unlikely to be read. */
     public static boolean isLooking() {
         Recording recording = CURRENT.get();
-        return recording != null && recording.purpose == Purpose.LOOKING;
+        return recording != null && recording.onlyLooks();
     }
 
     /** Runs code, and then computes only those of its arrays that it has not closed. */
@@ -126,6 +128,36 @@ public final class Recording implements AutoCloseable {
             synchronized (recording) {
                 recording.variables.letGoOf(changing);
             }
+        }
+    }
+
+    /** Is told that a mask has chosen these positions, whose number is then a count of items. */
+    public static void noteSelection(NDArray positions, NDArray mask) {
+        Recording recording = CURRENT.get();
+        if (recording != null) {
+            synchronized (recording) {
+                recording.rows.noteSelection(
+                        HostArray.of(positions).node(), HostArray.of(mask).node());
+            }
+        }
+    }
+
+    static void noteRead(Node node) {
+        Recording recording = CURRENT.get();
+        if (recording != null) {
+            synchronized (recording) {
+                recording.rows.noteRead(node);
+            }
+        }
+    }
+
+    /** Ends a call of ours that is about to change or close an array that outlasts it. */
+    static void requireChangeable(HostArray array) {
+        Recording recording = CURRENT.get();
+        if (recording != null
+                && recording.purpose == Purpose.TRYING
+                && array.isOlderThan(recording.number)) {
+            throw new IllegalStateException("A trial call cannot change an older array.");
         }
     }
 
@@ -361,6 +393,10 @@ public final class Recording implements AutoCloseable {
         return failed;
     }
 
+    boolean onlyLooks() {
+        return purpose == Purpose.LOOKING || purpose == Purpose.TRYING;
+    }
+
     boolean differentiates() {
         return purpose == Purpose.TRAINING || purpose == Purpose.COLLECTING;
     }
@@ -468,7 +504,7 @@ public final class Recording implements AutoCloseable {
     }
 
     private synchronized void runWhatReadsVariables() {
-        if (failed || purpose == Purpose.LOOKING) {
+        if (failed || onlyLooks()) {
             if (failed) {
                 kept.forgetInner();
             }

@@ -38,8 +38,7 @@ public final class Retirement {
         synchronized (recording) {
             recording.runs.forEach(run -> executors.add(run.executor()));
         }
-        if (recording.purpose == Recording.Purpose.BRIEF
-                || recording.purpose == Recording.Purpose.LOOKING) {
+        if (recording.purpose == Recording.Purpose.BRIEF || recording.onlyLooks()) {
             recording.release();
         } else if (executors.isEmpty()) {
             Queue<Recording> queue = parking == null ? PARKED_ON_HOST.get() : parking;

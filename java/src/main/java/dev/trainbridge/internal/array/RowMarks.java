@@ -4,6 +4,7 @@ import java.util.ArrayList;
 import java.util.Collections;
 import java.util.IdentityHashMap;
 import java.util.List;
+import java.util.Map;
 import java.util.Optional;
 import java.util.Set;
 import java.util.function.Predicate;
@@ -13,6 +14,8 @@ import java.util.stream.Stream;
 final class RowMarks {
     private final Recording recording;
     private final Set<Node> marked = Collections.newSetFromMap(new IdentityHashMap<>());
+    private final Map<Node, Node> masks = new IdentityHashMap<>(); // By the positions they chose.
+    private final List<Node> reads = new ArrayList<>();
 
     RowMarks(Recording recording) {
         this.recording = recording;
@@ -30,6 +33,32 @@ final class RowMarks {
         return marked.isEmpty();
     }
 
+    /** Returns the number of rows, which is 1 if there are none. */
+    long count() {
+        return marked.stream().mapToLong(node -> node.shape.head()).reduce(1, Math::max);
+    }
+
+    void noteSelection(Node positions, Node mask) {
+        masks.put(positions, mask);
+    }
+
+    /** Returns the mask that has chosen these positions, or null. */
+    Node maskOf(Node positions) {
+        return masks.get(positions);
+    }
+
+    /** Is told that Java has read a node's values, from which it may make numbers. */
+    void noteRead(Node node) {
+        boolean isNew = reads.isEmpty() || reads.get(reads.size() - 1) != node;
+        if (isNew && (node.recording == recording || marked.contains(node))) {
+            reads.add(node);
+        }
+    }
+
+    List<Node> reads() {
+        return reads;
+    }
+
     /** Marks the input of the executor's first layer, unless rows have been marked. */
     void find(Executor executor) {
         if (recording.isOpen() && marked.isEmpty()) {
@@ -43,10 +72,7 @@ final class RowMarks {
 
     /** Returns the nodes of a graph that devices may share out by their first axes. */
     List<Node> among(List<Node> graph, Set<Node> leaves) {
-        long count = -1;
-        for (Node node : marked) {
-            count = Math.max(count, node.shape.head());
-        }
+        long count = marked.isEmpty() ? -1 : count();
         List<Node> found = new ArrayList<>();
         for (Node node : graph) {
             // What follows a read must be split as it will be in backward, for BatchNorm's sake.
@@ -66,5 +92,7 @@ final class RowMarks {
 
     void clear() {
         marked.clear();
+        masks.clear();
+        reads.clear();
     }
 }

@@ -1,6 +1,9 @@
 package dev.trainbridge.internal.ops;
 
 import dev.trainbridge.engine.DataException;
+import dev.trainbridge.internal.array.Dispatch;
+import dev.trainbridge.internal.array.Recording;
+import dev.trainbridge.internal.array.Values;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.types.DataType;
@@ -260,16 +263,18 @@ public final class Index {
         if (axes.length == 1) {
             return Shapes.take(x, takings.get(axes[0]).numbers(), axes[0]);
         }
+        if (axes.length == 2 && axes[0] == 0 && isEachRow(x, takings.get(0).positions)) {
+            NDArray choices = takings.get(axes[1]).positions;
+            if (choices.getShape().equals(new Shape(x.size(0)))
+                    && !choices.getDataType().isBoolean()) {
+                return oneOfEachRow(x, checked(x, choices, axes[1]), axes[1]);
+            }
+        }
         NDArray flat = null;
         for (int axis : axes) {
-            long size = x.size(axis);
             // Each is checked by itself, since a bad one could still give a sum that is in range.
-            NDArray checked =
-                    Shapes.take(
-                            x.getManager().arange(0, (int) size, 1, DataType.INT64),
-                            takings.get(axis).numbers(),
-                            0);
-            flat = flat == null ? checked : flat.mul(size).add(checked);
+            NDArray checked = checked(x, takings.get(axis).numbers(), axis);
+            flat = flat == null ? checked : flat.mul(x.size(axis)).add(checked);
         }
         if (axes[axes.length - 1] - axes[0] < axes.length) {
             return Shapes.take(
@@ -281,6 +286,33 @@ public final class Index {
                         .toArray();
         return Shapes.take(
                 Rearranging.flatten(Rearranging.toEnd(x, others), 0, axes.length - 1), flat, 0);
+    }
+
+    private static NDArray checked(NDArray x, NDArray positions, int axis) {
+        NDArray all = x.getManager().arange(0, (int) x.size(axis), 1, DataType.INT64);
+        return Shapes.take(all, positions, 0);
+    }
+
+    /** Tells whether positions are known to be 0, 1, 2 and so on, one for each row. */
+    private static boolean isEachRow(NDArray x, NDArray positions) {
+        NDArray uncast = Dispatch.sourceOf(positions, "cast", 0);
+        NDArray source = uncast == null ? positions : uncast;
+        if (x.size() == 0
+                || !positions.getShape().equals(new Shape(x.size(0)))
+                || positions.getDataType().isBoolean()
+                || !Values.areKnown(source)) {
+            return false;
+        }
+        double[] values = Values.doubles(source);
+        return IntStream.range(0, values.length).allMatch(row -> values[row] == row);
+    }
+
+    /** A gather keeps the rows apart, so that devices can share them out. */
+    private static NDArray oneOfEachRow(NDArray x, NDArray choices, int axis) {
+        long[] sizes = new long[x.getShape().dimension()];
+        Arrays.setAll(sizes, i -> i == 0 ? x.size(0) : 1);
+        NDArray index = choices.reshape(sizes).broadcast(Shape.update(x.getShape(), axis, 1));
+        return Ordering.gather(x, index, axis).squeeze(axis);
     }
 
     /** As a step, it only makes one axis of a mask's. All the takings are then made together. */
@@ -310,9 +342,10 @@ public final class Index {
             if (positions.getDataType().isBoolean()) {
                 // The result's shape depends on the mask's values, so they are read now.
                 boolean[] mask = positions.toBooleanArray();
-                return positions
-                        .getManager()
-                        .create(IntStream.range(0, mask.length).filter(i -> mask[i]).toArray());
+                int[] chosen = IntStream.range(0, mask.length).filter(i -> mask[i]).toArray();
+                NDArray numbers = positions.getManager().create(chosen);
+                Recording.noteSelection(numbers, positions);
+                return numbers;
             }
             return positions;
         }

@@ -5,7 +5,6 @@ import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.types.Shape;
 import java.util.Arrays;
-import java.util.OptionalInt;
 import java.util.stream.Collectors;
 import java.util.stream.IntStream;
 
@@ -47,14 +46,6 @@ public final class BatchRows {
             throw new DataException("The batch is empty: it has 0 rows. Pass at least one row.");
         }
         return rows;
-    }
-
-    /** Returns a shape with another number of rows, on the first axis that can hold them. */
-    public static Shape resized(Shape shape, long rows, long newRows) {
-        OptionalInt axis = candidates(shape, rows).findFirst();
-        return axis.isEmpty()
-                ? shape
-                : Shape.update(shape, axis.getAsInt(), shape.get(axis.getAsInt()) / rows * newRows);
     }
 
     /**

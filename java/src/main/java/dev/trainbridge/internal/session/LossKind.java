@@ -1,25 +1,43 @@
 package dev.trainbridge.internal.session;
 
+import dev.trainbridge.engine.EngineException;
+import dev.trainbridge.internal.SavedState;
 import dev.trainbridge.internal.array.Growth;
+import dev.trainbridge.internal.array.Growth.Form;
 import dev.trainbridge.internal.array.Linearity;
-import dev.trainbridge.internal.array.Recording;
+import dev.trainbridge.internal.array.Numbers;
+import dev.trainbridge.internal.array.Ratio;
+import dev.trainbridge.internal.array.RowFlow;
 import dev.trainbridge.internal.array.Score;
-import dev.trainbridge.internal.array.ShapeInference;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
-import dev.trainbridge.ndarray.NDManager;
+import java.util.List;
 import java.util.function.BiFunction;
+import java.util.function.Supplier;
 import java.util.function.UnaryOperator;
+import java.util.stream.IntStream;
 
 /**
- * Finds how a loss's batches combine, in a step and in an epoch: by their rows, unless the loss is
- * a plain sum or one sum over another.
+ * Finds how a loss's batches combine, in a step and in an epoch. Sums add up, a mean counts by its
+ * items, and anything else by its rows.
  */
 public final class LossKind {
     private final BiFunction<NDList, NDList, NDArray> loss;
-    // For a sum times a number, which is a mean if the number follows the rows. Null until needed.
-    private Boolean trainsAsSum;
-    private Boolean countsAsSum;
+    private final Doubling doubling;
+    private Form last; // Null before the first batch that has shown one.
+    private boolean lastWasGuessed;
+    private boolean lastCountedRows; // Its count was the number of its rows.
+    private boolean isMixed; // It has had a count on some batches and none on others.
+    private NDArray excess; // By which a floor has raised the step's count so far.
+
+    /** What a batch is scored for. */
+    public enum Turn {
+        VALIDATION,
+        /** It may stay the only one. */
+        FIRST_OF_STEP,
+        FIRST_OF_SEVERAL,
+        LATER_IN_STEP
+    }
 
     /** A loss as the step adds it up, and as its accumulators do. */
     public record Weighed(Score trained, Score counted) {
@@ -28,66 +46,156 @@ public final class LossKind {
         }
     }
 
-    /** Takes the loss, from labels and predictions to a scalar. */
-    public LossKind(BiFunction<NDList, NDList, NDArray> loss) {
+    /** Takes the loss, from labels and predictions to a scalar, and what saves its state. */
+    public LossKind(BiFunction<NDList, NDList, NDArray> loss, Supplier<SavedState> saving) {
         this.loss = loss;
+        doubling = new Doubling(saving);
     }
 
-    /** Weighs a value of a loss that is known to be no sum. */
+    /** Weighs a value by its rows. */
     public static Weighed weighMean(NDArray value, long rows) {
-        Linearity parts = new Linearity(value);
-        Score ratio = parts.asRatio();
-        return Weighed.alike(ratio == null ? new Score(parts.times(rows), rows) : ratio);
+        return Weighed.alike(new Score(new Linearity(value).times(rows), rows));
     }
 
-    /**
-     * Weighs what the loss has given for these labels and predictions.
-     *
-     * @param isAddedUp whether the update depends on the answer, as that of one batch does not
-     */
-    public Weighed weigh(
-            NDArray value, NDList labels, NDList predictions, long rows, boolean isAddedUp) {
-        Linearity parts = new Linearity(value);
-        Score ratio = parts.asRatio();
-        if (ratio != null) {
-            return Weighed.alike(ratio);
+    /** Weighs what the loss has given for these labels and predictions. */
+    public synchronized Weighed weigh(
+            NDArray value, NDList labels, NDList predictions, long rows, Turn turn) {
+        boolean wasGuessed = lastWasGuessed;
+        Growth growth = growthOf(value, labels, predictions, rows, turn);
+        Form form = growth.form() == Form.OTHER ? Form.MEAN_OF_ROWS : growth.form();
+        if (form == Form.CONSTANT) {
+            return weighConstant(value, growth, predictions.head(), rows, turn);
         }
-        Score sum = new Score(value, null);
-        Growth growth = new Growth(value, rows);
-        if (growth.isSurelySum()) {
-            return Weighed.alike(sum);
+        if (rows == 1 && form != Form.MEAN_OF_ITEMS && last != Form.MEAN_OF_ITEMS && last != null) {
+            form = last; // One row cannot tell a sum from a mean.
         }
-        Score mean = new Score(parts.times(rows), rows);
-        if (!growth.mayBeSum()) {
-            return Weighed.alike(mean);
+        Ratio ratio = form == Form.MEAN_OF_ITEMS ? new Ratio(value, growth) : null;
+        boolean countsRows = ratio == null ? form != Form.SUM : ratio.knownCount() == rows;
+        form = isMixed && ratio != null ? Form.MEAN_OF_ROWS : form;
+        if (turn != Turn.VALIDATION && last != null && last != form) {
+            boolean isAlike = countsRows && lastCountedRows;
+            if (turn == Turn.LATER_IN_STEP && !isAlike && !wasGuessed) {
+                throw new EngineException(
+                        "The batches of this step cannot be combined, since the loss was "
+                                + (describe(last) + " on one, and is " + describe(form))
+                                + " on another. Give it the same terms on every batch, or step"
+                                + " after each.");
+            }
+            isMixed |= last != Form.SUM && form != Form.SUM;
+            form = isMixed && ratio != null ? Form.MEAN_OF_ROWS : form;
         }
-        countsAsSum = countsAsSum == null ? growth.looksLikeSum() : countsAsSum;
-        if (trainsAsSum == null && isAddedUp) {
-            trainsAsSum = doublesWithRows(labels, predictions, rows, growth);
+        if (turn != Turn.VALIDATION || last == null && form == Form.SUM) {
+            last = form;
+            lastCountedRows = countsRows || form == Form.MEAN_OF_ROWS;
         }
-        return new Weighed(Boolean.TRUE.equals(trainsAsSum) ? sum : mean, countsAsSum ? sum : mean);
+        return switch (form) {
+            case SUM -> Weighed.alike(new Score(value, null));
+            case MEAN_OF_ITEMS -> weighRatio(ratio, turn);
+            default -> weighMean(value, rows);
+        };
     }
 
-    /**
-     * Shows the loss twice the rows, and computes nothing. A loss may keep state, so this is done
-     * only once, and only if batches are added up, when the update depends on the answer.
-     */
-    private boolean doublesWithRows(NDList labels, NDList predictions, long rows, Growth growth) {
-        Recording recording = Recording.open(Recording.Purpose.LOOKING, null);
-        try (recording;
-                NDManager scratch = predictions.getManager().getEngine().newBaseManager()) {
-            UnaryOperator<NDArray> doubled =
-                    array ->
-                            ShapeInference.zeros(
-                                    scratch,
-                                    BatchRows.resized(array.getShape(), rows, 2 * rows),
-                                    array.getDataType());
-            NDList moreLabels = new NDList(labels.stream().map(doubled).toList());
-            NDList more = new NDList(predictions.stream().map(doubled).toList());
-            recording.handOut(new NDList(more).addAll(moreLabels));
-            return growth.doublesIn(new Growth(loss.apply(moreLabels, more), 2 * rows));
-        } catch (IllegalArgumentException | IndexOutOfBoundsException forOneSizeOnly) {
-            return false;
+    private static String describe(Form form) {
+        return switch (form) {
+            case SUM -> "a sum";
+            case MEAN_OF_ITEMS -> "a mean over a count";
+            default -> "neither a sum nor one mean over a count";
+        };
+    }
+
+    private Growth growthOf(
+            NDArray value, NDList labels, NDList predictions, long rows, Turn turn) {
+        NDList arrays = new NDList(labels).addAll(predictions);
+        int[] axes = RowFlow.axesOf(arrays, rows);
+        Numbers numbers = new Numbers(new RowFlow(List.of(value), arrays, axes, rows));
+        Doubling.Finding found = doubling.known(numbers);
+        lastWasGuessed = false;
+        if (found == null) {
+            double[] values = numbers.values();
+            Growth plain = new Growth(value, numbers, new int[values.length], false);
+            int[] scaling = IntStream.range(0, values.length).filter(numbers::scales).toArray();
+            // A mean times the rows is a sum, and so is a mean times half of them.
+            boolean mayBeUndone =
+                    plain.form() != Form.CONSTANT
+                            && IntStream.of(scaling).anyMatch(numbers::mayUndoAMean);
+            if (!plain.hasScaledSum() && !mayBeUndone || numbers.countNothing()) {
+                return plain;
+            }
+            int[] guesses = IntStream.range(0, values.length).map(numbers::guess).toArray();
+            Growth guessed = new Growth(value, numbers, guesses, false);
+            boolean isAddedUp = turn == Turn.FIRST_OF_SEVERAL || turn == Turn.LATER_IN_STEP;
+            boolean isOverASize =
+                    guessed.form() == Form.MEAN_OF_ROWS
+                            && !numbers.followReads()
+                            && IntStream.of(scaling)
+                                    .anyMatch(i -> guesses[i] == 1 && numbers.isLong(i));
+            // A figure alone is not worth another call, if there is little doubt of it.
+            if (!isAddedUp && (isOverASize || plain.hasPlainSum() && plain.form() == Form.SUM)) {
+                lastWasGuessed = true;
+                return isOverASize ? guessed : plain;
+            }
+            found = doubling.find(numbers, asOneFunction(labels.size()), arrays, axes);
+            if (found == null) {
+                requireNoDoubt(guessed, isAddedUp);
+                return guessed;
+            }
+        }
+        return new Growth(value, numbers, found.powers(), found.reads());
+    }
+
+    private UnaryOperator<NDList> asOneFunction(int labels) {
+        return all -> new NDList(loss.apply(all.subNDList(0, labels), all.subNDList(labels)));
+    }
+
+    private static void requireNoDoubt(Growth guessed, boolean isAddedUp) {
+        if (isAddedUp && guessed.form() == Form.SUM && !guessed.hasPlainSum()) {
+            throw new EngineException(
+                    "The loss is a sum times a number, and cannot be tried on other rows to tell"
+                            + " whether that makes it a mean. Write it with mean(), or as a plain"
+                            + " sum, or compute it from its labels and predictions alone.");
+        }
+    }
+
+    /** A zero in place of a mean is padding. Backward still needs a way to the weights. */
+    private Weighed weighConstant(
+            NDArray value, Growth growth, NDArray prediction, long rows, Turn turn) {
+        boolean isPadding = last == Form.MEAN_OF_ITEMS || last == null && growth.isNothing();
+        if (!isPadding && last != Form.SUM) {
+            return weighMean(value, rows);
+        }
+        if (turn != Turn.VALIDATION && turn != Turn.LATER_IN_STEP) {
+            carry(null);
+        }
+        NDArray zero = prediction.sum().mul(0f);
+        NDArray sum = isPadding || growth.isNothing() ? zero : zero.add(value);
+        return Weighed.alike(new Score(sum, isPadding ? 0 : null));
+    }
+
+    /** The weights of a step's batches add up to the count of them all, raised to its floor. */
+    private Weighed weighRatio(Ratio ratio, Turn turn) {
+        NDArray count = ratio.count();
+        Score counted = new Score(ratio.sum(count), count, ratio.floor());
+        if (turn == Turn.VALIDATION) {
+            return Weighed.alike(counted);
+        }
+        boolean follows = turn == Turn.LATER_IN_STEP;
+        if (follows ? excess == null : ratio.floor() == 0) {
+            carry(null);
+            return Weighed.alike(counted);
+        }
+        double raisedBy = follows ? excess.toArray()[0].doubleValue() : 0;
+        NDArray weight = count.sub(raisedBy).maximum(follows ? 0 : ratio.floor());
+        carry(weight.sub(count).add(raisedBy));
+        return new Weighed(new Score(ratio.sum(weight), weight), counted);
+    }
+
+    private void carry(NDArray newer) {
+        if (excess != null) {
+            excess.close();
+        }
+        excess = newer;
+        if (newer != null) {
+            newer.detach();
         }
     }
 }

@@ -2,6 +2,7 @@ package dev.trainbridge.internal.session;
 
 import dev.trainbridge.engine.DataException;
 import dev.trainbridge.engine.DeviceException;
+import dev.trainbridge.engine.EngineException;
 import dev.trainbridge.engine.GradientException;
 import dev.trainbridge.engine.WorkerException;
 import dev.trainbridge.internal.array.Executor;
@@ -17,6 +18,7 @@ import dev.trainbridge.internal.remote.RemoteEngine;
 import dev.trainbridge.internal.remote.RemoteTrainer;
 import dev.trainbridge.internal.remote.RemoteWorld;
 import dev.trainbridge.internal.remote.Total;
+import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import java.util.List;
 import java.util.Set;
@@ -36,6 +38,7 @@ public final class Session implements Keeper, Manager.Resource {
     private final Storage storage;
     private final Ending ending;
     private final PendingGradients gradients = new PendingGradients(this);
+    private final RankCheck rankCheck = new RankCheck();
     private RuntimeException announced;
     private volatile RemoteTrainer.Counts counts = new RemoteTrainer.Counts(0, 0);
     private volatile float lastRate = Float.NaN;
@@ -70,6 +73,12 @@ public final class Session implements Keeper, Manager.Resource {
 
     public Ranks ranks() {
         return ranks;
+    }
+
+    /** Returns what refuses a pass that a rank cannot make exact, or null if none needs that. */
+    public RankCheck rankCheck() {
+        boolean isNeeded = ranks.size() > 1 && !settings.ranksShareBatches();
+        return isNeeded && !settings.alwaysSplits() ? rankCheck : null;
     }
 
     public Storage storage() {
@@ -297,6 +306,19 @@ public final class Session implements Keeper, Manager.Resource {
             catchUp();
             gradients.take(remote(), replicas.weights());
             scores.endStep();
+        }
+    }
+
+    @Override
+    public synchronized void requireExact(NDArray target) {
+        if (rankCheck() != null) {
+            try {
+                rankCheck.requireMean(target);
+            } catch (EngineException e) {
+                announce(e);
+                endStep();
+                throw e;
+            }
         }
     }
 

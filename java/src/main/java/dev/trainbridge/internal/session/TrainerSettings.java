@@ -1,6 +1,7 @@
 package dev.trainbridge.internal.session;
 
 import dev.trainbridge.Device;
+import dev.trainbridge.internal.Settings;
 import dev.trainbridge.internal.array.Randomness;
 import dev.trainbridge.internal.remote.Place;
 import java.util.HashMap;
@@ -24,6 +25,14 @@ public record TrainerSettings(
         Map<String, ?> options,
         boolean ranksShareBatches) {
     private static final double DEFAULT_RANK_SECONDS = 600;
+
+    /** Takes from the system properties how to split, where the options do not say. */
+    public TrainerSettings {
+        Map<String, Object> all = new HashMap<>(options);
+        all.putIfAbsent("split", System.getProperty("trainbridge.split", "auto"));
+        all.putIfAbsent("sync_batch_norm", Settings.isOn("trainbridge.syncBatchNorm", true));
+        options = Map.copyOf(all);
+    }
 
     public boolean alwaysSplits() {
         return "always".equals(options.get("split"));

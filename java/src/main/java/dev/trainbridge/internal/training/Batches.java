@@ -3,12 +3,16 @@ package dev.trainbridge.internal.training;
 import dev.trainbridge.Device;
 import dev.trainbridge.Model;
 import dev.trainbridge.engine.DataException;
+import dev.trainbridge.internal.SavedState;
 import dev.trainbridge.internal.array.Goal;
 import dev.trainbridge.internal.array.Manager;
 import dev.trainbridge.internal.array.Recording;
 import dev.trainbridge.internal.data.Shareable;
 import dev.trainbridge.internal.session.BatchRows;
 import dev.trainbridge.internal.session.Collector;
+import dev.trainbridge.internal.session.Doubling;
+import dev.trainbridge.internal.session.LossKind.Turn;
+import dev.trainbridge.internal.session.RankCheck;
 import dev.trainbridge.internal.session.Scores;
 import dev.trainbridge.internal.session.Session;
 import dev.trainbridge.internal.session.TrainerSettings;
@@ -16,6 +20,7 @@ import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.ndarray.types.Shape;
+import dev.trainbridge.nn.Block;
 import dev.trainbridge.training.ParameterStore;
 import dev.trainbridge.training.dataset.Batch;
 import dev.trainbridge.training.evaluator.Evaluator;
@@ -24,6 +29,7 @@ import java.nio.file.Path;
 import java.util.List;
 import java.util.Map;
 import java.util.function.Supplier;
+import java.util.stream.Stream;
 
 /** Runs a model's block, loss and evaluators on batches, in a session. Thread-safe. */
 public final class Batches {
@@ -34,6 +40,7 @@ public final class Batches {
     private final Rates rates;
     private final List<Evaluator> selfKept;
     private final boolean gathers;
+    private final Doubling doubling = new Doubling(this::stateOfBlocks);
 
     /**
      * Opens the session.
@@ -185,14 +192,19 @@ public final class Batches {
         session.requireWeights("run");
     }
 
-    private Scoring.Turn turnOfTraining() {
-        return session.beginBatch() ? Scoring.Turn.FIRST_OF_STEP : Scoring.Turn.LATER_IN_STEP;
+    /** Ranks must settle a loss's kind at once, since they cannot weigh a step's batches anew. */
+    private Turn turnOfTraining() {
+        if (!session.beginBatch()) {
+            return Turn.LATER_IN_STEP;
+        }
+        return session.ranks().size() > 1 ? Turn.FIRST_OF_SEVERAL : Turn.FIRST_OF_STEP;
     }
 
     /** Trains on a batch or validates it, and returns the predictions. */
     private NDList score(NDList data, NDList labels, boolean training) {
         long rows = BatchRows.of(data, labels);
-        Scoring.Turn turn = training ? turnOfTraining() : Scoring.Turn.VALIDATION;
+        Turn turn = training ? turnOfTraining() : Turn.VALIDATION;
+        RankCheck check = session.rankCheck();
         Rows.Whole seen;
         NDList predictions;
         try (Recording recording =
@@ -201,14 +213,14 @@ public final class Batches {
                         session.executor())) {
             try {
                 recording.markRows(new NDList(data).addAll(labels));
-                predictions =
-                        training
-                                ? model.getBlock().forward(store, new NDList(data), labels, null)
-                                : model.getBlock().forward(store, new NDList(data), false);
+                predictions = predict(data, labels, training);
                 session.followNetwork();
                 recording.handOut(predictions);
                 if (training) {
                     session.notePass(predictions);
+                }
+                if (check != null) {
+                    requireRowsApart(check, data, labels, predictions, training);
                 }
                 Rows.Whole whole =
                         gathers ? gather(data.getManager(), labels, predictions, rows) : null;
@@ -225,8 +237,11 @@ public final class Batches {
                                         seen.predictions(),
                                         seen.rows(),
                                         (double) rows / seen.rows());
-                recording.pursue(
-                        session.joining(scoring.isStock() ? recording.unseen(goal) : goal.get()));
+                Goal scored = scoring.isStock() ? recording.unseen(goal) : goal.get();
+                if (check != null && seen.rows() > rows) {
+                    check.requireOnly(new NDList(seen.labels()).addAll(seen.predictions()), scored);
+                }
+                recording.pursue(session.joining(scored));
             } catch (RuntimeException | Error e) {
                 recording.abandon();
                 throw e;
@@ -234,6 +249,32 @@ public final class Batches {
         }
         tellSelfKept(seen, training);
         return new Scored(predictions);
+    }
+
+    private NDList predict(NDList data, NDList labels, boolean training) {
+        return training
+                ? model.getBlock().forward(store, new NDList(data), labels, null)
+                : model.getBlock().forward(store, new NDList(data), false);
+    }
+
+    private void requireRowsApart(
+            RankCheck check, NDList data, NDList labels, NDList predictions, boolean training) {
+        int inputs = data.size();
+        check.requireRowsApart(
+                new NDList(data).addAll(labels),
+                predictions,
+                doubling,
+                all -> predict(all.subNDList(0, inputs), all.subNDList(inputs), training));
+    }
+
+    private SavedState stateOfBlocks() {
+        return new SavedState(withChildren(model.getBlock()), Block.class);
+    }
+
+    private static Stream<Block> withChildren(Block block) {
+        return Stream.concat(
+                Stream.of(block),
+                block.getChildren().values().stream().flatMap(Batches::withChildren));
     }
 
     /** Takes this rank's part in a batch of which it has no rows. */
@@ -260,8 +301,9 @@ public final class Batches {
         if (whole == null && rows > 0 && !session.settings().alwaysSplits()) {
             throw new DataException(
                     "The ranks' labels or predictions cannot be joined along their rows, so the"
-                        + " loss and the evaluators cannot see them all. Pad every rank's batch to"
-                        + " one length, or use optSplit(\"always\") to score each rank by itself.");
+                            + " loss and the evaluators cannot see them all. Give each an axis of"
+                            + " rows, and its other axes one length on every rank, or use"
+                            + " optSplit(\"always\") to score each rank by itself.");
         }
         return whole;
     }

@@ -13,6 +13,7 @@ public final class Ledger {
     private final BiFunction<NDList, NDList, Score> scorer;
     private final boolean unused;
     private volatile Runnable catchUp = () -> {};
+    private volatile double floor;
 
     /** The scorer takes labels and predictions. */
     public Ledger(BiFunction<NDList, NDList, Score> scorer, boolean unused) {
@@ -27,7 +28,14 @@ public final class Ledger {
 
     /** Scores labels and predictions. */
     public Score score(NDList labels, NDList predictions) {
-        return scorer.apply(labels, predictions);
+        Score score = scorer.apply(labels, predictions);
+        setFloor(score.floor());
+        return score;
+    }
+
+    /** Sets what the evaluator raises a smaller count to. */
+    void setFloor(double floor) {
+        this.floor = floor;
     }
 
     /**
@@ -60,7 +68,9 @@ public final class Ledger {
 
     /** Returns a key's mean. */
     public float value(String key) {
-        return total(key).value();
+        Total total = total(key);
+        boolean isRaised = total.weight() < floor && total != Total.NONE;
+        return (isRaised ? new Total(total.sum(), floor) : total).value();
     }
 
     /** Returns all that a key holds. */

@@ -2,14 +2,11 @@ package dev.trainbridge.internal.training;
 
 import dev.trainbridge.internal.array.Goal;
 import dev.trainbridge.internal.array.Score;
-import dev.trainbridge.internal.ops.Elementwise;
 import dev.trainbridge.internal.session.LossKind;
+import dev.trainbridge.internal.session.LossKind.Turn;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.training.evaluator.Evaluator;
-import dev.trainbridge.training.loss.AbstractCompositeLoss;
-import dev.trainbridge.training.loss.IndexLoss;
-import dev.trainbridge.training.loss.Loss;
 import dev.trainbridge.training.loss.MaskedSoftmaxCrossEntropyLoss;
 import java.util.ArrayList;
 import java.util.List;
@@ -20,25 +17,19 @@ final class Scoring {
     private final List<Evaluator> evaluators;
     private final boolean stock;
     private final boolean isAlone;
-    private final LossKind kind = new LossKind(this::scalarLoss);
+    private final Weigher weigher;
 
     /** The first evaluator is the loss. */
     Scoring(List<Evaluator> evaluators, boolean isAlone) {
         this.isAlone = isAlone;
         this.evaluators = evaluators;
-        stock = evaluators.stream().allMatch(Scoring::isStock);
+        stock = evaluators.stream().allMatch(Weigher::isStock);
+        weigher = new Weigher(evaluators.get(0));
     }
 
     /** Tells whether each is one of ours, and thus a mean or a sum over rows. */
     boolean isStock() {
         return stock;
-    }
-
-    /** What a batch is scored for. */
-    enum Turn {
-        VALIDATION,
-        FIRST_OF_STEP,
-        LATER_IN_STEP
     }
 
     /**
@@ -48,6 +39,7 @@ final class Scoring {
      */
     Goal goal(Turn turn, NDList labels, NDList predictions, long rows, double share) {
         LossKind.Weighed loss = weigh(turn, labels, predictions, rows);
+        Access.LEDGER.of(evaluators.get(0)).setFloor(loss.counted().floor());
         List<Score> scores = new ArrayList<>(List.of(loss.counted()));
         for (Evaluator evaluator : evaluators.subList(1, evaluators.size())) {
             scores.add(
@@ -71,23 +63,16 @@ final class Scoring {
     }
 
     private LossKind.Weighed weigh(Turn turn, NDList labels, NDList predictions, long rows) {
-        NDArray value = scalarLoss(labels, predictions);
-        Evaluator loss = evaluators.get(0);
-        if (!isStock(loss)) {
-            return kind.weigh(value, labels, predictions, rows, turn == Turn.LATER_IN_STEP);
-        }
-        if (!(loss instanceof MaskedSoftmaxCrossEntropyLoss)) {
-            return LossKind.weighMean(value, rows);
-        }
+        LossKind.Weighed loss = weigher.weigh(labels, predictions, rows, turn);
         // A step without weight is skipped. Other ranks may have more than padding.
-        boolean isEmpty = turn == Turn.FIRST_OF_STEP && isAlone && isAllZero(labels.get(1));
-        return new LossKind.Weighed(new Score(value, isEmpty ? 0 : null), new Score(value, null));
-    }
-
-    private NDArray scalarLoss(NDList labels, NDList predictions) {
-        NDArray loss = evaluators.get(0).evaluate(new NDList(labels), new NDList(predictions));
-        // DJL's backward pass sums a loss that is not a scalar.
-        return Elementwise.asReal(loss.getShape().isScalar() ? loss : loss.sum());
+        boolean isEmpty =
+                evaluators.get(0).getClass() == MaskedSoftmaxCrossEntropyLoss.class
+                        && turn == Turn.FIRST_OF_STEP
+                        && isAlone
+                        && isAllZero(labels.get(1));
+        return isEmpty
+                ? new LossKind.Weighed(new Score(loss.trained().sum(), 0), loss.counted())
+                : loss;
     }
 
     private static boolean isAllZero(NDArray array) {
@@ -99,12 +84,5 @@ final class Scoring {
             return array.mul(share);
         }
         return weight == null ? null : ((Number) weight).doubleValue() * share;
-    }
-
-    private static boolean isStock(Evaluator evaluator) {
-        Package home = evaluator.getClass().getPackage();
-        return (home == Loss.class.getPackage() || home == Evaluator.class.getPackage())
-                && !(evaluator instanceof AbstractCompositeLoss)
-                && !(evaluator instanceof IndexLoss);
     }
 }

@@ -2,10 +2,13 @@ package dev.trainbridge.training.evaluator;
 
 import dev.trainbridge.engine.DataException;
 import dev.trainbridge.internal.Overrides;
+import dev.trainbridge.internal.array.Recording;
 import dev.trainbridge.internal.array.Score;
 import dev.trainbridge.internal.remote.Total;
+import dev.trainbridge.internal.session.LossKind;
 import dev.trainbridge.internal.training.Access;
 import dev.trainbridge.internal.training.Ledger;
+import dev.trainbridge.internal.training.Weigher;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
 import java.util.Map;
@@ -29,10 +32,12 @@ public abstract class Evaluator {
 
     private final String name;
     private final Ledger ledger;
+    private final Weigher weigher;
 
     @SuppressWarnings("this-escape") // The ledger calls nothing until it is used.
     public Evaluator(String name) {
         this.name = name;
+        weigher = new Weigher(this);
         Set<String> overridden = Overrides.of(this, Evaluator.class);
         ledger =
                 new Ledger(
@@ -45,7 +50,7 @@ public abstract class Evaluator {
         return name;
     }
 
-    /** Returns the measure's mean over the rows, or its value for each. */
+    /** Returns the measure's mean or sum over the batch, or its value for each row. */
     public abstract NDArray evaluate(NDList labels, NDList predictions);
 
     public void addAccumulator(String key) {
@@ -64,12 +69,16 @@ public abstract class Evaluator {
 
     /** Adds a batch to an accumulator. */
     public void updateAccumulator(String key, NDList labels, NDList predictions) {
-        Score score = score(labels, predictions);
-        ledger.add(
-                key, new Total(score.sum().getDouble(), ((Number) score.weight()).doubleValue()));
+        Recording own = Recording.current() == null ? Recording.measuring(null) : null;
+        try (own) {
+            Score score = ledger.score(labels, predictions);
+            Object weight = score.weight() instanceof NDArray n ? n.toArray()[0] : score.weight();
+            double count = weight == null ? Double.NaN : ((Number) weight).doubleValue();
+            ledger.add(key, new Total(score.sum().toArray()[0].doubleValue(), count));
+        }
     }
 
-    /** Returns an accumulator's mean, which is NaN while it is empty. */
+    /** Returns an accumulator's mean, or the total of a sum. It is NaN while it is empty. */
     public float getAccumulator(String key) {
         return ledger.value(key);
     }
@@ -95,6 +104,6 @@ public abstract class Evaluator {
 
     Score score(NDList labels, NDList predictions) {
         long rows = (labels.isEmpty() ? predictions : labels).head().size(0);
-        return new Score(evaluate(labels, predictions).mean().mul(rows), rows);
+        return weigher.weigh(labels, predictions, rows, LossKind.Turn.VALIDATION).counted();
     }
 }

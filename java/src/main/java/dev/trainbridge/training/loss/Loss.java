@@ -10,7 +10,8 @@ import dev.trainbridge.training.evaluator.Evaluator;
  * What training minimizes.
  *
  * <p>It sees the whole batch, so any loss gives the update of one device. Several batches in one
- * step are weighed by their rows, unless it is a plain sum, or one sum divided by another.
+ * step add up if it is a sum, and act as one large batch if it is one mean. Any other loss is
+ * weighed by its rows.
  */
 public abstract class Loss extends Evaluator {
     public Loss(String name) {

@@ -1,0 +1,196 @@
+package dev.trainbridge.training;
+
+import static dev.trainbridge.training.listener.EvaluatorTrainingListener.TRAIN_EPOCH;
+import static dev.trainbridge.training.listener.EvaluatorTrainingListener.VALIDATE_EPOCH;
+import static org.junit.jupiter.api.Assertions.assertArrayEquals;
+import static org.junit.jupiter.api.Assertions.assertEquals;
+
+import dev.trainbridge.OnBothEngines;
+import dev.trainbridge.Rig;
+import dev.trainbridge.engine.EngineException;
+import dev.trainbridge.ndarray.NDArray;
+import dev.trainbridge.ndarray.NDArrays;
+import dev.trainbridge.ndarray.NDList;
+import dev.trainbridge.ndarray.types.DataType;
+import dev.trainbridge.ndarray.types.Shape;
+import dev.trainbridge.nn.Block;
+import dev.trainbridge.nn.core.Linear;
+import dev.trainbridge.training.dataset.Batch;
+import dev.trainbridge.training.listener.TrainingListener;
+import dev.trainbridge.training.loss.Loss;
+import java.util.ArrayList;
+import java.util.List;
+import java.util.function.BinaryOperator;
+import java.util.function.Consumer;
+import java.util.stream.IntStream;
+import org.junit.jupiter.api.Test;
+
+/** Several batches give the update and the figures of one that has all their rows. */
+class CombinedBatchesTest {
+    private static final int[] ROWS = {0};
+    // Two parts have no items, and one has as many rows as there are columns.
+    private static final List<String> PARTS = List.of(":2", "2:5", "5:6", "6:8", "8:");
+    private static final float[] MASK = {0, 0, 1, 0, 1, 1, 0, 0, 1, 1, 1, 0};
+
+    private Block block;
+
+    private static Loss lossOf(BinaryOperator<NDArray> ofErrorsAndMask) {
+        return new Loss("own") {
+            @Override
+            public NDArray evaluate(NDList labels, NDList predictions) {
+                return ofErrorsAndMask.apply(predictions.head().sub(labels.head()), labels.get(1));
+            }
+        };
+    }
+
+    private static NDArray masked(NDArray errors, NDArray mask) {
+        return errors.square().mul(mask).sum();
+    }
+
+    private static NDArray chosen(NDArray errors, NDArray mask) {
+        return errors.square().get(mask.flatten().gt(0));
+    }
+
+    private NDArray penalty() {
+        return block.getParameters().valueAt(0).getArray().square().sum().mul(0.1);
+    }
+
+    @OnBothEngines
+    void aMeanCountsByItsItemsHoweverItIsWritten(String engine) {
+        List<BinaryOperator<NDArray>> forms =
+                List.of(
+                        (e, m) -> masked(e, m).div(m.sum().add(1e-8)),
+                        (e, m) -> masked(e, m).div(m.sum().maximum(1)).add(penalty()),
+                        (e, m) -> e.square().sum().div(m.sum().clip(4, Float.MAX_VALUE)),
+                        (e, m) -> e.square().sum().div(m.sum().maximum(10)),
+                        (e, m) -> chosen(e, m).mean(),
+                        (e, m) -> masked(e, m).div(m.sum().getFloat()).mul(0.5),
+                        (e, m) -> masked(e, m).div(Math.max(m.sum().getFloat(), 1)),
+                        (e, m) -> masked(e, m).div(m.sum()).add(e.mul(m).sum().div(m.sum())),
+                        (e, m) -> e.square().mul(m).mean().div(m.mean()),
+                        (e, m) ->
+                                m.sum().getFloat() == 0
+                                        ? e.mean().mul(0)
+                                        : masked(e, m).div(m.sum()),
+                        (e, m) ->
+                                NDArrays.where(
+                                        m.sum().gt(0),
+                                        masked(e, m).div(m.sum().maximum(1)),
+                                        e.getManager().create(0f)));
+        forms.forEach(form -> assertCombines(engine, form, "form " + forms.indexOf(form)));
+    }
+
+    @OnBothEngines
+    void aSumAddsUpHoweverItIsWritten(String engine) {
+        List<BinaryOperator<NDArray>> forms =
+                List.of(
+                        (e, m) -> e.square().mean().mul(e.size(0)),
+                        (e, m) -> e.flatten().dot(e.flatten()),
+                        (e, m) -> chosen(e, m).sum(),
+                        (e, m) -> e.norm().square(),
+                        (e, m) -> e.square().sum(ROWS).mean(),
+                        (e, m) -> e.square().sum().add(e.abs().sum().mul(0.1)),
+                        (e, m) -> e.square().sum().mul(0.5),
+                        (e, m) -> e.square().sum().div(2),
+                        (e, m) ->
+                                IntStream.range(0, (int) e.size(0))
+                                        .mapToObj(row -> e.get(row).square().mean().mul(0.5))
+                                        .reduce(NDArray::add)
+                                        .orElseThrow());
+        forms.forEach(form -> assertCombines(engine, form, "form " + forms.indexOf(form)));
+    }
+
+    @Test
+    void aLossThatIsTriedOnMoreRowsKeepsItsState() {
+        List<Float> seen = new ArrayList<>();
+        int[] calls = {0};
+        Loss annealed =
+                lossOf(
+                        (e, m) -> {
+                            seen.add(++calls[0] * 0.01f);
+                            return e.square().sum().mul(calls[0] * 0.01f);
+                        });
+        try (Rig rig = rig("PyTorch", annealed, lossOf((e, m) -> e.mean()))) {
+            for (int step = 0; step < 2; step++) {
+                train(rig, ":4");
+                rig.trainer.step();
+            }
+            assertEquals(List.of(0.01f, 0.02f), seen);
+        }
+    }
+
+    @Test
+    void aTrialLeavesALossesOwnArraysAlone() {
+        NDArray[] count = new NDArray[1];
+        Loss counting = lossOf((e, m) -> count[0].addi(1) == null ? e : e.square().sum().div(4));
+        try (Rig rig = rig("PyTorch", counting, lossOf((e, m) -> e.mean()))) {
+            count[0] = rig.manager.zeros(new Shape(), DataType.FLOAT32);
+            train(rig, ":4");
+            train(rig, "4:8");
+            assertEquals(2, count[0].getFloat());
+        }
+    }
+
+    @Test
+    void aStepWhoseBatchesAreWeighedInTwoWaysIsRefused() {
+        Loss either = lossOf((e, m) -> e.size(0) == 4 ? e.mean() : masked(e, m).div(m.sum()));
+        try (Rig rig = rig("PyTorch", either, lossOf((e, m) -> e.mean()))) {
+            train(rig, ":6");
+            Rig.assertRefused(EngineException.class, "the same terms", () -> train(rig, "8:"));
+        }
+    }
+
+    private void assertCombines(String engine, BinaryOperator<NDArray> form, String name) {
+        List<float[]> weights = new ArrayList<>();
+        for (List<String> parts : List.of(List.of(":"), PARTS)) {
+            Loss loss = lossOf(form);
+            Loss watched = lossOf(form);
+            try (Rig rig = rig(engine, loss, watched)) {
+                NDList all = new NDList(Rig.normal(rig.manager, 12, 3), mask(rig));
+                NDList outputs = rig.trainer.evaluate(new NDList(rig.rows(12)));
+                float whole = loss.evaluate(all, outputs).getFloat();
+                watched.addAccumulator("by hand");
+                for (String part : parts) {
+                    NDList labels = new NDList(all.get(0).get(part), all.get(1).get(part));
+                    watched.updateAccumulator(
+                            "by hand", labels, new NDList(outputs.head().get(part)));
+                    withBatch(rig, part, batch -> EasyTrain.validateBatch(rig.trainer, batch));
+                }
+                parts.forEach(part -> train(rig, part));
+                rig.trainer.step();
+                for (String key : List.of(TRAIN_EPOCH, VALIDATE_EPOCH)) {
+                    assertEquals(whole, loss.getAccumulator(key), 1e-4, name + ", " + key);
+                    assertEquals(whole, watched.getAccumulator(key), 1e-4, name + ", " + key);
+                }
+                assertEquals(whole, watched.getAccumulator("by hand"), 1e-4, name);
+                weights.add(rig.weights());
+            }
+        }
+        assertArrayEquals(weights.get(0), weights.get(1), 1e-4f, name);
+    }
+
+    private Rig rig(String engine, Loss loss, Loss evaluator) {
+        block = Linear.builder().setUnits(3).build();
+        return new Rig(
+                engine,
+                block,
+                Rig.config(loss, 2)
+                        .addEvaluator(evaluator)
+                        .addTrainingListeners(TrainingListener.Defaults.basic()));
+    }
+
+    private static NDArray mask(Rig rig) {
+        return rig.manager.create(MASK, new Shape(12, 1));
+    }
+
+    private static void train(Rig rig, String part) {
+        withBatch(rig, part, batch -> EasyTrain.trainBatch(rig.trainer, batch));
+    }
+
+    private static void withBatch(Rig rig, String part, Consumer<Batch> use) {
+        NDArray y = Rig.normal(rig.manager, 12, 3).get(part);
+        try (Batch batch = rig.batch(rig.rows(12).get(part), y, mask(rig).get(part))) {
+            use.accept(batch);
+        }
+    }
+}
