@@ -181,6 +181,9 @@ public final class RowFlow {
     }
 
     private String describe(Node mixer) {
+        if (mixer.operation.equals("output")) {
+            return "a Python block whose output of shape " + mixer.shape + " has no axis of rows";
+        }
         return mixer.recording == recording
                 ? mixer.operation + ", with a result of shape " + mixer.shape
                 : "what it has kept of an earlier batch";

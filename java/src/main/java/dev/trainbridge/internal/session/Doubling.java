@@ -77,25 +77,34 @@ public final class Doubling {
     private Optional<Finding> compare(Numbers numbers, Trial trial) {
         SavedState state = saving.get();
         double[] fewer = numbers.values();
-        double[] more;
         try {
-            more = trial.numbersOn(2);
+            int copies = 2;
+            double[] more = trial.numbersOn(copies);
             if (state.restore()) { // Its numbers may have moved on since the real call.
                 fewer = more;
-                more = trial.numbersOn(4);
+                copies = 4;
+                more = trial.numbersOn(copies);
+                state.restore();
             }
+            double[] again = null;
+            int[] powers = IntStream.range(0, numbers.key().size()).map(numbers::guess).toArray();
+            // From the end, since a loop over rows has more numbers, and a block's are missing.
+            int common = Math.min(powers.length, Math.min(fewer.length, more.length));
+            for (int i = 1; i <= common; i++) {
+                double value = more[more.length - i];
+                double power = Math.log(value / fewer[fewer.length - i]) / Math.log(2);
+                if (Math.abs(power - Math.rint(power)) > 1e-3) { // It may be random.
+                    again = again == null ? trial.numbersOn(copies) : again;
+                    power = again[again.length - i] == value ? power : 0;
+                }
+                powers[powers.length - i] = Math.abs(power) > 0.4 ? (int) Math.signum(power) : 0;
+            }
+            return Optional.of(new Finding(powers, trial.reads, numbers.values()));
         } catch (RuntimeException forTheseRowsOnly) {
             return Optional.empty();
         } finally {
             state.restore();
         }
-        // A loop over rows has more numbers first, and so has what a block has left in a field.
-        int[] powers = IntStream.range(0, numbers.key().size()).map(numbers::guess).toArray();
-        for (int i = 1; i <= Math.min(powers.length, Math.min(fewer.length, more.length)); i++) {
-            double ratio = more[more.length - i] / fewer[fewer.length - i];
-            powers[powers.length - i] = ratio > 1.3 ? 1 : ratio < 1 / 1.3 ? -1 : 0;
-        }
-        return Optional.of(new Finding(powers, trial.reads, numbers.values()));
     }
 
     /** Code and its arrays, whose values it is given only if it reads any. */
