@@ -76,9 +76,9 @@ class ObjectGraph:
     seen: dict[int, Any] = field(default_factory=dict)
 
 
-def inside(*roots: object) -> ObjectGraph:
-    """Find what a copy of a model copies."""
-    return _walk(ObjectGraph(), list(roots), lambda _: True)
+def inside(*roots: object, besides: dict[int, Any] | None = None) -> ObjectGraph:
+    """Find what a copy of a model copies, without entering the objects that have these ids."""
+    return _walk(ObjectGraph(seen=dict(besides or {})), list(roots), lambda _: True)
 
 
 def outside(model: ObjectGraph, callables: Iterable[object]) -> ObjectGraph:

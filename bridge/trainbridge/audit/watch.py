@@ -39,7 +39,9 @@ def _copy_of(place: Any) -> Any:
 class PythonState:
     """All that a run may change in Python: a hook's list, a count of calls, a generator."""
 
-    def __init__(self, own: ObjectGraph, callables: Sequence[object]) -> None:
+    def __init__(
+        self, own: ObjectGraph, callables: Sequence[object], puts_all_back: bool = True
+    ) -> None:
         self.own, self.around = own, outside(own, callables)
         self._own, self._around = Watch(own.holders), Watch(self.around.holders)
         self._generators = own.generators + self.around.generators
@@ -48,7 +50,7 @@ class PythonState:
         self._arrays = [(x, x.copy()) for x in arrays if x.size < _MOST_COPIED]
         self._large = [x for x in arrays if x.size >= _MOST_COPIED]
         self._lengths = [(each, len(each)) for each in self.around.long_lists]
-        if own.iterators or self.around.iterators:
+        if puts_all_back and (own.iterators or self.around.iterators):
             raise ValueError("the model or the loss uses an iterator, which cannot be put back")
 
     @contextmanager

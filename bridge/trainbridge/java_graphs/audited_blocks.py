@@ -13,6 +13,7 @@ from trainbridge.engines.contract.audit import Findings, Join
 from trainbridge.engines.contract.operations import Operations, Tensor
 from trainbridge.engines.contract.program import PassContext
 from trainbridge.errors import UnsplittableError
+from trainbridge.java_graphs.block_states import BlockStates
 from trainbridge.java_graphs.host import inputs_of_blocks, leaf_values, with_copies
 from trainbridge.java_graphs.nodes import Graph
 from trainbridge.java_graphs.python_block import Call, PythonBlock
@@ -41,8 +42,9 @@ class AuditedBlocks:
 
     def other_parts(self, context: PassContext) -> list[object]:
         like = context.put(lambda _: np.zeros(1, np.float32))
-        called = (self._blocks[self._graph.block_of(i)] for i in self._calls)
-        return [block.function.model_beside(like) for block in called]
+        called = {self._graph.block_of(position) for position in self._calls}
+        BlockStates(self._blocks, called).begin(like)
+        return [self._blocks[handle].function.model_beside(like) for handle in called]
 
     def forward(self, context: PassContext, rows: range) -> Tree:
         """Java's own BatchNorm and dropout are set aside, as the engine's are."""

@@ -13,6 +13,7 @@ from trainbridge.engines.contract.engine import Engine
 from trainbridge.engines.contract.operations import Operations, Tensor
 from trainbridge.errors import DeviceError, is_out_of_memory
 from trainbridge.java_graphs.block_outputs import Returned, for_java, javas_type
+from trainbridge.java_graphs.block_states import BlockStates
 from trainbridge.java_graphs.fusion import fused
 from trainbridge.java_graphs.host import as_declared, inputs_of_blocks, leaf_values, undrawn
 from trainbridge.java_graphs.nodes import LEAVES, VIEWS, Graph, Node
@@ -58,6 +59,9 @@ class WholeGraph:
         for index in self._edited:
             inputs[index] = ops.copy(inputs[index])
         values = leaf_values(graph, (), inputs, scalars)
+        states = BlockStates(self._blocks, self.blocks, self.is_a_look) if self.blocks else None
+        if states:
+            states.begin(values[-1])
         if graph.target is None:
             with undrawn(graph, self._blocks, values[-1]):
                 self._run(values)
@@ -69,6 +73,9 @@ class WholeGraph:
             ops.backward(values[graph.target])
             for position in graph.outputs:
                 values[position] = ops.detach(values[position])
+        if states:
+            states.end(values[-1])
+            states.keep(gives_way=True)
         results = [
             *(values[position] for position in graph.outputs),
             *(ops.gradient_of(values[position]) for position in graph.watched),

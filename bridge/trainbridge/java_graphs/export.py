@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainbridge import engines
+from trainbridge.devices.names import Device
 from trainbridge.engines.contract.operations import Operations, Tensor
 from trainbridge.errors import TrainBridgeError
+from trainbridge.java_graphs.block_states import BlockStates
 from trainbridge.java_graphs.host import leaf_values
 from trainbridge.java_graphs.nodes import Graph
 from trainbridge.java_graphs.python_block import PythonBlock
@@ -58,8 +60,8 @@ def export(
     """``free`` names for each input the axis that has the length, or is 0."""
     engine = engines.by_name("PyTorch")  # A graph runs on either engine, and only this one exports.
     ops, first, count = engine.operations, samples[0], len(names)
-    calls = (node for node in first.graph.nodes if node.operation == "call")
-    if any(blocks[node.attributes["block"]].engine is not engine for node in calls):
+    called = {node.attributes["block"] for node in first.graph.nodes if node.operation == "call"}
+    if any(blocks[handle].engine is not engine for handle in called):
         raise TrainBridgeError("A Gluon block cannot be exported. Build it in Java, or in PyTorch.")
     wirings = {str([(n.operation, n.operands) for n in sample.graph.nodes]) for sample in samples}
     _require(len(wirings) == 1)
@@ -78,6 +80,7 @@ def export(
         run(Replay(ops, graph, Split.whole(graph), range(1), blocks, exported=True).body, values)
         return tuple(values[position] for position in graph.outputs)
 
+    BlockStates(blocks, called).begin(engine.bare_device(Device("cpu", 0)).put(np.zeros(1), False))
     model = engine.functional_model(forward, weights, [False] * len(weights))
     named = len(set(names) - {""}) == len(names)
     engine.export(model, tuple(first.arrays[:count]), file, names if named else (), free)

@@ -15,6 +15,7 @@ from trainbridge.engines.contract.program import PassContext, ProgramTraits
 from trainbridge.engines.contract.scores import Score
 from trainbridge.errors import UnsplittableError
 from trainbridge.java_graphs.audited_blocks import AuditedBlocks, Body
+from trainbridge.java_graphs.block_states import BlockStates
 from trainbridge.java_graphs.host import inputs_of_blocks, leaf_values, undrawn, with_copies
 from trainbridge.java_graphs.nodes import RANDOM, VIEWS, Graph
 from trainbridge.java_graphs.python_block import PythonBlock
@@ -90,7 +91,7 @@ class Prepared:
         pairs = zip(graph.nodes, self.split.layouts, strict=True)
         axes = tuple(layout for node, layout in pairs if node.operation == "output")
         self.audit_key = (blocks, axes, len(graph.nodes), self.is_training) if blocks else None
-        self.has_blocks = any(node.operation == "call" for node in graph.nodes)
+        self.called = {node.attributes["block"] for node in graph.nodes if node.operation == "call"}
         self.edited = inputs_of_blocks(graph)
         self.runs_again = any(node.attributes.get("run") == "again" for node in graph.nodes)
         self._replays: dict[range, Replay] = {}
@@ -139,14 +140,17 @@ class GraphProgram:
         self._scalars, self._factor, self._weight = scalars, factor, weight
         self._ops = prepared.setting.ops
         self._names = prepared.setting.names
+        self.states = BlockStates(
+            prepared.setting.blocks, prepared.called, bool(self._graph.looked)
+        )
         # Other models' gradients and statistics lie in tensors that each run makes anew.
         captures = prepared.setting.captures
         if captures is None:  # Nobody watches what a Python block reads and keeps.
-            captures = not prepared.has_blocks
+            captures = not prepared.called
         captured = captures and not (self._graph.watched or self._graph.moved)
         captured = captured and not prepared.runs_again  # It sets the generator.
         self._traits = ProgramTraits(
-            graph_key=(prepared.serial, factor, weight) if captured else None,
+            graph_key=(prepared.serial, factor, weight, self.states.versions) if captured else None,
             needs_peers=prepared.has_head or prepared.synchronises,
         )
         # Java's own operations have rules for rows. Only a Python block has to be audited.
@@ -190,6 +194,8 @@ class GraphProgram:
         elif target is not None:
             context.backward(scores["loss"])
 
+        if first == context.plan.batch.labels[0][0]:
+            self.states.end(values[-1])
         self._keep(first, values)
         self.results.forget_within(first, first + context.shard.rows)
         return scores
@@ -212,6 +218,7 @@ class GraphProgram:
             values[position] = ops.copy(values[position])
         for position in graph.watched:
             values[position] = ops.watch(values[position])
+        self.states.begin(values[-1])
         with undrawn(graph, self._prepared.setting.blocks, values[-1]):
             replay.run_body(values)
 

@@ -19,7 +19,7 @@ from trainbridge.engines.contract.operations import Tensor
 from trainbridge.errors import DataError, TrainBridgeError
 from trainbridge.fitting.definition import kinds_of_layer
 from trainbridge.java_graphs.block_outputs import Output, Returned, javas_type
-from trainbridge.java_graphs.reruns import Reruns, Rows
+from trainbridge.java_graphs.reruns import Computation, Reruns, Rows
 from trainbridge.values.trees import Array, Tree
 
 
@@ -28,7 +28,7 @@ class Call(NamedTuple):
 
     names: list[str]
     training: bool
-    run: str = "only"  # Or "first" or "again", which have a ticket, or "look".
+    run: str = "only"  # Or "first" or "again", which have a ticket, or "look" or "audit".
     given: list[int] | None = None  # The weights that Java has, unless it has all.
     firsts: list[int] | None = None  # If an array is given twice, each input's first place.
     generate: dict[str, Any] | None = None
@@ -60,6 +60,8 @@ class PythonBlock:
         self.may_normalise = has_statistics or "BatchNorm" in self.layers
         self.digest = sum(map(self._checksum, self.function.unsaved()))
         self.row_axes: dict[tuple[Hashable, int], int] = {}  # As audits have found them.
+        self.state: object = None  # What its runs have left besides the weights.
+        self.version = 0  # Of that state.
         self._reruns = Reruns(self.engine, f"the model of {source}")
 
     def marks(self) -> list[int]:
@@ -83,6 +85,7 @@ class PythonBlock:
             tensors = [device.put(array, lasts=True) for array in inputs]
             with seeded(self._seed + 2):
                 self.function.settle(self._arrange(call, tensors)[0])
+            self.function.take_up(self.state, tensors[0], for_looks=True)
             found.append(self(call, None, *tensors))
             return found[0].tensors
 
@@ -97,21 +100,23 @@ class PythonBlock:
         inputs, run = self._arrange(call, operands[:count])
         indices = range(len(self.weights)) if call.given is None else call.given
         given = dict(zip(indices, operands[count:], strict=False))
-        arguments = [given.get(i) for i in range(len(self.weights))], inputs, call.training, run
+        weights = [given.get(i) for i in range(len(self.weights))]
         if call.run == "look":
             draws = self.engine.draws(like)
-            returned = Returned.of(ops, *self.function.look(*arguments))
+            returned = Returned.of(ops, *self.function.look(weights, inputs, call.training, run))
             self._reruns.has_drawn |= draws.have_moved()
             return returned
+        if call.run == "audit":
+            return Returned.of(ops, self.function.rehearse(weights, inputs, call.training, run))
 
-        def compute() -> Returned:
-            return Returned.of(ops, self.function(*arguments))
+        def compute(weights: Sequence[Tensor | None]) -> Returned:
+            return Returned.of(ops, self.function(weights, inputs, call.training, run))
 
         # A CUDA graph has its scalars as tensors, and replays no Python.
         if call.run == "only" or ops.is_tensor(ticket := operands[-1]):
-            return compute()
+            return compute(weights)
         rerun = self._reruns.first if call.run == "first" else self._reruns.again
-        return rerun(ticket, rows, like, compute)
+        return rerun(ticket, rows, like, Computation(self.function, weights, compute))
 
     def _factory(self, arguments: Mapping[str, Any]) -> Callable[[], Any]:
         module, _, name = self.source.partition(":")

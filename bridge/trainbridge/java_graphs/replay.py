@@ -62,7 +62,7 @@ class Replay:
     ) -> None:
         self._ops, self._graph, self._split, self._rows = ops, graph, split, rows
         self._blocks, self._overrides, self._exported = blocks, overrides or {}, exported
-        self._calls_run_as = "only" if audited else "look" if graph.looked else None
+        self._calls_run_as = "audit" if audited else "look" if graph.looked else None
         self._used_once = set() if exported else used_once(graph)
         operations = [i for i, node in enumerate(graph.nodes) if node.operation not in LEAVES]
         lasting = graph.results() | set(split.crossing(graph))

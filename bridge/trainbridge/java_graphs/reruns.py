@@ -2,26 +2,41 @@
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from trainbridge.engines.contract.engine import Engine
-from trainbridge.engines.contract.native import Draws
+from trainbridge.engines.contract.native import Draws, NativeFunction
 from trainbridge.engines.contract.operations import Operations, Tensor
 from trainbridge.errors import TrainBridgeError, UnsplittableError
 from trainbridge.java_graphs.block_outputs import Returned, javas_type
 
 _CALL_BITS = 24  # A ticket is the number of Java's recording, and then that of the call in it.
 _MOST_RECORDINGS = 16
+_MOST_WITH_STATE = 2  # Each may hold as much memory as the model.
 _SAMPLED = 1024
 _TOLERANCE = 2e-2  # Backward may take other kernels, and those may have sixteen bits.
 Rows = range | None  # A shard's, or None for the whole batch.
 
 
+class Computation(NamedTuple):
+    function: NativeFunction
+    weights: Sequence[Tensor | None]
+    run: Callable[[Sequence[Tensor | None]], Returned]
+
+
+class _Start(NamedTuple):
+    """What a call has found, and may have changed."""
+
+    state: object
+    weights: Mapping[int, Tensor]
+
+
 class _FirstRun(NamedTuple):
     draws: Draws
+    start: _Start
     samples: list[Tensor]
 
 
@@ -32,22 +47,27 @@ class Reruns:
         self._recordings: dict[int, dict[tuple[int, Rows], _FirstRun]] = {}
         self._lock = threading.Lock()
 
-    def first(self, ticket: int, rows: Rows, like: Tensor, run: Callable[[], Returned]) -> Returned:
-        draws = self._engine.draws(like)
-        returned = run()
+    def first(self, ticket: int, rows: Rows, like: Tensor, call: Computation) -> Returned:
+        ops, function = self._engine.operations, call.function
+        written = ((i, x) for i in function.written if (x := call.weights[i]) is not None)
+        saved = {index: ops.copy(ops.detach(x)) for index, x in written}
+        draws, start = self._engine.draws(like), _Start(function.state_beside(like), saved)
+        returned = call.run(call.weights)
         self.has_drawn |= draws.have_moved()
-        first = _FirstRun(draws, self._samples(returned.tensors))
+        first = _FirstRun(draws, start, self._samples(returned.tensors))
+        most = _MOST_WITH_STATE if saved or start.state is not None else _MOST_RECORDINGS
         with self._lock:
             self._recordings.setdefault(ticket >> _CALL_BITS, {})[ticket, rows] = first
-            if len(self._recordings) > _MOST_RECORDINGS:
+            while len(self._recordings) > most:
                 del self._recordings[next(iter(self._recordings))]
         return returned
 
-    def again(self, ticket: int, rows: Rows, like: Tensor, run: Callable[[], Returned]) -> Returned:
+    def again(self, ticket: int, rows: Rows, like: Tensor, call: Computation) -> Returned:
         earlier = self._recordings.get(ticket >> _CALL_BITS, {})
         if (first := earlier.get((ticket, rows))) is None:
             if not self.has_drawn:
-                return run()
+                starts = (x.start for (other, _), x in earlier.items() if other == ticket)
+                return self._from(next(starts, None), like, call)
             if (ticket, None) in earlier:
                 raise UnsplittableError("a Python block has drawn its random numbers for all rows")
             raise self._refusal(
@@ -57,16 +77,41 @@ class Reruns:
         present = self._engine.draws(like)
         first.draws.rewind()
         try:
-            returned = run()
+            returned = self._from(first.start, like, call)
         finally:
             present.rewind()
         samples = self._samples(returned.tensors)
         if len(samples) != len(first.samples) or any(map(self._differ, samples, first.samples)):
             raise self._refusal(
-                "it gives others when it runs again, so it keeps a state or has its own generator",
-                "Draw from the engine's default generator, and pass any state in and out",
+                "it gives others when it runs again, so it keeps a state outside itself or has "
+                "its own generator",
+                "Draw from the engine's default generator, and keep any state in its attributes",
             )
         return returned
+
+    def _from(self, start: _Start | None, like: Tensor, call: Computation) -> Returned:
+        """Run it from where its first run began, and keep nothing that it writes."""
+        function, weights = call.function, list(call.weights)
+        present = function.state_beside(like)
+        state, saved = start or _Start(present, {})
+        for index, x in saved.items():
+            weights[index] = self._standing_for(weights[index], x)
+        function.take_up(state, like)
+        returned = call.run(weights)
+        has_stepped = function.state_beside(like) is not state
+        function.take_up(present, like)
+        written = (index for index in function.written if weights[index] is not None)
+        if (has_stepped and start is None) or any(index not in saved for index in written):
+            raise self._refusal(
+                "it has since changed a state or a weight of its own", "Do that between steps"
+            )
+        return returned
+
+    def _standing_for(self, weight: Tensor, values: Tensor) -> Tensor:
+        """Return a new tensor of these values, whose gradient is the weight's."""
+        ops = self._engine.operations
+        here = ops.copy_into(ops.copy(ops.detach(weight)), values)
+        return here + (weight - ops.detach(weight)) if "float" in javas_type(weight) else here
 
     def _samples(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         reals = (x for x in tensors if javas_type(x).startswith("float") and math.prod(x.shape))

@@ -124,6 +124,7 @@ class GraphRunner:
         else:
             # An exchange comes before the step, and would waste reductions that had begun.
             core.train(batch, program, is_last=None if own is None else False)
+        program.states.keep()
         graph, results = prepared.graph, program.results
         if graph.kept:
             self._results[number] = results

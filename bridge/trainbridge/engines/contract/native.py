@@ -69,6 +69,8 @@ class NativeFunction(Protocol):
     Where a call is given None for a weight, it takes the model's own.
     """
 
+    written: frozenset[int]  # The weights that it has been seen to write, besides the statistics.
+
     def argument_names(self) -> list[str]: ...
 
     def weights(self) -> list[NativeWeight]: ...
@@ -82,9 +84,23 @@ class NativeFunction(Protocol):
     def model_beside(self, x: Tensor) -> object:
         """Return the model that calls on this thread run, on the device of ``x``."""
 
+    def state_beside(self, x: Tensor) -> object:
+        """Return what calls have left in that model besides its weights, for ``take_up``.
+
+        It is None at first, and the same object for as long as nothing changes.
+        """
+
+    def take_up(self, state: object, x: Tensor, for_looks: bool = False) -> None:
+        """Have this thread's next calls, or its next looks, go on from a state."""
+
     def __call__(
         self, weights: Sequence[Tensor | None], inputs: Tree, training: bool, run: Run | None = None
     ) -> Tree: ...
+
+    def rehearse(
+        self, weights: Sequence[Tensor | None], inputs: Tree, training: bool, run: Run | None = None
+    ) -> Tree:
+        """Call it in an audit."""
 
     def look(
         self, weights: Sequence[Tensor | None], inputs: Tree, training: bool, run: Run | None = None

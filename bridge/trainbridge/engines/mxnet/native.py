@@ -29,6 +29,7 @@ class NativeFunction:
     def __init__(self, block: Any) -> None:
         self._block = block
         self._names = {parameter: name for name, parameter in named_parameters(block).items()}
+        self.written: frozenset[int] = frozenset()
         with enqueueing:
             for parameter in self._names:
                 if not parameter._data and not parameter._deferred_init:
@@ -63,6 +64,12 @@ class NativeFunction:
     def model_beside(self, x: Tensor) -> object:
         return self._block
 
+    def state_beside(self, x: Tensor) -> None:
+        """There is only one block."""
+
+    def take_up(self, state: object, x: Tensor, for_looks: bool = False) -> None:
+        pass
+
     def __call__(
         self, weights: Sequence[Tensor | None], inputs: Tree, training: bool, run: Run | None = None
     ) -> Tree:
@@ -77,6 +84,8 @@ class NativeFunction:
         finally:
             for parameter, _ in borrowed:
                 del parameter.data
+
+    rehearse = __call__
 
     def look(
         self, weights: Sequence[Tensor | None], inputs: Tree, training: bool, run: Run | None = None

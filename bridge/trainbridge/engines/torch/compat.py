@@ -37,6 +37,7 @@ own_modules, own_parameters = attrgetter("_modules"), attrgetter("_parameters")
 own_buffers, unsaved_buffers = attrgetter("_buffers"), attrgetter("_non_persistent_buffers_set")
 forward_hooks = attrgetter("_forward_pre_hooks", "_forward_hooks")
 compiled = attrgetter("_c")  # Of a TorchScript one.
+RNN_CACHES = "_flat_weights", "_flat_weight_refs"
 
 # Of a tensor.
 version, base_of = attrgetter("_version"), attrgetter("_base")

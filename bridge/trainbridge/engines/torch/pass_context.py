@@ -36,6 +36,7 @@ from trainbridge.engines.torch.fully_sharded.tied_terms import Ties
 from trainbridge.engines.torch.habits import Habits
 from trainbridge.engines.torch.head import TorchHead
 from trainbridge.engines.torch.modes import batch_norm, intercept, layout, randomness
+from trainbridge.engines.torch.modes.forwards import with_forward
 from trainbridge.engines.torch.modes.term_tape import TermTape
 from trainbridge.engines.torch.ops import onednn, operations
 from trainbridge.engines.torch.ops.normalisation import normalise
@@ -109,7 +110,6 @@ class TorchPassContext:
         self.sources: list[Input] = []
         self.divisor: Callable[[Pass], float] = lambda plan: plan.divisor or 1.0
         self._records = replica.slot.graphs.is_on
-        self._in_sync_layer: list[None] = []
         self._tape: TermTape | None = None
         self._ties = Ties()
         self.is_in_loss = False
@@ -146,12 +146,12 @@ class TorchPassContext:
 
     def as_plain_layers(self) -> AbstractContextManager[object]:
         layers = self._replica.sync_layers
-        return batch_norm.as_plain_layers(layers, self._in_sync_layer) if layers else NOTHING
+        return with_forward(layers, batch_norm.as_plain_layer) if layers else NOTHING
 
     def synchronises(self) -> bool:
         """Tell whether a BatchNorm that runs now is one of the whole batch."""
         by_default = self._replica.setup.sync_batch_norm and not self.is_in_loss
-        return by_default or bool(self._in_sync_layer)
+        return by_default or batch_norm.this_thread.is_in_sync_layer
 
     def put(self, make: Callable[[Batch], Any], dtype: Any = None) -> Tensor:
         return self._put((lambda shard, _: make(shard), dtype))

@@ -35,6 +35,10 @@ class Aliases(NamedTuple):
         for assign, value in self.places:
             assign(compat.tree_map_only(Tensor, present, value))
 
+    def unbind(self) -> None:
+        for assign, value in self.places:
+            assign(value)
+
 
 def _places_in(model: nn.Module, weights: Container[int]) -> Iterator[Place]:
     graph = inside(model)

@@ -39,10 +39,18 @@ def home_of(model: nn.Module) -> torch.device:
     return next((x.device for x in (*model.parameters(), *model.buffers())), torch.device("cpu"))
 
 
-def copy_with(model: nn.Module, graph: ObjectGraph, convert: Callable[[Tensor], Tensor]) -> Memo:
-    memo: Memo = {id(x): convert(x) for x in graph.tensors}
+def copy_with(
+    model: object,
+    graph: ObjectGraph,
+    convert: Callable[[Tensor], Tensor],
+    known: Memo | None = None,
+) -> Memo:
+    """``known`` has the parts that have copies already."""
+    memo: Memo = (known or {}) | {id(x): convert(x) for x in graph.tensors}
     memo |= {id(array): array for array in graph.arrays}  # Read only, as far as anyone can tell.
     parts = {id(x) for x in (*graph.holders, *graph.tensors)}
+    if known and graph.code:
+        parts |= {key for key, x in known.items() if id(x) != key}
     closures: list[tuple[FunctionType, FunctionType]] = []
     for code in graph.code:
         _plan_code(code, parts, memo, closures)

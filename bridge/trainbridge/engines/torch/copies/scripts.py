@@ -1,6 +1,6 @@
 """The state of TorchScript modules, which lives in C++ where no walk or copy of ours finds it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from torch import Tensor, nn
@@ -48,8 +48,13 @@ def apply_to_copy(edit: Edit, memo: dict[int, Any], copy_of: Callable[[Tensor], 
 
 
 class ScriptWatch:
-    def __init__(self, graph: ObjectGraph) -> None:
-        self._places = [(script, name) for script, name, _ in _attributes_in(graph)]
+    def __init__(self, graph: ObjectGraph, besides: Container[int] = ()) -> None:
+        """It leaves out the attributes that hold any tensor with these ids."""
+        self._places = [
+            (script, name)
+            for script, name, value in _attributes_in(graph)
+            if not any(id(x) in besides for x in tensors_in(value))
+        ]
         self.accept()
 
     def accept(self) -> None:

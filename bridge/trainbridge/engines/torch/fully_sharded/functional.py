@@ -12,10 +12,11 @@ from torch.distributed.tensor import DTensor
 
 from trainbridge.engines.contract.native import Forward, Run
 from trainbridge.engines.torch import compat
+from trainbridge.engines.torch.copies.block_copy import Slot
 from trainbridge.engines.torch.copies.statistics import normalises_batches
 from trainbridge.engines.torch.device.inputs import InputTypes
 from trainbridge.engines.torch.fully_sharded import wrapping
-from trainbridge.engines.torch.io.native import NativeFunction, Slot
+from trainbridge.engines.torch.io.native import NativeFunction
 from trainbridge.engines.torch.modes.training import in_mode
 from trainbridge.engines.torch.ops.functional import FunctionalModel
 from trainbridge.engines.torch.ops.operations import NARROW, is_tensor, widened
@@ -86,6 +87,8 @@ class ShardedFunctionalModel(FunctionalModel):
 class ShardedFunction:
     """Stands for the block's ``NativeFunction``. A call is a collective, and uses the shards."""
 
+    written: frozenset[int] = frozenset()
+
     def __init__(self, root: "_Root", buffers: Sequence[Slot], device: torch.device) -> None:
         self._root, self._buffers, self._device = root, buffers, device
         self._modules, self._types = list(root.module.modules()), InputTypes(root.module)
@@ -93,12 +96,20 @@ class ShardedFunction:
     def model_beside(self, x: Tensor) -> object:
         return self._root
 
+    def state_beside(self, x: Tensor) -> None:
+        """There is only one copy."""
+
+    def take_up(self, state: object, x: Tensor, for_looks: bool = False) -> None:
+        pass
+
     def __call__(
         self, weights: Sequence[Tensor | None], inputs: Tree, training: bool, run: Run | None = None
     ) -> Tree:
         with in_mode(self._root.module, self._modules, training), self._with_buffers(weights):
             outputs = self._root(run or call_with, self._types.on(self._device, inputs))
         return map_tensors(widened, outputs, is_tensor)
+
+    rehearse = __call__
 
     def look(
         self, weights: Sequence[Tensor | None], inputs: Tree, training: bool, run: Run | None = None

@@ -5,28 +5,32 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import compress, count
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from trainbridge.audit.watch import PythonState
 from trainbridge.engines.contract.native import EDITED, SHARED, NativeWeight, Run
 from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.copies import lending, scripts
-from trainbridge.engines.torch.copies.aliases import Aliases
-from trainbridge.engines.torch.copies.deep_copy import copy_with, tensor_for
+from trainbridge.engines.torch.copies.block_copy import BlockCopy, Slot
+from trainbridge.engines.torch.copies.block_state import State
 from trainbridge.engines.torch.copies.statistics import saved_buffers
 from trainbridge.engines.torch.device.inputs import InputTypes
+from trainbridge.engines.torch.gradients import hooks
 from trainbridge.engines.torch.modes import intercept, layout, randomness
+from trainbridge.engines.torch.modes.memory import memory_of
+from trainbridge.engines.torch.modes.saved_writes import SavedWrites
 from trainbridge.engines.torch.modes.training import has_lazy_layers, in_mode, settle_lazy_layers
 from trainbridge.engines.torch.modes.value_reads import ValueReads
-from trainbridge.engines.torch.ops import onednn
 from trainbridge.engines.torch.ops.operations import NARROW, is_tensor, widened
+from trainbridge.errors import TrainBridgeError
 from trainbridge.values.outputs import map_tensors
 from trainbridge.values.trees import Tree, call_with, leaves
 
 _HOST = torch.device("cpu")
-Slot = tuple[Any, str, int]  # A layer's table, a name in it, and the index of that weight.
 
 
 class NativeFunction:
@@ -37,6 +41,12 @@ class NativeFunction:
         buffers = {name: x for name, x in model.named_buffers() if id(x) in saved}
         self._names, self._own = [*parameters, *buffers], [*parameters.values(), *buffers.values()]
         self._parameters = len(parameters)
+        self._ids = {id(x): index for index, x in enumerate(self._own)}
+        self._hooked = [i for i, x in enumerate(parameters.values()) if hooks.any_on([x])]
+        norms = (x for x in model.modules() if isinstance(x, compat.BatchNorm))
+        self._counts = {self._ids.get(id(layer.num_batches_tracked)) for layer in norms}
+        self.written: frozenset[int] = frozenset()
+        self._hides_writes = False
         self._is_narrow = any(x.dtype in NARROW for x in self._own)
         has_reals = any(x.is_floating_point() for x in self._own)
         self._types = InputTypes(model)
@@ -45,7 +55,7 @@ class NativeFunction:
         self._hides_edits = isinstance(model, torch.jit.ScriptModule) and _writes_data(model)
         # A call rebinds a module's weights, so each device thread has a copy to rebind.
         self._per_thread = threading.local()
-        self._idle: dict[tuple[str, torch.device], list[_Copy]] = {}  # Those for bare devices.
+        self._idle: dict[tuple[str, torch.device], list[BlockCopy]] = {}  # Those for bare devices.
         self._placed: dict[tuple[int, torch.device], Tensor] = {}
         self._placing = threading.Lock()
 
@@ -64,8 +74,8 @@ class NativeFunction:
         return described
 
     def unsaved(self) -> list[Any]:
-        graph, weights = scripts.object_graph_of(self._model), set(map(id, self._own))
-        return [x for x in (*graph.tensors, *graph.arrays) if id(x) not in weights]
+        graph = scripts.object_graph_of(self._model)
+        return [x for x in (*graph.tensors, *graph.arrays) if id(x) not in self._ids]
 
     def settle(self, inputs: Tree) -> None:
         if has_lazy_layers(self._model):
@@ -73,13 +83,22 @@ class NativeFunction:
                 settle_lazy_layers(self._model, self._on(_HOST, inputs))
 
     def model_beside(self, x: Tensor) -> object:
-        return self._copy("for_calls", x.device).module
+        copy = self._copy("for_calls", x.device)
+        copy.unbind()
+        return copy.module
+
+    def state_beside(self, x: Tensor) -> State | None:
+        return self._copy("for_calls", x.device).state(self._hides_writes)
+
+    def take_up(self, state: Any, x: Tensor, for_looks: bool = False) -> None:
+        copy = self._copy("for_looks" if for_looks else "for_calls", x.device)
+        copy.take_up(state, self._hides_writes)
 
     def copy_for_sharding(self, device: torch.device) -> tuple[nn.Module, list[Slot]]:
         """Return new layers with the host's weights, and free what calls have left on cards."""
         with self._placing:
             self._per_thread, self._idle, self._placed = threading.local(), {}, {}
-        copy = _Copy(self._model, self._own, device)
+        copy = BlockCopy(self._model, self._own, device)
         for table, name, index in copy.slots:
             if index >= self._parameters:
                 table[name] = self._own[index].to(device, copy=True)
@@ -89,26 +108,78 @@ class NativeFunction:
         self, weights: Sequence[Tensor | None], inputs: Tree, training: bool, run: Run | None = None
     ) -> Tree:
         copy = self._copy("for_calls", leaves(inputs)[0].device)
-        return self._run(copy, weights, inputs, training, run or call_with)
+        # A state may switch on a write that no look has seen.
+        watched = list(enumerate(weights[: self._parameters])) if copy.has_state else []
+        marks = [(index, x, _mark_of(x)) for index, x in watched if x is not None]
+        run = run or call_with
+        run = partial(_sparing, copy.encoders, run) if copy.encoders else run
+        outputs = self._run(copy, weights, inputs, training, run)
+        if changed := {index for index, x, mark in marks if _mark_of(x) != mark}:
+            self.written |= changed
+        return outputs
+
+    def rehearse(
+        self, weights: Sequence[Tensor | None], inputs: Tree, training: bool, run: Run | None = None
+    ) -> Tree:
+        """Neither the weights that it was given nor BatchNorm's counts may look like a state."""
+        copy = self._copy("for_calls", leaves(inputs)[0].device)
+        given = [None if index in self._counts else x for index, x in enumerate(weights)]
+        try:
+            outputs = self._run(copy, given, inputs, training, run or call_with)
+        finally:
+            bound = copy.unbind()
+
+        def bind_in_backward(x: Tensor) -> Tensor:
+            """That may run a checkpointed layer again."""
+            if x.grad_fn:
+                x.grad_fn.register_prehook(lambda _: copy.bind(bound))
+            return x
+
+        with compat.without_function_modes():
+            map_tensors(bind_in_backward, outputs, is_tensor)
+        return outputs
 
     def look(
         self, weights: Sequence[Tensor | None], inputs: Tree, training: bool, run: Run | None = None
     ) -> tuple[Tree, bool]:
-        copy, reads = self._copy("for_looks", leaves(inputs)[0].device), ValueReads(self._model)
+        """The model gets other handles of the weights' memory, and all that it writes is undone."""
+        copy = self._copy("for_looks", leaves(inputs)[0].device)
+        graph, real = copy.graph(), [self._weight(i, x, copy.device) for i, x in enumerate(weights)]
+        handles = [x.data.requires_grad_(x.requires_grad) for x in real]
+        python = PythonState(graph, (), puts_all_back=False)
+        around = filter(is_tensor, python.around.tensors)
+        writes = SavedWrites([*real, *graph.tensors, *around])
+        reads = ValueReads(self._model, writes)
 
         def watched(module: nn.Module, placed: Tree) -> Tree:
             with reads.watching():
                 return (run or call_with)(module, placed)
 
-        return self._run(copy, weights, inputs, training, watched), not reads.were_seen
+        try:
+            outputs = self._run(copy, handles, inputs, training, watched)
+            for index, (x, handle) in enumerate(
+                zip(real[: self._parameters], handles, strict=False)
+            ):
+                if writes.was_written(x) or memory_of(handle) != memory_of(x):
+                    self.written |= {index}
+            held = (x for x in graph.tensors if id(x) not in self._ids)
+            self._hides_writes |= any(map(writes.was_written, held))
+        finally:
+            writes.restore()
+            copy.unbind()
+            python.restore()
+        return outputs, not reads.were_seen
 
     def _run(
-        self, copy: "_Copy", given: Sequence[Tensor | None], inputs: Tree, training: bool, run: Run
+        self,
+        copy: BlockCopy,
+        given: Sequence[Tensor | None],
+        inputs: Tree,
+        training: bool,
+        run: Run,
     ) -> Tree:
         weights = [self._weight(index, x, copy.device) for index, x in enumerate(given)]
-        for table, name, index in copy.slots:
-            table[name] = weights[index]
-        copy.aliases.bind(weights)
+        copy.bind(weights)
         if self._is_script:
             run = partial(_as_djl_calls_it, run, training, self._hides_edits)
         with in_mode(copy.module, copy.modules, training), _intercepting(copy, training):
@@ -116,10 +187,24 @@ class NativeFunction:
         for table, name, index in copy.slots:
             if (x := given[index]) is None:
                 continue
-            was_narrowed = training and index >= self._parameters and weights[index] is not x
+            may_change = index in self.written or (training and index >= self._parameters)
+            was_narrowed = may_change and weights[index] is not x
             if was_narrowed or table[name] is not weights[index]:  # Replaced, not updated.
                 x.data = table[name].detach().to(x.dtype)
+        if torch.is_grad_enabled():
+            self._require_no_hooks(weights[: self._parameters])
         return map_tensors(widened, outputs, is_tensor) if self._is_narrow else outputs
+
+    def _require_no_hooks(self, parameters: Sequence[Tensor]) -> None:
+        """Java adds up, reads and edits the gradients where no hook could run once on them all."""
+        by_forward = compress(count(), map(compat.gradient_hooks, parameters))
+        for index in (*self._hooked, *by_forward):
+            if parameters[index].requires_grad:
+                raise TrainBridgeError(
+                    f"The parameter {self._names[index]} of a Python block has a hook on its "
+                    "gradient, which cannot run in Java. Remove it, and edit that parameter's "
+                    "getGradient() in place between backward and step."
+                )
 
     def _weight(self, index: int, given: Tensor | None, device: torch.device) -> Tensor:
         own = self._own[index]
@@ -142,47 +227,24 @@ class NativeFunction:
 
         return inputs if self._keeps_types else self._types.map(place, inputs)
 
-    def _copy(self, purpose: str, device: torch.device) -> "_Copy":
-        """Looks have a copy to themselves, so that a model's state takes no step too many."""
+    def _copy(self, purpose: str, device: torch.device) -> BlockCopy:
+        """Looks have a copy to themselves, since one that changes must be written again."""
         if lending.is_borrowing():
             idle = self._idle.setdefault((purpose, device), [])
-            return lending.borrow(idle, partial(_Copy, self._model, self._own, device))
-        copies: dict[str, _Copy] = vars(self._per_thread)
+            return lending.borrow(idle, partial(BlockCopy, self._model, self._own, device))
+        copies: dict[str, BlockCopy] = vars(self._per_thread)
         if purpose not in copies:
-            copies[purpose] = _Copy(self._model, self._own, device)
+            copies[purpose] = BlockCopy(self._model, self._own, device)
         return copies[purpose]
 
 
-class _Copy:
-    """A model's layers, with places where a call puts the weights. Those are not copied."""
+def _mark_of(x: Tensor) -> tuple[int, int]:
+    return compat.version(x), x.data_ptr()
 
-    def __init__(self, model: nn.Module, weights: Sequence[Tensor], device: torch.device) -> None:
-        positions = {id(x): index for index, x in enumerate(weights)}
 
-        def convert(x: Tensor) -> Tensor:
-            return x if id(x) in positions else tensor_for(x, _HOST, device, shared=False)
-
-        self.device = device
-        self.module: nn.Module = copy_with(model, scripts.object_graph_of(model), convert)[
-            id(model)
-        ]
-        self.modules = list(self.module.modules())
-        for layer in self.modules:
-            if not hasattr(layer, "training"):  # torch.jit.freeze has removed it.
-                layer.training = False
-        self.aliases = Aliases.of(self.module, positions)
-        self.convolves = layout.can_change_layout(self.module)
-        self.multiplies = device == _HOST and onednn.would_gain(self.modules)
-        self.slots: list[Slot] = [
-            (table, name, positions[id(tensor)])
-            for ours, theirs in zip(self.modules, model.modules(), strict=True)
-            for table, source in (
-                (compat.own_parameters(ours), compat.own_parameters(theirs)),
-                (compat.own_buffers(ours), compat.own_buffers(theirs)),
-            )
-            for name, tensor in source.items()
-            if id(tensor) in positions
-        ]
+def _sparing(encoders: Sequence[Any], run: Run, module: nn.Module, inputs: Tree) -> Tree:
+    with intercept.sparing(encoders):
+        return run(module, inputs)
 
 
 def _as_djl_calls_it(
@@ -227,7 +289,7 @@ def _writes_data(script: torch.jit.ScriptModule) -> bool:
 
 
 @contextmanager
-def _intercepting(copy: _Copy, training: bool) -> Iterator[None]:
+def _intercepting(copy: BlockCopy, training: bool) -> Iterator[None]:
     tables = [intercept.own_dropout()] if randomness.replica_generator() is not None else []
     if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
         tables.append(intercept.recurrence_in_float32())

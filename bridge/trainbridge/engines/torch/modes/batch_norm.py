@@ -1,14 +1,13 @@
 """What ``functional.batch_norm`` does in training on one thread."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainbridge.engines.torch import compat
-from trainbridge.engines.torch.modes.forwards import with_forward
 from trainbridge.engines.torch.ops.norm_on_host import rounds_badly
 from trainbridge.engines.torch.ops.normalisation import Track, follow, normalise
 
@@ -18,6 +17,7 @@ Normaliser = Callable[[Any, Tensor, Any, Any, float, Track], Tensor | None]
 
 class _ThreadState(threading.local):
     normaliser: Normaliser | None = None
+    is_in_sync_layer = False
 
 
 this_thread = _ThreadState()
@@ -60,16 +60,10 @@ def normalising(normaliser: Normaliser) -> Iterator[None]:
         this_thread.normaliser = before
 
 
-def as_plain_layers(
-    layers: Sequence[nn.Module], inside: list[None]
-) -> AbstractContextManager[None]:
-    """Keep ``nn.SyncBatchNorm`` from its collectives. ``inside`` has an item while one runs."""
-
-    def forward(layer: Any, input: Tensor) -> Tensor:
-        inside.append(None)
-        try:
-            return compat.BatchNorm.forward(layer, input)
-        finally:
-            inside.pop()
-
-    return with_forward(layers, forward)
+def as_plain_layer(layer: Any, input: Tensor) -> Tensor:
+    """A ``forward`` that keeps ``nn.SyncBatchNorm`` from its collectives."""
+    this_thread.is_in_sync_layer = True
+    try:
+        return compat.BatchNorm.forward(layer, input)
+    finally:
+        this_thread.is_in_sync_layer = False

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from trainbridge.audit.watch import generator_states, have_moved
 from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.modes import intercept
+from trainbridge.engines.torch.modes.saved_writes import SavedWrites
 
 # These reach a tensor's memory with no kernel, or take their sizes from it without a tag to say so.
 _UNDISPATCHED = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
@@ -21,8 +22,10 @@ _TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 class ValueReads(compat.DispatchMode):
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, writes: SavedWrites) -> None:
+        """It tells ``writes`` of each operation, since a second mode would double the cost."""
         super().__init__()  # type: ignore[no-untyped-call]
+        self._writes = writes
         self.were_seen = any(map(_reads_unseen, _outermost_scripts(model)))
 
     @contextmanager
@@ -40,6 +43,7 @@ class ValueReads(compat.DispatchMode):
             self.were_seen |= any(x is not None and x.dtype in masks for x in args[1])
         else:
             self.were_seen |= _may_read(op)
+        self._writes.before(op, args, kwargs)
         return op(*args, **(kwargs or {}))
 
     def _note(self, function: Any, *arguments: Any, **named: Any) -> Any:
