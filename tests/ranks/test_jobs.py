@@ -76,7 +76,7 @@ def compile_job(folder):
     for name in ("Fixture", "Optimizers"):
         source = (ROOT / f"tests/jvm/djl-programs/{name}.java").read_text()
         (folder / f"{name}.java").write_text(source.replace("ai.djl.", "dev.trainbridge."))
-    compile_java([*folder.glob("*.java"), ROOT / "tests/jvm/programs/Job.java"], folder)
+    compile_java([*folder.glob("*.java"), *ROOT.glob("tests/jvm/programs/*Job.java")], folder)
 
 
 def test_java_runs_unchanged_under_torchrun(tmp_path):
@@ -95,6 +95,10 @@ def test_java_runs_unchanged_under_torchrun(tmp_path):
             )
         for name in ("fitted", "whole-PyTorch", "whole-MXNet", "across-PyTorch", "across-MXNet"):
             assert numbers(output, name) == pytest.approx(numbers(alone, name), abs=1e-5)
+        for name in ("block-normalised", "block-synchronised"):
+            assert numbers(output, name) == pytest.approx(numbers(alone, name), abs=1e-4)
+        for name in ("block-counting", "block-spectral"):
+            assert f"{name} The ranks cannot give one device's result, because a rank has" in output
     assert (numbers(first, "rank"), numbers(second, "rank")) == ([0, 2], [1, 2])
     assert ("Epoch" in first, "Epoch" in second) == (True, False)
     assert "failed On rank 1: " in first

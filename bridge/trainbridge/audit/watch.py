@@ -76,13 +76,17 @@ class PythonState:
 
     def restore(self) -> None:
         self._own.undo()
+        self.restore_shared()
+        restore_generators(self._generators, self._states)
+
+    def restore_shared(self) -> None:
+        """Put back what no copy of the model has to itself."""
         self._around.undo()
         for array, saved in self._arrays:
             if array.tobytes() != saved.tobytes():
                 array[:] = saved
         for items, length in self._lengths:
             del items[length:]
-        restore_generators(self._generators, self._states)
 
 
 def left_in(

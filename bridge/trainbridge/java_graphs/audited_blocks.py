@@ -87,9 +87,12 @@ class AuditedBlocks:
             if node.operation == "output" and findings.joins.get(path) != layout:
                 raise UnsplittableError("a Python block's outputs have their rows on other axes")
         comparison.check_gradients(findings.joins)
+        trace = comparison.whole.trace
+        writes = any(each.join != "pooled" for each in trace.written.values())
         return replace(
             findings,
             is_stateless=comparison.is_stateless(),
+            keeps_only_statistics=not (writes or trace.left or trace.wrote_shared or trace.outside),
             has_statistics=comparison.has_statistics(),
         )
 

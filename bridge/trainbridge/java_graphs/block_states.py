@@ -6,6 +6,7 @@ first leaves becomes that state once the run has ended well. So a second try cou
 
 import threading
 from collections.abc import Iterable, Mapping
+from operator import is_not
 
 from trainbridge.engines.contract.operations import Tensor
 from trainbridge.java_graphs.python_block import PythonBlock
@@ -30,6 +31,12 @@ class BlockStates:
         """On the first shard's, after any backward pass."""
         if not self._is_a_look:
             self._after = [block.function.state_beside(like) for block in self._blocks]
+
+    def have_changed(self, training: bool) -> bool:
+        """Besides the statistics. A block that is known to write is taken to do so in training."""
+        functions = (block.function for block in self._blocks)
+        writes = training and any(x.written or x.writes_shared for x in functions)
+        return writes or any(map(is_not, self._after, self._before))
 
     def keep(self, gives_way: bool = False) -> None:
         """A predictor ``gives_way``, so that it takes back no step of a trainer's beside it."""

@@ -165,6 +165,10 @@ class GraphProgram:
         parts = prepared.graph, prepared.split, prepared.setting.blocks
         return AuditedBlocks(*parts, self._scalars, run_body)
 
+    @property
+    def has_left_state(self) -> bool:
+        return self.states.have_changed(self._prepared.is_training)
+
     def traits(self, findings: Findings) -> ProgramTraits:
         return self._traits
 

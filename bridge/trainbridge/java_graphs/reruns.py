@@ -32,6 +32,21 @@ class _Start(NamedTuple):
 
     state: object
     weights: Mapping[int, Tensor]
+    restore_shared: Callable[[], None] | None
+
+    @classmethod
+    def of(cls, function: NativeFunction, like: Tensor, weights: Mapping[int, Tensor]) -> "_Start":
+        shared = function.save_shared(like) if function.writes_shared else None
+        return cls(function.state_beside(like), weights, shared)
+
+    @property
+    def holds_any(self) -> bool:
+        return bool(self.weights or self.restore_shared) or self.state is not None
+
+    def return_to(self, function: NativeFunction, like: Tensor) -> None:
+        function.take_up(self.state, like)
+        if self.restore_shared:
+            self.restore_shared()
 
 
 class _FirstRun(NamedTuple):
@@ -51,11 +66,12 @@ class Reruns:
         ops, function = self._engine.operations, call.function
         written = ((i, x) for i in function.written if (x := call.weights[i]) is not None)
         saved = {index: ops.copy(ops.detach(x)) for index, x in written}
-        draws, start = self._engine.draws(like), _Start(function.state_beside(like), saved)
+        start = _Start.of(function, like, saved)
+        draws = self._engine.draws(like)
         returned = call.run(call.weights)
         self.has_drawn |= draws.have_moved()
         first = _FirstRun(draws, start, self._samples(returned.tensors))
-        most = _MOST_WITH_STATE if saved or start.state is not None else _MOST_RECORDINGS
+        most = _MOST_WITH_STATE if start.holds_any else _MOST_RECORDINGS
         with self._lock:
             self._recordings.setdefault(ticket >> _CALL_BITS, {})[ticket, rows] = first
             while len(self._recordings) > most:
@@ -83,25 +99,28 @@ class Reruns:
         samples = self._samples(returned.tensors)
         if len(samples) != len(first.samples) or any(map(self._differ, samples, first.samples)):
             raise self._refusal(
-                "it gives others when it runs again, so it keeps a state outside itself or has "
-                "its own generator",
-                "Draw from the engine's default generator, and keep any state in its attributes",
+                "it gives others when it runs again, so it keeps a state or has its own generator",
+                "Draw from the engine's default generator, and pass any state in and out",
             )
         return returned
 
     def _from(self, start: _Start | None, like: Tensor, call: Computation) -> Returned:
         """Run it from where its first run began, and keep nothing that it writes."""
         function, weights = call.function, list(call.weights)
-        present = function.state_beside(like)
-        state, saved = start or _Start(present, {})
-        for index, x in saved.items():
+        present = _Start.of(function, like, {})
+        begun = start or present
+        for index, x in begun.weights.items():
             weights[index] = self._standing_for(weights[index], x)
-        function.take_up(state, like)
-        returned = call.run(weights)
-        has_stepped = function.state_beside(like) is not state
-        function.take_up(present, like)
-        written = (index for index in function.written if weights[index] is not None)
-        if (has_stepped and start is None) or any(index not in saved for index in written):
+        begun.return_to(function, like)
+        try:
+            returned = call.run(weights)
+            has_stepped = function.state_beside(like) is not begun.state
+        finally:
+            present.return_to(function, like)
+        written = {index for index in function.written if weights[index] is not None}
+        if written - begun.weights.keys() or (
+            not start and (has_stepped or present.restore_shared)
+        ):
             raise self._refusal(
                 "it has since changed a state or a weight of its own", "Do that between steps"
             )

@@ -33,6 +33,7 @@ public final class Job {
         Class.forName("Optimizers").getMethod("main", String[].class).invoke(null, (Object) passed);
         wholeBatch("PyTorch");
         wholeBatch("MXNet");
+        BlockJob.train();
         Engine.getEngine("MXNet").setRandomSeed(0);
         DefaultTrainingConfig config =
                 new DefaultTrainingConfig(Loss.softmaxCrossEntropyLoss())

@@ -44,6 +44,7 @@ class Findings:
     convention: Convention | None = None  # Of such a loss, for the metrics.
     is_stateless: bool = False  # Whether batches can run side by side as they would in turn.
     has_statistics: bool = False  # Whether forward takes any of its batch, as BatchNorm does.
+    keeps_only_statistics: bool = False  # BatchNorm's, which on MXNet count as a state.
     averages_statistics: bool = False  # Each shard moves its own, as with InstanceNorm.
     loss_has_state: bool = False  # It writes something, if only a log.
     loss_remembers_rows: bool = False  # Its value depends on those of an earlier pass.

@@ -69,7 +69,13 @@ class NativeFunction(Protocol):
     Where a call is given None for a weight, it takes the model's own.
     """
 
-    written: frozenset[int]  # The weights that it has been seen to write, besides the statistics.
+    @property
+    def written(self) -> frozenset[int]:
+        """The weights that it has been seen to write, besides the statistics."""
+
+    @property
+    def writes_shared(self) -> bool:
+        """Whether it has been seen to change a state that the threads share."""
 
     def argument_names(self) -> list[str]: ...
 
@@ -92,6 +98,9 @@ class NativeFunction(Protocol):
 
     def take_up(self, state: object, x: Tensor, for_looks: bool = False) -> None:
         """Have this thread's next calls, or its next looks, go on from a state."""
+
+    def save_shared(self, x: Tensor) -> Callable[[], None]:
+        """Return what puts back the state that the threads share."""
 
     def __call__(
         self, weights: Sequence[Tensor | None], inputs: Tree, training: bool, run: Run | None = None

@@ -1,20 +1,27 @@
 """A user's block as a function of its weights."""
 
-from collections.abc import Sequence
-from typing import Any
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import compress
+from typing import Any, NamedTuple
 
-from mxnet import autograd
+from mxnet import Context, autograd, gluon
 
-from trainbridge.audit.object_graph import inside
+from trainbridge.audit.object_graph import inside, is_layer
 from trainbridge.audit.watch import PythonState
+from trainbridge.audit.writes import is_a_log
 from trainbridge.engines.contract.native import NativeWeight, Run
 from trainbridge.engines.contract.operations import Tensor
 from trainbridge.engines.mxnet.inputs import argument_names, call_block
-from trainbridge.engines.mxnet.operations import cast
+from trainbridge.engines.mxnet.interfaces import for_us
+from trainbridge.engines.mxnet.operations import cast, copy_into, is_tensor
 from trainbridge.engines.mxnet.runtime import enqueueing
 from trainbridge.values.trees import Tree, map_leaves
 
 _HOLDING_USERS_CODE = ("Lambda", "HybridLambda", "SymbolBlock")
+_CACHES = vars(gluon.HybridBlock()).keys()
+_borrowed = threading.local()  # Replicas are in one block at once, while they meet at a BatchNorm.
 
 
 def named_parameters(block: Any) -> dict[str, Any]:
@@ -30,10 +37,13 @@ class NativeFunction:
         self._block = block
         self._names = {parameter: name for name, parameter in named_parameters(block).items()}
         self.written: frozenset[int] = frozenset()
+        self.writes_shared = False
         with enqueueing:
             for parameter in self._names:
                 if not parameter._data and not parameter._deferred_init:
                     parameter.initialize()
+                parameter.data = partial(_data, parameter)
+                parameter.set_data = partial(_set_data, parameter)
 
     def argument_names(self) -> list[str]:
         return argument_names(self._block)
@@ -54,8 +64,7 @@ class NativeFunction:
 
     def unsaved(self) -> list[Any]:
         graph = inside(self._block)
-        weights = {id(x) for p in self._names for x in (*(p._data or ()), *(p._grad or ()))}
-        return [x for x in (*graph.tensors, *graph.arrays) if id(x) not in weights]
+        return self._without_weights([*graph.tensors, *graph.arrays])
 
     def settle(self, inputs: Tree) -> None:
         if not all(parameter._data for parameter in self._names):
@@ -70,20 +79,19 @@ class NativeFunction:
     def take_up(self, state: object, x: Tensor, for_looks: bool = False) -> None:
         pass
 
+    def save_shared(self, x: Tensor) -> Callable[[], None]:
+        return self._saved().restore
+
     def __call__(
         self, weights: Sequence[Tensor | None], inputs: Tree, training: bool, run: Run | None = None
     ) -> Tree:
-        # The caller holds the enqueueing lock, so no other thread sees the borrowed weights.
-        borrowed = [(p, x) for p, x in zip(self._names, weights, strict=True) if x is not None]
-        for parameter, weight in borrowed:
-            parameter.data = lambda _context=None, weight=weight: weight
+        _borrowed.weights = dict(zip(self._names, weights, strict=True))
         try:
             with autograd.train_mode() if training else autograd.predict_mode():
                 reals = map_leaves(lambda x: cast(x, "float32"), inputs)
                 return (run or call_block)(self._block, reals)
         finally:
-            for parameter, _ in borrowed:
-                del parameter.data
+            _borrowed.weights = {}
 
     rehearse = __call__
 
@@ -99,8 +107,69 @@ class NativeFunction:
         )
         if are_stock:
             return self(weights, inputs, training, run), True
-        state = PythonState(inside(self._block), ())
+        saved, spares = self._saved(), [None if x is None else copy_into(None, x) for x in weights]
         try:
-            return self(weights, inputs, training, run), False
+            outputs = self(spares, inputs, training, run)
+            given = [i for i, x in enumerate(self.weights()) if x.role != "statistic"]
+            pairs = {i: (weights[i], spares[i]) for i in given if spares[i] is not None}
+            self.written |= frozenset(compress(pairs, _differ(list(pairs.values()))))
+            self.writes_shared = self.writes_shared or saved.has_changed()
         finally:
-            state.restore()
+            saved.restore()
+        return outputs, False
+
+    def _saved(self) -> "_Saved":
+        python = PythonState(inside(self._block), (), puts_all_back=False)
+        held = self._without_weights([*python.own.tensors, *python.around.tensors])
+        dense = (for_us(x) for x in held if is_tensor(x) and x.stype == "default" and x.size)
+        return _Saved(python, [(x, copy_into(None, x)) for x in dense])
+
+    def _without_weights(self, arrays: Sequence[Any]) -> list[Any]:
+        weights = {id(x) for p in self._names for x in (*(p._data or ()), *(p._grad or ()))}
+        return [x for x in arrays if id(x) not in weights]
+
+
+class _Saved(NamedTuple):
+    """All that a block holds or names besides its weights. No write can be seen as it is made."""
+
+    python: PythonState
+    arrays: list[tuple[Tensor, Tensor]]
+
+    def has_changed(self) -> bool:
+        python = self.python
+        own = (at for at, _, new in python.changes() if not _is_gluons(at, new))
+        outside = (at for at in python.changed_outside() if not is_a_log(at))
+        return bool([*own, *outside]) or python.wrote_an_array() or any(_differ(self.arrays))
+
+    def restore(self) -> None:
+        self.python.restore()
+        for x, before in compress(self.arrays, _differ(self.arrays)):
+            _assign(x, before)
+
+
+def _is_gluons(holder: Any, new: dict[Any, Any]) -> bool:
+    """It caches a hybridized block's graph, and a context notes the one before it."""
+    return isinstance(holder, Context) or (is_layer(holder) and new.keys() <= _CACHES)
+
+
+def _differ(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[bool]:
+    """All are enqueued before the first is waited for."""
+    with autograd.pause():
+        numbers = ([cast(x, "uint8") if x.dtype == bool else x for x in pair] for pair in pairs)
+        flags = [(x != y).max() for x, y in numbers]
+    return [bool(flag.asnumpy()) for flag in flags]
+
+
+def _assign(x: Tensor, values: Tensor) -> None:
+    with autograd.pause():
+        x[:] = values
+
+
+def _data(parameter: Any, ctx: Any = None) -> Tensor:
+    weight = getattr(_borrowed, "weights", {}).get(parameter)
+    return type(parameter).data(parameter, ctx) if weight is None else weight
+
+
+def _set_data(parameter: Any, data: Tensor) -> None:
+    weight = getattr(_borrowed, "weights", {}).get(parameter)
+    type(parameter).set_data(parameter, data) if weight is None else _assign(weight, data)

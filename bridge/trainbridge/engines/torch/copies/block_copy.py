@@ -58,8 +58,7 @@ class BlockCopy:
         self._watched_slots = [slot for slot in self.slots if isinstance(slot[0], dict)]
         recurrent = (vars(x) for x in self.modules if isinstance(x, nn.RNNBase))
         self._caches = [(x, name, x[name]) for x in recurrent for name in compat.RNN_CACHES]
-        self._graph = scripts.object_graph_of(self.module)
-        self._state = CopyState(original, self._graph, memo, positions, device)
+        self._state = CopyState(self.module, original, memo, positions, device)
         self._has_run = False  # Since its state was last read or written.
 
     @property
@@ -67,7 +66,7 @@ class BlockCopy:
         return self._state.state is not None
 
     def graph(self) -> ObjectGraph:
-        return scripts.object_graph_of(self.module) if self.has_state else self._graph
+        return self._state.graph()
 
     def bind(self, weights: Sequence[Tensor]) -> None:
         self._has_run = True

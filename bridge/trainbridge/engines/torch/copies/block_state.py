@@ -1,11 +1,12 @@
 """What calls leave in a copy of a model besides its weights, and giving that to other copies."""
 
-from collections.abc import Container, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from trainbridge.audit.object_graph import ObjectGraph, Variable, inside
@@ -16,6 +17,7 @@ from trainbridge.engines.torch.copies.deep_copy import Memo, copy_with, tensor_f
 from trainbridge.engines.torch.copies.tensors import TensorWatch
 
 _HOST = torch.device("cpu")
+_OF_ANY_LAYER = vars(nn.Module()).keys()
 
 
 class State(NamedTuple):
@@ -32,23 +34,36 @@ class CopyState:
 
     def __init__(
         self,
+        module: nn.Module,
         original: ObjectGraph,
-        own: ObjectGraph,
         memo: Memo,
-        weights: Container[int],
+        weights: Collection[int],
         device: torch.device,
     ) -> None:
         self._device = device
         self._ours = {key: memo[key] for key in original.seen if key in memo}
         self._theirs = {id(x): original.seen[key] for key, x in self._ours.items()}
-        self._all = [holder for holder in own.holders if not isinstance(holder, ScriptModule)]
+        own = scripts.object_graph_of(module)
+        compiled = {id(x): x for x in own.holders if isinstance(x, ScriptModule)}
+        self._all = inside(module, besides=compiled).holders
+        self._graph = replace(own, holders=list({type(x): x for x in own.holders}.values()))
         self._holders = {self._key_of(holder): holder for holder in self._all}
         self._tensors = [x for x in own.tensors if id(x) in self._theirs and id(x) not in weights]
-        self._scripts = scripts.ScriptWatch(own, besides=weights)
+        self._scripts = scripts.ScriptWatch(own, besides={*weights, *_OF_ANY_LAYER})
         # Few holders ever change, and it takes long to find out which. So they are watched apart.
         self._changing: set[Hashable] = set()
         self._steady = Watch(self._all)
         self._accept(None, ObjectGraph())
+
+    def graph(self) -> ObjectGraph:
+        """Return what the copy holds. One holder of each class is enough to lead to its code."""
+        first, new = self._graph, self._new
+        return replace(
+            first,
+            tensors=first.tensors + new.tensors,
+            arrays=first.arrays + new.arrays,
+            seen=first.seen | new.seen,
+        )
 
     def has_changed(self) -> bool:
         watches = self._steady, self._restless, self._values

@@ -48,12 +48,12 @@ def apply_to_copy(edit: Edit, memo: dict[int, Any], copy_of: Callable[[Tensor], 
 
 
 class ScriptWatch:
-    def __init__(self, graph: ObjectGraph, besides: Container[int] = ()) -> None:
-        """It leaves out the attributes that hold any tensor with these ids."""
+    def __init__(self, graph: ObjectGraph, besides: Container[int | str] = ()) -> None:
+        """It leaves out the attributes that have these names, or hold a tensor with such an id."""
         self._places = [
             (script, name)
             for script, name, value in _attributes_in(graph)
-            if not any(id(x) in besides for x in tensors_in(value))
+            if name not in besides and not any(id(x) in besides for x in tensors_in(value))
         ]
         self.accept()
 

@@ -1,6 +1,6 @@
 """The model of a Java trainer whose weights are a block's, sharded by that block's layers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -88,6 +88,7 @@ class ShardedFunction:
     """Stands for the block's ``NativeFunction``. A call is a collective, and uses the shards."""
 
     written: frozenset[int] = frozenset()
+    writes_shared = False
 
     def __init__(self, root: "_Root", buffers: Sequence[Slot], device: torch.device) -> None:
         self._root, self._buffers, self._device = root, buffers, device
@@ -101,6 +102,9 @@ class ShardedFunction:
 
     def take_up(self, state: object, x: Tensor, for_looks: bool = False) -> None:
         pass
+
+    def save_shared(self, x: Tensor) -> Callable[[], None]:
+        return lambda: None
 
     def __call__(
         self, weights: Sequence[Tensor | None], inputs: Tree, training: bool, run: Run | None = None

@@ -2,7 +2,7 @@
 
 import inspect
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import compress, count
@@ -11,23 +11,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainbridge.audit.watch import PythonState
 from trainbridge.engines.contract.native import EDITED, SHARED, NativeWeight, Run
 from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.copies import lending, scripts
 from trainbridge.engines.torch.copies.block_copy import BlockCopy, Slot
 from trainbridge.engines.torch.copies.block_state import State
+from trainbridge.engines.torch.copies.block_writes import BlockWrites
 from trainbridge.engines.torch.copies.statistics import saved_buffers
 from trainbridge.engines.torch.device.inputs import InputTypes
 from trainbridge.engines.torch.gradients import hooks
 from trainbridge.engines.torch.modes import intercept, layout, randomness
-from trainbridge.engines.torch.modes.memory import memory_of
-from trainbridge.engines.torch.modes.saved_writes import SavedWrites
 from trainbridge.engines.torch.modes.training import has_lazy_layers, in_mode, settle_lazy_layers
 from trainbridge.engines.torch.modes.value_reads import ValueReads
 from trainbridge.engines.torch.ops.operations import NARROW, is_tensor, widened
 from trainbridge.errors import TrainBridgeError
 from trainbridge.values.outputs import map_tensors
+from trainbridge.values.scopes import NOTHING
 from trainbridge.values.trees import Tree, call_with, leaves
 
 _HOST = torch.device("cpu")
@@ -45,8 +44,7 @@ class NativeFunction:
         self._hooked = [i for i, x in enumerate(parameters.values()) if hooks.any_on([x])]
         norms = (x for x in model.modules() if isinstance(x, compat.BatchNorm))
         self._counts = {self._ids.get(id(layer.num_batches_tracked)) for layer in norms}
-        self.written: frozenset[int] = frozenset()
-        self._hides_writes = False
+        self._writes = BlockWrites(self._own, self._parameters)
         self._is_narrow = any(x.dtype in NARROW for x in self._own)
         has_reals = any(x.is_floating_point() for x in self._own)
         self._types = InputTypes(model)
@@ -58,6 +56,14 @@ class NativeFunction:
         self._idle: dict[tuple[str, torch.device], list[BlockCopy]] = {}  # Those for bare devices.
         self._placed: dict[tuple[int, torch.device], Tensor] = {}
         self._placing = threading.Lock()
+
+    @property
+    def written(self) -> frozenset[int]:
+        return self._writes.parameters
+
+    @property
+    def writes_shared(self) -> bool:
+        return self._writes.to_shared
 
     def argument_names(self) -> list[str]:
         if isinstance(self._model, torch.jit.ScriptModule):
@@ -88,11 +94,14 @@ class NativeFunction:
         return copy.module
 
     def state_beside(self, x: Tensor) -> State | None:
-        return self._copy("for_calls", x.device).state(self._hides_writes)
+        return self._copy("for_calls", x.device).state(self._writes.to_other_tensors)
 
     def take_up(self, state: Any, x: Tensor, for_looks: bool = False) -> None:
         copy = self._copy("for_looks" if for_looks else "for_calls", x.device)
-        copy.take_up(state, self._hides_writes)
+        copy.take_up(state, self._writes.to_other_tensors)
+
+    def save_shared(self, x: Tensor) -> Callable[[], None]:
+        return self._writes.save_shared(self._copy("for_calls", x.device).graph())
 
     def copy_for_sharding(self, device: torch.device) -> tuple[nn.Module, list[Slot]]:
         """Return new layers with the host's weights, and free what calls have left on cards."""
@@ -108,22 +117,20 @@ class NativeFunction:
         self, weights: Sequence[Tensor | None], inputs: Tree, training: bool, run: Run | None = None
     ) -> Tree:
         copy = self._copy("for_calls", leaves(inputs)[0].device)
-        # A state may switch on a write that no look has seen.
-        watched = list(enumerate(weights[: self._parameters])) if copy.has_state else []
-        marks = [(index, x, _mark_of(x)) for index, x in watched if x is not None]
         run = run or call_with
         run = partial(_sparing, copy.encoders, run) if copy.encoders else run
-        outputs = self._run(copy, weights, inputs, training, run)
-        if changed := {index for index, x, mark in marks if _mark_of(x) != mark}:
-            self.written |= changed
-        return outputs
+        with self._writes.noting(weights) if copy.has_state else NOTHING:
+            return self._run(copy, weights, inputs, training, run)
 
     def rehearse(
         self, weights: Sequence[Tensor | None], inputs: Tree, training: bool, run: Run | None = None
     ) -> Tree:
         """Neither the weights that it was given nor BatchNorm's counts may look like a state."""
         copy = self._copy("for_calls", leaves(inputs)[0].device)
-        given = [None if index in self._counts else x for index, x in enumerate(weights)]
+        given = [
+            x.clone() if index in self._counts and x is not None else x
+            for index, x in enumerate(weights)
+        ]
         try:
             outputs = self._run(copy, given, inputs, training, run or call_with)
         finally:
@@ -142,32 +149,18 @@ class NativeFunction:
     def look(
         self, weights: Sequence[Tensor | None], inputs: Tree, training: bool, run: Run | None = None
     ) -> tuple[Tree, bool]:
-        """The model gets other handles of the weights' memory, and all that it writes is undone."""
+        """The model gets other handles of the weights' memory, and what it writes is undone."""
         copy = self._copy("for_looks", leaves(inputs)[0].device)
-        graph, real = copy.graph(), [self._weight(i, x, copy.device) for i, x in enumerate(weights)]
+        real = (self._weight(index, x, copy.device) for index, x in enumerate(weights))
         handles = [x.data.requires_grad_(x.requires_grad) for x in real]
-        python = PythonState(graph, (), puts_all_back=False)
-        around = filter(is_tensor, python.around.tensors)
-        writes = SavedWrites([*real, *graph.tensors, *around])
-        reads = ValueReads(self._model, writes)
 
         def watched(module: nn.Module, placed: Tree) -> Tree:
             with reads.watching():
                 return (run or call_with)(module, placed)
 
-        try:
+        with self._writes.undoing(copy.graph(), handles) as saved:
+            reads = ValueReads(self._model, saved)
             outputs = self._run(copy, handles, inputs, training, watched)
-            for index, (x, handle) in enumerate(
-                zip(real[: self._parameters], handles, strict=False)
-            ):
-                if writes.was_written(x) or memory_of(handle) != memory_of(x):
-                    self.written |= {index}
-            held = (x for x in graph.tensors if id(x) not in self._ids)
-            self._hides_writes |= any(map(writes.was_written, held))
-        finally:
-            writes.restore()
-            copy.unbind()
-            python.restore()
         return outputs, not reads.were_seen
 
     def _run(
@@ -184,10 +177,11 @@ class NativeFunction:
             run = partial(_as_djl_calls_it, run, training, self._hides_edits)
         with in_mode(copy.module, copy.modules, training), _intercepting(copy, training):
             outputs = run(copy.module, self._on(copy.device, inputs))
+        written = self.written
         for table, name, index in copy.slots:
             if (x := given[index]) is None:
                 continue
-            may_change = index in self.written or (training and index >= self._parameters)
+            may_change = index in written or (training and index >= self._parameters)
             was_narrowed = may_change and weights[index] is not x
             if was_narrowed or table[name] is not weights[index]:  # Replaced, not updated.
                 x.data = table[name].detach().to(x.dtype)
@@ -238,11 +232,8 @@ class NativeFunction:
         return copies[purpose]
 
 
-def _mark_of(x: Tensor) -> tuple[int, int]:
-    return compat.version(x), x.data_ptr()
-
-
 def _sparing(encoders: Sequence[Any], run: Run, module: nn.Module, inputs: Tree) -> Tree:
+    """The model must be in its mode already."""
     with intercept.sparing(encoders):
         return run(module, inputs)
 

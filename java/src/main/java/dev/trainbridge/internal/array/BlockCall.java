@@ -62,12 +62,13 @@ public final class BlockCall {
     }
 
     /**
-     * Returns the number under which Python remembers the call's random draws, or null if no
-     * gradient can need a later run.
+     * Returns the number under which Python remembers the call's random draws and state, or null if
+     * no later run can be needed, for a gradient or to move its statistics.
      */
-    Node ticket(boolean inBackward) {
+    Node ticket(boolean inBackward, boolean moves) {
         if (!node.ran) {
             boolean isOnlyRun = !node.needsGradient || inBackward && node.recording.isInBatch();
+            isOnlyRun &= moves || !node.recording.variables.unmoved.contains(node);
             long number = (Recording.currentNumber() << CALL_BITS) + node.serial;
             ticket = isOnlyRun ? null : Node.scalar(number, DataType.INT64);
         }

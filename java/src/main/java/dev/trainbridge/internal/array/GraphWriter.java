@@ -49,7 +49,8 @@ final class GraphWriter {
         Map<Node, Node> tickets = new LinkedHashMap<>();
         for (Node node : ordered) {
             if (node.call != null) {
-                tickets.computeIfAbsent(node, call -> call.call.ticket(training));
+                boolean moves = moving.contains(node);
+                tickets.computeIfAbsent(node, call -> call.call.ticket(training, moves));
             }
         }
         for (Node leaf : Stream.concat(leaves.stream(), tickets.values().stream()).toList()) {
