@@ -6,7 +6,8 @@ from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
 
-from mxnet import Context, autograd, gluon
+import numpy as np
+from mxnet import autograd, gluon
 
 from trainbridge.audit.object_graph import inside, is_layer
 from trainbridge.audit.watch import PythonState
@@ -148,14 +149,16 @@ class _Saved(NamedTuple):
 
 
 def _is_gluons(holder: Any, new: dict[Any, Any]) -> bool:
-    """It caches a hybridized block's graph, and a context notes the one before it."""
-    return isinstance(holder, Context) or (is_layer(holder) and new.keys() <= _CACHES)
+    """Tell a change that Gluon has made for itself, as when it caches a hybridized graph."""
+    if is_layer(holder):
+        return all(key in _CACHES for key in new)
+    return type(holder).__module__.startswith("mxnet.")
 
 
 def _differ(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[bool]:
     """All are enqueued before the first is waited for."""
     with autograd.pause():
-        numbers = ([cast(x, "uint8") if x.dtype == bool else x for x in pair] for pair in pairs)
+        numbers = ([cast(x, "uint8") if x.dtype == np.bool_ else x for x in pair] for pair in pairs)
         flags = [(x != y).max() for x, y in numbers]
     return [bool(flag.asnumpy()) for flag in flags]
 
