@@ -25,7 +25,8 @@ public final class Exported {
                         .add(BatchNorm.builder().build())
                         .add(Activation::relu)
                         .addSingleton(x -> x.reshape(x.size(0), -1))
-                        .add(ImageKinds.linear(3)));
+                        .add(ImageKinds.linear(3))
+                        .add(Trainbridge.fromPython("stateful_models:annealed", Map.of())));
         try (Trainer trainer =
                 bench.model.newTrainer(
                         bench.config(Loss.softmaxCrossEntropyLoss(), Bench.adam()))) {

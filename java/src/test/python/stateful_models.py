@@ -196,6 +196,19 @@ def frozen_counter():
     return Counting(4, affine=False)
 
 
+def annealed():
+    from torch import nn
+
+    class Annealed(nn.PReLU):
+        scale = 1.0
+
+        def forward(self, x):
+            self.scale *= 0.8 if self.training else 1
+            return super().forward(x) * self.scale
+
+    return Annealed()
+
+
 def hooked(when):
     from torch import nn
 

@@ -119,7 +119,8 @@ class NativeFunction:
         copy = self._copy("for_calls", leaves(inputs)[0].device)
         run = run or call_with
         run = partial(_sparing, copy.encoders, run) if copy.encoders else run
-        with self._writes.noting(weights) if copy.has_state else NOTHING:
+        may_write = copy.has_state and not torch.compiler.is_compiling()
+        with self._writes.noting(weights) if may_write else NOTHING:
             return self._run(copy, weights, inputs, training, run)
 
     def rehearse(
