@@ -13,6 +13,7 @@ from trainbridge.engines.contract.audit import Findings, Join
 from trainbridge.engines.contract.operations import Operations, Tensor
 from trainbridge.engines.contract.program import PassContext
 from trainbridge.errors import UnsplittableError
+from trainbridge.java_graphs.block_states import BlockStates
 from trainbridge.java_graphs.host import inputs_of_blocks, leaf_values, with_copies
 from trainbridge.java_graphs.nodes import Graph
 from trainbridge.java_graphs.python_block import Call, PythonBlock
@@ -41,8 +42,9 @@ class AuditedBlocks:
 
     def other_parts(self, context: PassContext) -> list[object]:
         like = context.put(lambda _: np.zeros(1, np.float32))
-        called = (self._blocks[self._graph.block_of(i)] for i in self._calls)
-        return [block.function.model_beside(like) for block in called]
+        called = {self._graph.block_of(position) for position in self._calls}
+        BlockStates(self._blocks, called).begin(like)
+        return [self._blocks[handle].function.model_beside(like) for handle in called]
 
     def forward(self, context: PassContext, rows: range) -> Tree:
         """Java's own BatchNorm and dropout are set aside, as the engine's are."""
@@ -85,9 +87,12 @@ class AuditedBlocks:
             if node.operation == "output" and findings.joins.get(path) != layout:
                 raise UnsplittableError("a Python block's outputs have their rows on other axes")
         comparison.check_gradients(findings.joins)
+        trace = comparison.whole.trace
+        writes = any(each.join != "pooled" for each in trace.written.values())
         return replace(
             findings,
             is_stateless=comparison.is_stateless(),
+            keeps_only_statistics=not (writes or trace.left or trace.wrote_shared or trace.outside),
             has_statistics=comparison.has_statistics(),
         )
 

@@ -43,6 +43,7 @@ public final class Job {
         wholeBatch("MXNet");
         blocks();
         loopsByHand();
+        BlockJob.train();
         Engine.getEngine("MXNet").setRandomSeed(0);
         DefaultTrainingConfig config =
                 new DefaultTrainingConfig(Loss.softmaxCrossEntropyLoss())
