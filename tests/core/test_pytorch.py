@@ -208,6 +208,18 @@ def test_a_train_method_that_freezes_a_layer_is_called():
     assert [layer.running_mean.any() for layer in model] == [False, False, True]
 
 
+def test_a_layer_in_eval_mode_is_put_back_by_its_own_method():
+    class Thawing(nn.Linear):
+        def train(self, mode=True):
+            return super().train(mode).requires_grad_(mode)
+
+    model = nn.Sequential(Thawing(4, 4), Thawing(4, 4))
+    model[0].eval()
+    with tb.Trainer(model, "cross_entropy", devices=DEVICES) as trainer:
+        trainer.fit([rows(9)], [rows(9)], progress=False)
+    assert [layer.weight.requires_grad for layer in model] == [False, True]
+
+
 def test_changed_attributes_and_loaded_state_reach_every_replica():
     model = nn.Sequential(nn.BatchNorm1d(4), nn.LeakyReLU(0.1))
     fresh = copy.deepcopy(model.state_dict())

@@ -126,6 +126,22 @@ def test_a_term_left_on_the_model_keeps_the_pass_whole():
     assert_runs_whole("that forward left behind", make)
 
 
+@pytest.mark.filterwarnings("ignore::trainbridge.SplitWarning")  # The rows share their count.
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("count", [len, lambda marks: marks.sum().clamp(min=1)])
+def test_rows_that_the_model_divides_and_the_loss_adds_up_are_a_mean(count, devices):
+    class Dividing(nn.Linear):
+        def forward(self, x, marks):
+            return super().forward(x).square().sum(1) * marks / count(marks)
+
+    model, data = Dividing(8, 4), [((X[a:b], Y[a:b] > 1), None) for a, b in [(0, 11), (11, 16)]]
+    wanted = model(X, Y > 1).sum().item()
+    with tb.Trainer(model, lambda p, _: p.sum(), None, cpus(devices)) as trainer:
+        assert trainer.evaluate(data)["loss"] == pytest.approx(wanted)
+        (epoch,) = trainer.fit(data, accumulate=2, progress=False)
+    assert epoch["train_loss"] == pytest.approx(wanted)
+
+
 class Leaving(nn.Linear):
     def __init__(self):
         super().__init__(8, 4)

@@ -176,6 +176,10 @@ def test_it_is_refused_if_that_cannot_be_told(loss):
         (nn.Sigmoid(), lambda p, y: functional.binary_cross_entropy(p * 0.99 + 0.005, y)),
         (nn.Sigmoid(), lambda p, y: functional.binary_cross_entropy_with_logits(p.logit(), y)),
         (nn.Sigmoid(), lambda p, y: (p - y).square().mean()),
+        (
+            nn.Sigmoid(),
+            lambda p, y: functional.binary_cross_entropy(p, y) + 9 * (p - y).abs().mean(),
+        ),
         (nn.Identity(), lambda p, y: functional.binary_cross_entropy(p.sigmoid(), y)),
         (nn.Identity(), lambda p, y: (functional.softplus(p) - p * y).mean()),
     ],
@@ -187,11 +191,12 @@ def test_a_metric_takes_probabilities_if_the_loss_function_does(last, loss):
 
 @pytest.mark.parametrize("metric", ["accuracy", "f1"])
 def test_scores_that_may_be_probabilities_are_refused_however_small_the_shards(metric):
+    def dice(p, y):
+        return 1 - 2 * (p * y).sum() / (p.sum() + y.sum())
+
     model, data = nn.Sequential(nn.Linear(8, 1), nn.Sigmoid()), [(X[:8], X[:8, :1] > 0)] * 2
     with (
-        tb.Trainer(
-            model, lambda p, y: (p - y * 1).abs().mean(), None, cpus(2), [metric]
-        ) as trainer,
+        tb.Trainer(model, dice, None, cpus(2), [metric]) as trainer,
         pytest.raises(tb.DataError, match="between 0 and 1"),
     ):
         trainer.evaluate(data)
@@ -205,6 +210,8 @@ def test_so_are_those_that_a_models_own_loss_draws_towards_0_and_1():
 
     with pytest.raises(tb.DataError, match="towards labels of 0 and 1"):
         measured(Regressor(8, 1), None, {"x": X, "labels": (X[:, :1] > 0).float()}, None)
+    with pytest.raises(tb.DataError, match="towards labels of 0 and 1"):
+        measured(nn.Linear(8, 1), lambda p, y: (p - y).abs().mean(), X, (X[:, :1] > 0).float())
 
 
 def test_accuracy_refuses_classes_that_the_loss_function_numbers_from_one():
@@ -222,6 +229,16 @@ def test_a_metric_leaves_out_the_padding_that_the_loss_function_masks():
 
     text = torch.arange(1, 9).repeat(6, 1) * (torch.arange(8) < torch.arange(2, 8)[:, None])
     assert measured(next_token(), loss, text, text) == 1
+
+
+def test_or_that_it_cuts_off_by_length():
+    def loss(p, y):
+        is_real = torch.arange(8) < (y != 0).sum(1, keepdim=True)
+        return functional.cross_entropy(p[is_real], y[is_real])
+
+    text = torch.arange(8).repeat(6, 1)
+    labels = (text + 1) * (text < torch.arange(2, 8)[:, None])
+    assert measured(next_token(), loss, text, labels) == 1
 
 
 @pytest.mark.parametrize("padding", [0, 9])

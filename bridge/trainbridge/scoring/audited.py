@@ -45,18 +45,22 @@ class AuditedObjective:
         self._loss, self._metrics, self._has_stock_metrics = loss, metrics, has_stock_metrics
         self._functions = [*([loss] if isinstance(loss, Function) else ()), *metrics]
         self._conventions: dict[Hashable, Convention | None] = {}
+        self._scales_outputs = False  # As by a count, of which a function's sum then makes a mean.
 
     def needs_terms(self, findings: Findings) -> bool:
         """Following a forward pass's scalars slows it a little."""
         if self._loss is None or not self._functions:
             return self._loss is None
-        return not findings.joins or _has_scalars(findings.joins)
+        return self._scales_outputs or not findings.joins or _has_scalars(findings.joins)
 
     def other_parts(self, context: PassContext) -> Sequence[object]:
         return ()
 
     def forward(self, context: PassContext, rows: range) -> Tree:
-        return context.forward(with_terms=self._loss is None or bool(self._functions))
+        output = context.forward(with_terms=self._loss is None or bool(self._functions))
+        parts = parts_of(output, context.ops.is_tensor).values()
+        self._scales_outputs |= any(map(context.is_scaled, parts))
+        return output
 
     def loss(self, context: PassContext, output: Tree) -> Sequence[Any]:
         if not isinstance(self._loss, Function):

@@ -61,7 +61,9 @@ def find_convention(
         if is_function and has_steps and trials.shifts_elements():
             return replace(convention, shifts=None)
         if is_function and has_a_score_each:
-            return trials.by_slopes() or convention
+            binary = (each.prediction.ravel() for each in seen if each.name in _BINARY)
+            is_sure = any(np.array_equal(x, scores.ravel()) for x in binary)
+            return convention if is_sure else trials.by_slopes() or convention
         if is_function and convention.shifts is False and convention.class_axis is None:
             convention = trials.with_class_axis(convention)
         if is_function and labels.ndim == 2 and scores.ndim == 3 and convention.shifts is not None:

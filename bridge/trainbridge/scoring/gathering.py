@@ -14,7 +14,7 @@ from trainbridge.engines.contract.operations import Tensor
 from trainbridge.engines.contract.program import Head, PassContext, Peers
 from trainbridge.engines.contract.scores import Score
 from trainbridge.engines.contract.terms import ByTerms
-from trainbridge.errors import TrainBridgeError, UnsplittableError, is_fatal_to_card
+from trainbridge.errors import UnsplittableError, is_fatal_to_card
 from trainbridge.scoring.functions import Function
 from trainbridge.scoring.named_losses import joined_scores
 from trainbridge.scoring.weighing import share_of
@@ -96,8 +96,8 @@ def _run_head(
         try:
             scores = joined_scores(f.scores(n, context, whole, batch) for n, f in functions.items())
         except Exception as error:
-            is_ours = isinstance(error, TrainBridgeError) or is_fatal_to_card(error)
-            if is_ours or not any(x is WITHHELD for x in joined.values()):
+            is_final = isinstance(error, UnsplittableError) or is_fatal_to_card(error)
+            if is_final or not any(x is WITHHELD for x in joined.values()):
                 raise
             raise UnsplittableError(RAGGED) from error
         gradients: list[dict[Path, Tensor]] = [{} for _ in local]

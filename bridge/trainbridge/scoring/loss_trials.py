@@ -43,14 +43,15 @@ class LossTrials:
         is_one_hot = labels.size > len(labels) and (labels.sum(-1) == 1).all()
         if is_one_hot or not np.isin(labels, (0, 1)).all():
             return None
-        near_0, above_0, below_1, near_1 = (
-            self._loss(np.full_like(self.scores, score), np.zeros_like(labels))
-            for score in (0.001, 0.1, 0.9, 0.999)
-        )
+
+        def loss(score: float) -> float:
+            return self._loss(np.full_like(self.scores, score), np.zeros_like(labels))
+
+        near_0, above_0, below_1, near_1 = map(loss, (0.001, 0.1, 0.9, 0.999))
         ratio = (above_0 - near_0) / (near_1 - below_1) if near_1 > below_1 else 1
         if 0 <= ratio < 0.85:  # A straight line could be either.
             return Convention(is_binary=True, threshold=0.5 if ratio < 0.15 else 0.0)
-        return None
+        return Convention(regresses=True) if loss(-1) > near_0 else None
 
     def with_class_axis(self, convention: Convention) -> Convention:
         """It is the one on which a high score for each label lowers the loss most."""
@@ -75,10 +76,14 @@ class LossTrials:
         if convention.ignored_label is not None or scores.shape[:2] != labels.shape:
             return convention
 
+        def aligned(given: Array) -> Array:
+            return shifted(given) if convention.shifts else given
+
         def is_ignored(label: int) -> bool:
             given = labels.copy()
-            given[:, labels.shape[1] // 2] = label  # The sample may have no padding.
-            places = (shifted(given) if convention.shifts else given) == label
+            if label not in aligned(given):  # Later batches may have padding.
+                given[:, -1] = label
+            places = aligned(given) == label
             edited = scores + places[..., None] * np.arange(scores.shape[2], dtype=scores.dtype)
             return self._loss(scores, given) == self._loss(edited, given)
 

@@ -139,6 +139,9 @@ class PassContext(Protocol):
     def call(self, function: Callable[..., Any], *arguments: Any, with_terms: bool = False) -> Any:
         """Call a user's loss or metric. Tensors that it holds are brought to this device."""
 
+    def is_scaled(self, x: object) -> bool:
+        """Tell whether it is an array that has a factor, which a sum of it would keep."""
+
     def terms_of(self, scalar: Tensor) -> Sequence[Term]:
         """Take apart what a call ``with_terms`` has made. Anything else is one term."""
 

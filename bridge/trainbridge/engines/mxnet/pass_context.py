@@ -146,6 +146,9 @@ class MxnetPassContext:
                 return originals[id(result)][0]
             return self._for_us(result)
 
+    def is_scaled(self, x: object) -> bool:
+        return self.tape.is_scaled(x)
+
     def terms_of(self, scalar: Tensor) -> Sequence[Term]:
         return self.tape.terms_of(scalar)
 

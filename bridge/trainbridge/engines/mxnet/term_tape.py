@@ -81,6 +81,9 @@ class TermTape:
         terms = self._terms(x) or [of_one_row]
         return [term if term.origin == "number" else term._replace(origin=UNSEEN) for term in terms]
 
+    def is_scaled(self, x: object) -> bool:
+        return bool(self._factors(x))
+
     def carry(self, x: Tensor, converted: Tensor) -> Tensor:
         """Return the second, which is the first as MXNet's other kind of array."""
         self._note(converted, self._terms(x) or self._factors(x))

@@ -18,7 +18,7 @@ from trainbridge.engines.torch.group import TorchGroup
 from trainbridge.engines.torch.io.export import export
 from trainbridge.engines.torch.io.native import NativeFunction as native_function  # noqa: N813
 from trainbridge.engines.torch.io.trace import TorchTracer as tracer  # noqa: N813
-from trainbridge.engines.torch.modes.training import call_own_train_methods
+from trainbridge.engines.torch.modes.training import prepare_for_training
 from trainbridge.engines.torch.ops import operations
 from trainbridge.engines.torch.ops.functional import FunctionalModel as functional_model  # noqa: N813
 from trainbridge.engines.torch.ops.losses import stock_scorer as read_loss
@@ -69,7 +69,7 @@ def is_sharded(model: torch.nn.Module) -> bool:
 
 
 def group(setup: Setup) -> Group:
-    call_own_train_methods(setup.model)
+    prepare_for_training(setup.model)
     if not setup.shards_weights:
         return TorchGroup(setup)
     from trainbridge.engines.torch.fully_sharded.group import GroupOfShards

@@ -196,6 +196,9 @@ class TorchPassContext:
         finally:
             self.is_in_loss = False
 
+    def is_scaled(self, x: object) -> bool:
+        return self._tape is not None and self._tape.is_scaled(x)
+
     def terms_of(self, scalar: Tensor) -> Sequence[Term]:
         terms = self._tape.terms_of(scalar) if self._tape else [Term(scalar)]
         if self._replica.setup.shards_weights:

@@ -21,7 +21,12 @@ from trainbridge.engines.torch.copies.statistics import saved_buffers
 from trainbridge.engines.torch.device.inputs import InputTypes
 from trainbridge.engines.torch.gradients import hooks
 from trainbridge.engines.torch.modes import intercept, layout, randomness
-from trainbridge.engines.torch.modes.training import has_lazy_layers, in_mode, settle_lazy_layers
+from trainbridge.engines.torch.modes.training import (
+    has_lazy_layers,
+    in_mode,
+    prepare_for_training,
+    settle_lazy_layers,
+)
 from trainbridge.engines.torch.modes.value_reads import ValueReads
 from trainbridge.engines.torch.ops.operations import NARROW, is_tensor, widened
 from trainbridge.errors import TrainBridgeError
@@ -34,6 +39,7 @@ _HOST = torch.device("cpu")
 
 class NativeFunction:
     def __init__(self, model: nn.Module) -> None:
+        prepare_for_training(model)
         self._model = model.to(_HOST)
         saved = {id(place.get()) for place in saved_buffers(model)}
         parameters = dict(model.named_parameters())  # TorchScript's are plain tensors.

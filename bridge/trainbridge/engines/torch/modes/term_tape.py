@@ -90,6 +90,9 @@ class TermTape(compat.FunctionMode):
             return terms
         return [term._replace(lineage=lineage.lineage_of(term.core)) for term in terms]
 
+    def is_scaled(self, x: Any) -> bool:
+        return isinstance(x, Tensor) and isinstance(self._noted(x), tuple)
+
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:

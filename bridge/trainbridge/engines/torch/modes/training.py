@@ -1,5 +1,6 @@
 """Putting the user's model in training or evaluation mode, and back as it was found."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
@@ -13,6 +14,12 @@ from trainbridge.engines.contract.step import Setup
 from trainbridge.engines.torch.copies.statistics import normalises_batches
 from trainbridge.errors import TrainBridgeError
 from trainbridge.values.trees import Tree, call_with
+
+_PRETRAINED = (
+    "{} has weights that train, but is in eval mode, as from_pretrained leaves it. So it has no "
+    "dropout, and its BatchNorm is frozen. Call model.train() before you make the trainer. If you "
+    "mean this, freeze its weights, or call its eval() only afterwards."
+)
 
 
 class Layers(NamedTuple):
@@ -31,14 +38,25 @@ class Layers(NamedTuple):
         return cls(normalise, synchronise, switches_by_hand(modules))
 
 
-def call_own_train_methods(model: nn.Module) -> None:
-    """A new model is in training mode without them, though they may be what freezes a layer."""
+def prepare_for_training(model: nn.Module) -> None:
+    """Do what ``model.train()`` would, but for the layers that the user has put in eval mode."""
+    if not model.training:
+        return
+    trained = {id(x) for x in model.parameters() if x.requires_grad}
+    for name, part in model.named_modules():
+        # Hugging Face's models come in eval mode, and a wrapper does not change that.
+        if not part.training and hasattr(part, "from_pretrained") and hasattr(part, "config"):
+            own = {id(x) for x in part.parameters() if x.requires_grad}
+            if own and own == trained:
+                part.train()
+            elif own:
+                warnings.warn(_PRETRAINED.format(name), RuntimeWarning, 2)
+                break
     modules = list(model.modules())
-    if model.training and any(type(module).train is not nn.Module.train for module in modules):
-        evaluating = [module for module in modules if not module.training]
+    if any(map(_has_own_switch, modules)):  # A new model is in training mode without its call.
+        flags = [module.training for module in modules]
         model.train()
-        for module in evaluating:
-            module.training = False
+        _switch(modules, [flag and m.training for flag, m in zip(flags, modules, strict=True)])
 
 
 @contextmanager
@@ -47,10 +65,9 @@ def in_mode(model: nn.Module, modules: Sequence[nn.Module], training: bool) -> I
     if training and model.training:
         yield
         return
-    was_training, flags = model.training, [module.training for module in modules]
-    by_method = switches_by_hand(modules)
+    flags, by_method = [module.training for module in modules], switches_by_hand(modules)
     if by_method:
-        model.train(training)
+        _switch_one(model, training)
     else:
         for module in modules:
             vars(module)["training"] = training  # Module.train takes ten times as long.
@@ -58,12 +75,28 @@ def in_mode(model: nn.Module, modules: Sequence[nn.Module], training: bool) -> I
         yield
     finally:
         if by_method:
-            model.train(was_training)
-        for module, flag in zip(modules, flags, strict=True):
-            if by_method:
-                module.training = flag
-            else:
+            _switch(modules, flags)
+        else:
+            for module, flag in zip(modules, flags, strict=True):
                 vars(module)["training"] = flag
+
+
+def _switch(modules: Sequence[nn.Module], flags: Sequence[bool]) -> None:
+    """Go from the top down, as the user's own calls did."""
+    for module, flag in zip(modules, flags, strict=True):
+        if module.training != flag:
+            _switch_one(module, flag)
+            module.training = flag
+
+
+def _switch_one(module: nn.Module, training: bool) -> None:
+    module.train(True) if training else module.eval()
+
+
+def _has_own_switch(module: nn.Module) -> bool:
+    kind = type(module)
+    is_stock = kind.train is nn.Module.train and kind.eval is nn.Module.eval
+    return not is_stock or "train" in vars(module)
 
 
 def require_no_autocast(setup: Setup, kinds: Iterable[str]) -> None:
@@ -76,8 +109,7 @@ def require_no_autocast(setup: Setup, kinds: Iterable[str]) -> None:
 
 def switches_by_hand(modules: Sequence[nn.Module]) -> bool:
     """Tell whether a change of mode may do more than set flags, such as merging an adapter."""
-    kinds = {type(module) for module in modules}
-    return any(k.train is not nn.Module.train or issubclass(k, ScriptModule) for k in kinds)
+    return any(isinstance(module, ScriptModule) or _has_own_switch(module) for module in modules)
 
 
 def has_lazy_layers(model: nn.Module) -> bool:
