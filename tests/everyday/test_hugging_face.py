@@ -229,6 +229,16 @@ def test_merged_and_disabled_adapters_are_evaluated_as_they_are(reducer):
         assert trainer.evaluate([batch])["loss"] == pytest.approx(adapted, 1e-5)
 
 
+def test_a_base_that_came_in_eval_mode_trains_under_peft_and_is_named_beside_a_head():
+    model = peft.get_peft_model(tiny("llama").eval(), lora())
+    with tb.Trainer(model, None, None, cpus(1)):
+        assert all(layer.training for layer in model.modules())
+    model = torch.nn.ModuleDict({"base": tiny("llama").eval(), "head": torch.nn.Linear(2, 2)})
+    with pytest.warns(RuntimeWarning, match=r"^base has weights.*model.train\(\)"):
+        tb.Trainer(model, None, None, cpus(1)).close()
+    assert not model.base.training
+
+
 def test_prompt_tuning_which_lengthens_the_labels_is_weighed_rightly():
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     batches = [text("llama", 0, prompt=2), text("llama", 1), text("llama", 2)]

@@ -128,18 +128,29 @@ def test_a_term_left_on_the_model_keeps_the_pass_whole():
 
 @pytest.mark.filterwarnings("ignore::trainbridge.SplitWarning")  # The rows share their count.
 @pytest.mark.parametrize("devices", [1, 2])
-@pytest.mark.parametrize("count", [len, lambda marks: marks.sum().clamp(min=1)])
-def test_rows_that_the_model_divides_and_the_loss_adds_up_are_a_mean(count, devices):
+@pytest.mark.parametrize("count", [len, lambda marks: marks.sum().clamp(min=1), lambda _: 2])
+def test_rows_that_the_model_divides_and_the_loss_adds_up_keep_their_divisor(count, devices):
     class Dividing(nn.Linear):
         def forward(self, x, marks):
             return super().forward(x).square().sum(1) * marks / count(marks)
 
-    model, data = Dividing(8, 4), [((X[a:b], Y[a:b] > 1), None) for a, b in [(0, 11), (11, 16)]]
-    wanted = model(X, Y > 1).sum().item()
-    with tb.Trainer(model, lambda p, _: p.sum(), None, cpus(devices)) as trainer:
+    marks = (torch.arange(16) + 5) % 16 < 7  # The first shard has all of its batch's.
+    model, data = Dividing(8, 4), [((X[a:b], marks[a:b]), None) for a, b in [(0, 11), (11, 16)]]
+    wanted = model(X, marks).sum().item() / 8
+    with tb.Trainer(model, lambda p, _: p.sum() / 8, None, cpus(devices)) as trainer:
         assert trainer.evaluate(data)["loss"] == pytest.approx(wanted)
         (epoch,) = trainer.fit(data, accumulate=2, progress=False)
     assert epoch["train_loss"] == pytest.approx(wanted)
+
+
+def test_so_does_a_mean_over_the_rows_that_the_loss_adds_up():
+    class Averaging(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).square().mean(0)
+
+    with tb.Trainer(model := Averaging(8, 4), lambda p, _: p.sum(), None, cpus(2)) as trainer:
+        found = trainer.evaluate([(X[:11], None), (X[11:], None)])["loss"]
+    assert found == pytest.approx(model(X).sum().item())
 
 
 class Leaving(nn.Linear):

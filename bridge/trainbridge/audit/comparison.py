@@ -13,7 +13,7 @@ from trainbridge.audit.joins import Sketch, find_join, is_close
 from trainbridge.audit.probe import Portion, Probe
 from trainbridge.audit.rule_finding import find_rules, with_free_coefficients
 from trainbridge.audit.samples import Sample
-from trainbridge.audit.term_rules import Scalar
+from trainbridge.audit.term_rules import Scalar, number
 from trainbridge.audit.watch import refill, snapshot
 from trainbridge.audit.writes import (
     has_written_since,
@@ -59,6 +59,7 @@ class Subject(Protocol):
 
 class Run(NamedTuple):
     parts: Mapping[Path, Any]  # Sketches, scalars and plain values.
+    divisors: Mapping[Path, Sequence[float]]  # Of the arrays among the outputs.
     trace: Trace  # Of the forward pass.
     loss_writes: bool
     loss_has_state: bool
@@ -250,6 +251,8 @@ class Comparison:
                 self._ops: Operations = context.ops
                 tensors, trace = parts_of(output, context.ops.is_tensor), rehearsal.trace()
                 parts = self._read(context, tensors)  # Before the loss can edit them.
+                with rehearsal.unwatched():
+                    divisors = {path: _divisors_of(context, x) for path, x in tensors.items()}
                 of_loss = self._loss(context, output, rows)
                 parts |= self._read(context, of_loss)
                 after = rehearsal.trace() if of_loss else trace
@@ -266,7 +269,7 @@ class Comparison:
                 trace = trace._replace(
                     largest=after.largest, reads_values=after.reads_values, route=after.route
                 )
-                return Run(parts, trace, writes, writes or logs, gradients)
+                return Run(parts, divisors, trace, writes, writes or logs, gradients)
         finally:
             rehearsal.restore()
 
@@ -303,7 +306,15 @@ class Comparison:
             return with_free_coefficients(join) if self.rehearsal.drew else join, holds
         # MXNet's scalars look like one row's values.
         parts = [Sketch.of(np.array([x.value])) if isinstance(x, Scalar) else x for x in parts]
-        return find_join(whole, parts, self._sizes, self.tolerance)
+        found, holds = find_join(whole, parts, self._sizes, self.tolerance)
+        return found, holds and not (isinstance(found, int) and self._divisors_differ(path))
+
+    def _divisors_differ(self, path: Path) -> bool:
+        """A count of items shows in no row's value while one shard has them all."""
+        whole, *parts = (run.divisors.get(path, ()) for run in (self.whole, *self._parts))
+        return any(
+            len(x) == len(whole) and not np.allclose(x, whole, self.tolerance) for x in parts
+        )
 
     def _check_history(self) -> None:
         """What a pass leaves is harmless if the next neither reads it nor adds to it."""
@@ -379,6 +390,11 @@ def other_layers() -> UnsplittableError:
         "which BatchNorm layers run depends on the rows or on chance, so they cannot be "
         "synchronised"
     )
+
+
+def _divisors_of(context: PassContext, x: object) -> list[float]:
+    factors = context.factors_of(x)
+    return [number(context.ops, f.value) for f in factors if f.divides and not f.is_exact]
 
 
 def _is_numeric(value: object) -> bool:

@@ -59,7 +59,7 @@ class AuditedObjective:
     def forward(self, context: PassContext, rows: range) -> Tree:
         output = context.forward(with_terms=self._loss is None or bool(self._functions))
         parts = parts_of(output, context.ops.is_tensor).values()
-        self._scales_outputs |= any(map(context.is_scaled, parts))
+        self._scales_outputs |= any(map(context.factors_of, parts))
         return output
 
     def loss(self, context: PassContext, output: Tree) -> Sequence[Any]:

@@ -13,7 +13,7 @@ from trainbridge.engines.contract.audit import Join
 from trainbridge.engines.contract.operations import Tensor
 from trainbridge.engines.contract.program import Head, PassContext, Peers
 from trainbridge.engines.contract.scores import Score
-from trainbridge.engines.contract.terms import ByTerms
+from trainbridge.engines.contract.terms import ByTerms, Factor
 from trainbridge.errors import UnsplittableError, is_fatal_to_card
 from trainbridge.scoring.functions import Function
 from trainbridge.scoring.named_losses import joined_scores
@@ -88,10 +88,14 @@ def _run_head(
         # A shard of nothing but padding may have a constant where the others have a loss.
         like = {path: max((s.parts[path] for s in local), key=_needs_gradient) for path in paths}
         taken = [{path: head.take(s.parts[path], like[path]) for path in paths} for s in shards]
+        own_parts = parts_of(output, context.ops.is_tensor)
         joined = dict.fromkeys(findings.mixed & first.keys(), WITHHELD)
         for path in paths:
             join = join_for(findings, path, [shard.parts[path].shape for shard in shards], rows)
             joined[path] = _joined(context, [each[path] for each in taken], join, rows)
+            if factors := context.factors_of(own_parts[path]):
+                growth = sum(rows) / context.shard.rows if join == "mean" else 1
+                context.set_factors(joined[path], _with_more_rows(factors, growth))
         whole = with_parts(output, joined)
         try:
             scores = joined_scores(f.scores(n, context, whole, batch) for n, f in functions.items())
@@ -107,6 +111,12 @@ def _run_head(
             own = taken[start : start + len(local)]
             gradients = _backward(head, scores["loss"], own, leads=not start)
     return [_Answer({} if start or i else scores, each) for i, each in enumerate(gradients)]
+
+
+def _with_more_rows(factors: Sequence[Factor], growth: float) -> list[Factor]:
+    """The last mean's count is taken for that of the rows."""
+    last = max((i for i, factor in enumerate(factors) if factor.is_exact), default=None)
+    return [f._replace(value=f.value * growth) if i == last else f for i, f in enumerate(factors)]
 
 
 def _needs_gradient(x: Tensor) -> bool:

@@ -8,7 +8,15 @@ from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 from trainbridge.engines.contract.audit import Findings
 from trainbridge.engines.contract.operations import Operations, Tensor
 from trainbridge.engines.contract.scores import Score, SeenLoss
-from trainbridge.engines.contract.terms import ByTerms, Doubt, LossHistory, Term, Weighed, Weighing
+from trainbridge.engines.contract.terms import (
+    ByTerms,
+    Doubt,
+    Factor,
+    LossHistory,
+    Term,
+    Weighed,
+    Weighing,
+)
 from trainbridge.ranks.world import World
 from trainbridge.values.batch import Batch
 from trainbridge.values.notices import Notices
@@ -139,8 +147,10 @@ class PassContext(Protocol):
     def call(self, function: Callable[..., Any], *arguments: Any, with_terms: bool = False) -> Any:
         """Call a user's loss or metric. Tensors that it holds are brought to this device."""
 
-    def is_scaled(self, x: object) -> bool:
-        """Tell whether it is an array that has a factor, which a sum of it would keep."""
+    def factors_of(self, x: object) -> Sequence[Factor]:
+        """Return those of an array, which a sum of it would keep."""
+
+    def set_factors(self, x: Tensor, factors: Sequence[Factor]) -> None: ...
 
     def terms_of(self, scalar: Tensor) -> Sequence[Term]:
         """Take apart what a call ``with_terms`` has made. Anything else is one term."""

@@ -16,7 +16,7 @@ from trainbridge.engines.contract.operations import Tensor
 from trainbridge.engines.contract.program import Pass, Peers
 from trainbridge.engines.contract.scores import Score, SeenLoss
 from trainbridge.engines.contract.step import Setup
-from trainbridge.engines.contract.terms import Term
+from trainbridge.engines.contract.terms import Factor, Term
 from trainbridge.engines.mxnet import operations, sync_norm
 from trainbridge.engines.mxnet.habits import Habits
 from trainbridge.engines.mxnet.inputs import InputTypes, run_block
@@ -146,8 +146,11 @@ class MxnetPassContext:
                 return originals[id(result)][0]
             return self._for_us(result)
 
-    def is_scaled(self, x: object) -> bool:
-        return self.tape.is_scaled(x)
+    def factors_of(self, x: object) -> Sequence[Factor]:
+        return self.tape.factors_of(x)
+
+    def set_factors(self, x: Tensor, factors: Sequence[Factor]) -> None:
+        self.tape.set_factors(x, factors)
 
     def terms_of(self, scalar: Tensor) -> Sequence[Term]:
         return self.tape.terms_of(scalar)

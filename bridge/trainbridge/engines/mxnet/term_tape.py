@@ -77,16 +77,19 @@ class TermTape:
     def terms_of(self, x: Any) -> Sequence[Term]:
         if not isinstance(x, mx.nd.NDArray):
             return [Term(x, UNSEEN)]
-        of_one_row = Term(x, "mean", 1, (*self._factors(x), Factor(1.0, True, True, True)), 1)
+        of_one_row = Term(x, "mean", 1, (*self.factors_of(x), Factor(1.0, True, True, True)), 1)
         terms = self._terms(x) or [of_one_row]
         return [term if term.origin == "number" else term._replace(origin=UNSEEN) for term in terms]
 
-    def is_scaled(self, x: object) -> bool:
-        return bool(self._factors(x))
+    def factors_of(self, x: Any) -> _Factors:
+        return self._arrays.get(id(x), (None, ()))[1]
+
+    def set_factors(self, x: Tensor, factors: Sequence[Factor]) -> None:
+        self._note(x, tuple(factors))
 
     def carry(self, x: Tensor, converted: Tensor) -> Tensor:
         """Return the second, which is the first as MXNet's other kind of array."""
-        self._note(converted, self._terms(x) or self._factors(x))
+        self._note(converted, self._terms(x) or self.factors_of(x))
         return converted
 
     def record(self, kind: str, operands: Sequence[Any], options: Any, result: Tensor) -> None:
@@ -145,14 +148,14 @@ class TermTape:
 
     def _of_array(self, kind: str, x: Tensor, other: Any, result: Tensor) -> _Factors | None:
         """Return what it has been multiplied and divided by, or None if that is lost."""
-        factors = self._factors(x)
+        factors = self.factors_of(x)
         if kind == "mean" and result.size:
             return *factors, Factor(float(x.size // result.size), True, True, True)
         if kind in ("mul", "div") and (isinstance(other, float) or self._terms(other)):
             factor = self._factor(other, kind == "div", ())
             return factor and (*factors, factor._replace(is_inside=True, is_exact=False))
         if kind == "mul":
-            return *factors, *self._factors(other)
+            return *factors, *self.factors_of(other)
         return factors if kind in ("sum", "same", "neg") else None
 
     def _factor(self, x: Any, divides: bool, of: Sequence[Term]) -> Factor | None:
@@ -189,9 +192,6 @@ class TermTape:
 
     def _terms(self, x: Any) -> Sequence[Term]:
         return self._scalars.get(id(x), (None, ()))[1]
-
-    def _factors(self, x: Any) -> _Factors:
-        return self._arrays.get(id(x), (None, ()))[1]
 
     def _note(self, x: Tensor, note: Any) -> None:
         self._scalars.pop(id(x), None)

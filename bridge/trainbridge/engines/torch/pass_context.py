@@ -18,7 +18,7 @@ from trainbridge.engines.common.numerics import divisor_of
 from trainbridge.engines.contract.program import Pass, Peers
 from trainbridge.engines.contract.scores import Score, SeenLoss
 from trainbridge.engines.contract.step import Setup
-from trainbridge.engines.contract.terms import Term
+from trainbridge.engines.contract.terms import Factor, Term
 from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.copies.statistics import normalises_batches
 from trainbridge.engines.torch.device.exchange import combined
@@ -196,8 +196,12 @@ class TorchPassContext:
         finally:
             self.is_in_loss = False
 
-    def is_scaled(self, x: object) -> bool:
-        return self._tape is not None and self._tape.is_scaled(x)
+    def factors_of(self, x: object) -> Sequence[Factor]:
+        return self._tape.factors_of(x) if self._tape else ()
+
+    def set_factors(self, x: Tensor, factors: Sequence[Factor]) -> None:
+        if self._tape:
+            self._tape.set_factors(x, factors)
 
     def terms_of(self, scalar: Tensor) -> Sequence[Term]:
         terms = self._tape.terms_of(scalar) if self._tape else [Term(scalar)]

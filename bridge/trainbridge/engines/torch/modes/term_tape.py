@@ -90,8 +90,12 @@ class TermTape(compat.FunctionMode):
             return terms
         return [term._replace(lineage=lineage.lineage_of(term.core)) for term in terms]
 
-    def is_scaled(self, x: Any) -> bool:
-        return isinstance(x, Tensor) and isinstance(self._noted(x), tuple)
+    def factors_of(self, x: Any) -> tuple[Factor, ...]:
+        note = self._noted(x) if isinstance(x, Tensor) else None
+        return note if isinstance(note, tuple) else ()
+
+    def set_factors(self, x: Tensor, factors: Sequence[Factor]) -> None:
+        self._with_note(x, tuple(factors))
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
