@@ -40,19 +40,19 @@ class Layers(NamedTuple):
 
 def prepare_for_training(model: nn.Module) -> None:
     """Do what ``model.train()`` would, but for the layers that the user has put in eval mode."""
-    if not model.training:
+    if isinstance(model, ScriptModule) or not model.training:  # A frozen script has no mode.
         return
     trained = {id(x) for x in model.parameters() if x.requires_grad}
     for name, part in model.named_modules():
         # Hugging Face's models come in eval mode, and a wrapper does not change that.
-        if not part.training and hasattr(part, "from_pretrained") and hasattr(part, "config"):
+        if hasattr(part, "from_pretrained") and hasattr(part, "config") and not part.training:
             own = {id(x) for x in part.parameters() if x.requires_grad}
             if own and own == trained:
                 part.train()
             elif own:
                 warnings.warn(_PRETRAINED.format(name), RuntimeWarning, 2)
                 break
-    modules = list(model.modules())
+    modules = [module for module in model.modules() if hasattr(module, "training")]
     if any(map(_has_own_switch, modules)):  # A new model is in training mode without its call.
         flags = [module.training for module in modules]
         model.train()
