@@ -84,7 +84,8 @@ def test_weights_that_are_normalised_before_the_sum_are_a_count():
 
 def test_a_divisor_that_has_a_gradient_is_no_count():
     def loss(scores, labels):
-        return ((scores - labels[0]).square() * scores.exp()).sum() / scores.exp().sum()
+        weights = scores.exp().reshape_like(scores)
+        return ((scores - labels[0]).square() * weights).sum() / weights.sum()
 
     with pytest.warns(tb.SplitWarning, match="no sum or mean"):
         assert_as_one_batch(loss, 2, True, BATCHES[:1])

@@ -5,6 +5,7 @@ Every operator is called through one function of MXNet's, which is wrapped here.
 
 import ctypes
 import json
+import re
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -49,7 +50,7 @@ _OPERATORS = {
     "eq": "_equal_scalar _npi_equal_scalar",
     "same": "Cast _copy _copyto Reshape squeeze _np_copy _np_reshape _np_squeeze",
 }
-_WITHOUT_GRADIENT = ("equal", "greater", "less", "logical", "argm", "BlockGrad", "sign", "_like")
+_WITHOUT_GRADIENT = re.compile("equal|greater|less|logical|argm|BlockGrad|ones_like|zeros_like")
 _Factors = tuple[Factor, ...]
 
 
@@ -267,7 +268,7 @@ def _has_gradient(x: Tensor) -> bool:
         return False
     has_one: list[bool] = []
     for node in graph["nodes"]:
-        passes_one_on = not any(word in node["op"] for word in _WITHOUT_GRADIENT)
+        passes_one_on = not _WITHOUT_GRADIENT.search(node["op"])
         is_weight = node["op"] == "null" and node["name"].startswith("var")
         has_one.append(is_weight or (passes_one_on and any(has_one[i] for i, *_ in node["inputs"])))
     return has_one[int(graph["heads"][0][0])]
