@@ -1,5 +1,6 @@
 """Models whose forward pass keeps or writes something, and the plain loop that they must match."""
 
+import threading
 from collections import deque
 from pathlib import Path
 
@@ -62,6 +63,14 @@ def listed(model, x):
     return x * model.memory[0]
 
 
+def logged(model, x):
+    """Neither a lock nor a long log's old entries are copied."""
+    model.memory = model.memory or threading.Lock()
+    if model.is_training():
+        model.log += [[len(model.log)] for _ in range(50)]
+    return x * (1 + sum(entry[0] for entry in model.log) / 1e5)
+
+
 def on_pytorch(kind):
     import torch
     from torch import nn
@@ -89,7 +98,7 @@ def on_pytorch(kind):
             self.w = nn.Parameter(torch.linspace(0.5, 2, 4))
             self.average = nn.Parameter(self.w.detach().clone(), requires_grad=False)
             self.register_buffer("scale", torch.ones(4), persistent=False)
-            self.steps, self.memory, self.array = 0, None, np.ones(1)
+            self.steps, self.memory, self.array, self.log = 0, None, np.ones(1), []
             layers = {"encoder": Encoder, "synchronised": lambda: nn.SyncBatchNorm(4)}
             layers["scripted"] = lambda: torch.jit.script(Scripted())
             self.layer = layers.get(kind, nn.Identity)()

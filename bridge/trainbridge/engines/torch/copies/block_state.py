@@ -1,8 +1,10 @@
 """What calls leave in a copy of a model besides its weights, and giving that to other copies."""
 
+import threading
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 from functools import partial
+from io import IOBase
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +20,8 @@ from trainbridge.engines.torch.copies.tensors import TensorWatch
 
 _HOST = torch.device("cpu")
 _OF_ANY_LAYER = vars(nn.Module()).keys()
+_WITHOUT_COPIES = IOBase, type(threading.Lock()), type(threading.RLock())
+_RECENT_ENTRIES = 64  # Of a list that grows. A call is taken not to edit the older ones.
 
 
 class State(NamedTuple):
@@ -27,6 +31,7 @@ class State(NamedTuple):
     contents: Mapping[Hashable, Any]  # Of the holders that have changed, and scripts' attributes.
     tensors: Mapping[int, Tensor]  # By the id of the original.
     has_aliases: bool = False  # Whether a call has put a weight in a new place.
+    shared: Mapping[int, Any] = {}  # What all the copies refer to, by its id.
 
 
 class CopyState:
@@ -79,15 +84,19 @@ class CopyState:
         contents = {key: snapshot(self._holders[key]) for key in self._changing}
         for script, name, value in self._scripts.read():
             contents[id(self._theirs[id(script)]), name] = value
-        new = inside(*contents.values(), besides=self._theirs)
-        copied = copy_with(contents, new, convert, self._theirs)[id(contents)]
+        shared = self._old_entries(contents)
+        new = inside(*contents.values(), besides=shared | self._theirs)
+        found = (new.seen[key] for key in new.seen.keys() - shared.keys() - self._theirs.keys())
+        shared |= {id(x): x for x in found if isinstance(x, _WITHOUT_COPIES)}
+        copied = copy_with(contents, new, convert, shared | self._theirs)[id(contents)]
         tensors = {id(self._theirs[id(x)]): x.detach().clone() for x in self._tensors}
-        state = State(self._device, copied, tensors, any(id(x) in bound for x in new.tensors))
+        has_aliases = any(id(x) in bound for x in new.tensors)
+        state = State(self._device, copied, tensors, has_aliases, shared)
         self._accept(state, new)
         return state
 
     def write(self, state: State | None) -> None:
-        home, given, tensors, _ = state or State(_HOST, {}, {})
+        home, given, tensors, _, shared = state or State(_HOST, {}, {})
         self._find_changing(*given.keys() & self._holders.keys())
         contents = {key: snapshot(self._original_of(self._holders[key])) for key in self._changing}
         places = {}
@@ -96,8 +105,9 @@ class CopyState:
             places[id(original), name] = compat.compiled(script), name
             contents[id(original), name] = compat.compiled(original).getattr(name)
         contents |= given
-        found = inside(*contents.values(), besides=self._ours)
-        copied = copy_with(contents, found, partial(self._here, home), self._ours)[id(contents)]
+        known = {**shared, **self._ours}
+        found = inside(*contents.values(), besides=known)
+        copied = copy_with(contents, found, partial(self._here, home), known)[id(contents)]
         for key in self._changing:
             refill(self._holders[key], copied[key])
         for key, (script, name) in places.items():
@@ -105,7 +115,14 @@ class CopyState:
         for x in self._tensors:
             original = self._theirs[id(x)]
             x.data = tensors.get(id(original), original).detach().to(x.device, copy=True)
-        self._accept(state, inside(*copied.values(), besides=self._theirs))
+        self._accept(state, inside(*copied.values(), besides={**shared, **self._theirs}))
+
+    def _old_entries(self, contents: Mapping[Hashable, Any]) -> dict[int, Any]:
+        """To copy all of a log on every call would make each slower than the last."""
+        before = self.state.contents if self.state else {}
+        lists = ((x, before.get(key)) for key, x in contents.items() if isinstance(x, list))
+        logs = (x for x, old in lists if old is not None and len(x) > len(old))
+        return {id(entry): entry for log in logs for entry in log[:-_RECENT_ENTRIES]}
 
     def _accept(self, state: State | None, new: ObjectGraph) -> None:
         """``new`` has what calls have made, which later ones may edit in place."""

@@ -31,7 +31,7 @@ class PythonStateTest {
     @ValueSource(
             strings = {
                 "counter", "carried", "unsaved", "nested", "outside", "teacher", "replaced",
-                "listed", "scripted", "encoder"
+                "listed", "logged", "scripted", "encoder"
             })
     void devicesAndPredictorsMatchPlainPyTorch(String kind) throws Exception {
         assertMatches("PyTorch", kind, config(3));
