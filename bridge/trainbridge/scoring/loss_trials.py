@@ -1,5 +1,6 @@
 """Trying the user's loss on scores and labels that are made up, to see how it reads them."""
 
+import math
 import statistics
 from dataclasses import dataclass, replace
 
@@ -60,7 +61,8 @@ class LossTrials:
         def gain(axis: int) -> float:
             marks = np.moveaxis(np.equal.outer(labels, np.arange(shape[axis])), -1, axis)
             right = (marks.astype(self.scores.dtype) + 1 / shape[axis]) / 2  # Probabilities too.
-            return self._loss(np.roll(right, 1, axis), labels) - self._loss(right, labels)
+            worse, better = (self._loss(x, labels) for x in (np.roll(right, 1, axis), right))
+            return 0.0 if math.isclose(worse, better, rel_tol=1e-3) else worse - better
 
         axes = {1, len(shape) - 1} if are_whole_numbers(labels) and len(shape) > 1 else ()
         fitting = (axis for axis in axes if shape[:axis] + shape[axis + 1 :] == labels.shape)
