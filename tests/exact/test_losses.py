@@ -215,8 +215,17 @@ def beside_a_hook(model):
     [beside_a_hook, lambda _: lambda: X.numpy().size / 100],
     ids=["weights", "a like name"],
 )
-def test_what_forward_leaves_and_the_loss_does_not_read_is_no_alarm(reader):
-    assert_exact(scaled_by(reader))
+def test_a_summary_that_the_loss_does_not_read_is_the_whole_batchs_too(reader):
+    assert_runs_whole("forward writes spread from its rows", scaled_by(reader))
+
+
+def test_rows_and_sizes_that_forward_leaves_are_no_alarm():
+    class Keeping(nn.Linear):
+        def forward(self, x):
+            self.last, self.rows, self.norm = x, len(x), self.weight.norm().item()
+            return super().forward(x)
+
+    assert_exact(lambda: (Keeping(8, 4), functional.cross_entropy))
 
 
 def test_a_value_that_numpy_cannot_hold_does_not_stop_the_audit():

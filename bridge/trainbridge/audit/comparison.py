@@ -158,6 +158,17 @@ class Comparison:
         if whole.outside:
             self._check_meddling()
 
+    def check_summaries(self) -> None:
+        """The model keeps the first shard's, and nothing shows that to the code that reads it.
+
+        A value with an axis of rows does show it, and a rank is known to keep its own.
+        """
+        whole = self.whole.trace.left
+        for run in () if self._with_ranks else self._parts:
+            for key in self._differences(left := run.trace.left, whole):
+                if _are_alike_reals(left.get(key), whole.get(key)):
+                    raise writes_from_rows(key[1])
+
     def is_stateless(self) -> bool:
         trace = self.whole.trace
         is_shared = trace.wrote_shared or self.loss_writes or not all(map(is_a_log, trace.outside))
@@ -395,6 +406,13 @@ def other_layers() -> UnsplittableError:
 def _divisors_of(context: PassContext, x: object) -> list[float]:
     factors = context.factors_of(x)
     return [number(context.ops, f.value) for f in factors if f.divides and not f.is_exact]
+
+
+def _are_alike_reals(one: object, other: object) -> bool:
+    """A plain integer is most often a size."""
+    if isinstance(one, Sketch) and isinstance(other, Sketch):
+        return one.shape == other.shape
+    return all(isinstance(x, (float, np.floating)) for x in (one, other))
 
 
 def _is_numeric(value: object) -> bool:

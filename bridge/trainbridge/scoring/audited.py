@@ -104,6 +104,14 @@ class AuditedObjective:
         )
 
     def choose(self, comparison: Comparison, findings: Findings, shares_model: bool) -> Findings:
+        chosen = self._choose_way(comparison, findings, shares_model)
+        if shares_model:
+            comparison.check_summaries()
+        return chosen
+
+    def _choose_way(
+        self, comparison: Comparison, findings: Findings, shares_model: bool
+    ) -> Findings:
         mixed = frozenset(comparison.mixed & findings.joins.keys())
         findings = replace(findings, mixed=mixed)
         if self._has_stock_metrics or isinstance(self._loss, Scorer):
