@@ -3,14 +3,19 @@ package dev.trainbridge.internal;
 import java.lang.reflect.Array;
 import java.lang.reflect.Field;
 import java.lang.reflect.Modifier;
+import java.util.ArrayDeque;
 import java.util.ArrayList;
+import java.util.Arrays;
 import java.util.Collection;
 import java.util.Collections;
+import java.util.Deque;
+import java.util.Hashtable;
 import java.util.IdentityHashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Objects;
 import java.util.Set;
+import java.util.Vector;
 import java.util.concurrent.atomic.AtomicInteger;
 import java.util.concurrent.atomic.AtomicLong;
 import java.util.concurrent.atomic.AtomicReference;
@@ -21,19 +26,26 @@ import java.util.stream.Stream;
 
 /**
  * The counters and other variables of a loss or a block, so that a call of ours leaves no trace:
- * its fields, those of its parts, what its lambdas capture, and static fields beside its code.
+ * its fields, those of its parts, and what its lambdas capture. What other threads may be changing
+ * meanwhile is left alone, since their work would be undone too.
  */
 public final class SavedState {
-    private static final int MOST_ELEMENTS = 1 << 12;
+    private static final int MOST_ELEMENTS = 1 << 14;
 
     private final Class<?> family;
     private final Set<Object> seen = Collections.newSetFromMap(new IdentityHashMap<>());
     private final List<BooleanSupplier> undoings = new ArrayList<>();
+    // The nearest come first, so that a dataset leaves room for a counter.
+    private final Deque<Runnable> waiting = new ArrayDeque<>();
+    private int room = MOST_ELEMENTS;
 
     /** Saves that of some objects, whose parts are those of this class. */
     public SavedState(Stream<?> owners, Class<?> family) {
         this.family = family;
-        owners.forEach(this::saveFields);
+        owners.filter(seen::add).forEach(this::saveFields);
+        while (!waiting.isEmpty()) {
+            waiting.remove().run();
+        }
     }
 
     /** Puts it back, and tells whether anything had changed. */
@@ -42,12 +54,10 @@ public final class SavedState {
     }
 
     private void saveFields(Object owner) {
-        if (seen.add(owner)) {
-            for (Class<?> kind = owner.getClass(); kind != null; kind = kind.getSuperclass()) {
-                saveDeclared(kind, owner);
-                if (seen.add(kind.getNestHost())) {
-                    saveDeclared(kind.getNestHost(), null);
-                }
+        for (Class<?> kind = owner.getClass(); kind != null; kind = kind.getSuperclass()) {
+            saveDeclared(kind, owner);
+            if (seen.add(kind.getNestHost())) {
+                saveDeclared(kind.getNestHost(), null);
             }
         }
     }
@@ -55,45 +65,106 @@ public final class SavedState {
     private void saveDeclared(Class<?> kind, Object owner) {
         for (Field field : kind.getDeclaredFields()) {
             int modifiers = field.getModifiers();
-            if ((owner != null || Modifier.isStatic(modifiers)) && field.trySetAccessible()) {
+            boolean isOwn =
+                    Modifier.isStatic(modifiers) ? field.getType().isPrimitive() : owner != null;
+            if (isOwn && !Modifier.isVolatile(modifiers) && field.trySetAccessible()) {
                 if (!Modifier.isFinal(modifiers)) {
                     watch(() -> Fields.valueOf(field, owner), old -> Fields.set(field, owner, old));
                 }
-                save(Fields.valueOf(field, owner), kind.getNestHost());
+                saveLater(Fields.valueOf(field, owner), kind.getNestHost());
             }
+        }
+    }
+
+    private void saveLater(Object value, Class<?> nest) {
+        if (value != null && seen.add(value)) {
+            waiting.add(() -> save(value, nest));
         }
     }
 
     @SuppressWarnings("unchecked") // A holder only gets back what it has held.
     private void save(Object value, Class<?> nest) {
-        if (value == null) {
-            return;
-        }
         Class<?> kind = value.getClass();
-        if (family.isInstance(value) || kind.isSynthetic() || kind.getNestHost() == nest) {
+        if (family.isInstance(value) || kind.isSynthetic()) {
             saveFields(value);
-        } else if (!seen.add(value)) {
-            return;
-        } else if (kind.isArray() && Array.getLength(value) <= MOST_ELEMENTS) {
-            for (int i = 0; i < Array.getLength(value); i++) {
-                int index = i;
-                watch(() -> Array.get(value, index), old -> Array.set(value, index, old));
-            }
+        } else if (kind.isArray()) {
+            saveArray(value);
         } else if (value instanceof AtomicInteger number) {
             watch(number::get, number::set);
         } else if (value instanceof AtomicLong number) {
             watch(number::get, number::set);
         } else if (value instanceof AtomicReference<?> holder) {
             watch(holder::get, ((AtomicReference<Object>) holder)::set);
-        } else if (value instanceof Collection<?> items && items.size() <= MOST_ELEMENTS) {
+        } else if (isForThreads(kind)) {
+            return;
+        } else if (isUsers(kind, nest)) {
+            if (!isShared(kind) && fits(1)) {
+                saveFields(value);
+            }
+        } else if (value instanceof Collection<?> items && fits(items.size())) {
             watch(() -> new ArrayList<>(items), old -> refill((Collection<Object>) items, old));
-            new ArrayList<>(items).forEach(item -> save(item, nest));
-        } else if (value instanceof Map<?, ?> map && map.size() <= MOST_ELEMENTS) {
+            new ArrayList<>(items).forEach(item -> saveLater(item, nest));
+        } else if (value instanceof Map<?, ?> map && fits(map.size())) {
             for (Map.Entry<?, ?> entry : new ArrayList<>(map.entrySet())) {
                 watch(entry::getValue, ((Map.Entry<?, Object>) entry)::setValue);
-                save(entry.getValue(), nest);
+                saveLater(entry.getValue(), nest);
             }
         }
+    }
+
+    private void saveArray(Object array) {
+        int length = Array.getLength(array);
+        if (!fits(length)) {
+            return;
+        }
+        Object old = Array.newInstance(array.getClass().getComponentType(), length);
+        System.arraycopy(array, 0, old, 0, length);
+        undoings.add(
+                () -> {
+                    boolean same =
+                            array instanceof Object[] items
+                                    ? areSame(Arrays.asList((Object[]) old), Arrays.asList(items))
+                                    : Objects.deepEquals(old, array);
+                    if (!same) {
+                        System.arraycopy(old, 0, array, 0, length);
+                    }
+                    return !same;
+                });
+    }
+
+    private boolean fits(int elements) {
+        boolean fits = elements <= room;
+        room -= fits ? elements : 0;
+        return fits;
+    }
+
+    /** Tells whether a class comes from the same jar or folder as the code that holds it. */
+    private static boolean isUsers(Class<?> kind, Class<?> nest) {
+        String name = kind.getName();
+        boolean isOurs =
+                name.startsWith("dev.trainbridge.")
+                        && kind.getProtectionDomain() == SavedState.class.getProtectionDomain();
+        boolean isDjls = name.startsWith("ai.djl.") || name.startsWith("dev.trainbridge.djl.");
+        return !isOurs && !isDjls && kind.getProtectionDomain() == nest.getProtectionDomain();
+    }
+
+    private static boolean isForThreads(Class<?> kind) {
+        return kind.getName().startsWith("java.util.concurrent.")
+                || kind.getName().startsWith("java.util.Collections$Synchronized")
+                || List.of(Thread.class, Vector.class, Hashtable.class).contains(kind)
+                || kind.getSuperclass() != null && isForThreads(kind.getSuperclass());
+    }
+
+    /** Tells whether a class shows that several threads use it, as a loader's does. */
+    private static boolean isShared(Class<?> kind) {
+        return Stream.of(kind.getDeclaredFields())
+                        .filter(field -> !Modifier.isStatic(field.getModifiers()))
+                        .anyMatch(
+                                field ->
+                                        Modifier.isVolatile(field.getModifiers())
+                                                || isForThreads(field.getType()))
+                || Stream.of(kind.getDeclaredMethods())
+                        .anyMatch(method -> Modifier.isSynchronized(method.getModifiers()));
     }
 
     private static void refill(Collection<Object> items, Collection<?> old) {
