@@ -3,6 +3,7 @@ package dev.trainbridge.internal.array;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.stream.IntStream;
+import java.util.stream.LongStream;
 
 /**
  * The numbers that Java code has put into a computation. The graph cannot tell a constant from one
@@ -35,6 +36,11 @@ public final class Numbers {
         return IntStream.range(0, values.length)
                 .mapToObj(i -> uses.get(i).operation + (values[i] == 0 ? " 0" : ""))
                 .toList();
+    }
+
+    /** Returns what each is found by in another call, whose branches or loops may differ. */
+    public List<String> places() {
+        return uses.stream().map(this::placeOf).toList();
     }
 
     public long rows() {
@@ -73,6 +79,22 @@ public final class Numbers {
                 && isAfterReduction(index);
     }
 
+    /** Tells whether a number of any type divides a sum by as much as a size would. */
+    public boolean dividesBySize(int index) {
+        return dividesASum(index) && isASize(valueOf(nodes.get(index)).doubleValue());
+    }
+
+    /** Tells whether a number divides each row by the length of one of the rows' other axes. */
+    public boolean dividesByAWidth(int index) {
+        long value = valueOf(nodes.get(index)).longValue();
+        return uses.get(index).operation.equals("div")
+                && !isAfterReduction(index)
+                && flow.operations.stream()
+                        .filter(node -> flow.of(node).axes() == 1)
+                        .flatMapToLong(node -> LongStream.of(node.shape.getShape()).skip(1))
+                        .anyMatch(width -> width == value);
+    }
+
     /** Tells whether a number multiplies or divides. */
     public boolean scales(int index) {
         return List.of("mul", "div").contains(uses.get(index).operation);
@@ -83,6 +105,12 @@ public final class Numbers {
         double value = Math.abs(valueOf(nodes.get(index)).doubleValue());
         return uses.get(index).operation.equals("mul")
                 && (isLong(index) || value != 1 && 2 * value >= flow.rows);
+    }
+
+    /** Tells whether a number is a size, was read, or is a multiple of half the rows. */
+    public boolean looksCounted(int index) {
+        double value = valueOf(nodes.get(index)).doubleValue();
+        return isLong(index) || isMultiple(2 * value) || wasRead(index);
     }
 
     /** Tells whether a number could well have been worked out from the rows or their number. */
@@ -136,6 +164,12 @@ public final class Numbers {
         }
         Number number = node.shape.isScalar() ? Linearity.numberIn(node) : null;
         return number instanceof Count ? null : number;
+    }
+
+    private String placeOf(Node use) {
+        Node array = use.operands[0];
+        boolean isOnRows = flow.of(array).kind() == RowFlow.Kind.ON_AN_AXIS;
+        return use.operation + (isOnRows && flow.isOperation(array) ? " " + array.operation : "");
     }
 
     private boolean hasReadZero() {

@@ -11,7 +11,9 @@ import dev.trainbridge.ndarray.NDArrays;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.ndarray.types.Shape;
+import java.util.ArrayDeque;
 import java.util.Collections;
+import java.util.Deque;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
@@ -76,28 +78,34 @@ public final class Doubling {
 
     private Optional<Finding> compare(Numbers numbers, Trial trial) {
         SavedState state = saving.get();
-        double[] fewer = numbers.values();
         try {
-            int copies = 2;
-            double[] more = trial.numbersOn(copies);
+            int copies = 1;
+            double[] fewer = numbers.values();
+            double[] more = trial.numbersOn(2, numbers);
             if (state.restore()) { // Its numbers may have moved on since the real call.
+                copies = 2;
                 fewer = more;
-                copies = 4;
-                more = trial.numbersOn(copies);
+                more = trial.numbersOn(4, numbers);
                 state.restore();
             }
-            double[] again = null;
-            int[] powers = IntStream.range(0, numbers.key().size()).map(numbers::guess).toArray();
-            // From the end, since a loop over rows has more numbers, and a block's are missing.
-            int common = Math.min(powers.length, Math.min(fewer.length, more.length));
-            for (int i = 1; i <= common; i++) {
-                double value = more[more.length - i];
-                double power = Math.log(value / fewer[fewer.length - i]) / Math.log(2);
-                if (Math.abs(power - Math.rint(power)) > 1e-3) { // It may be random.
-                    again = again == null ? trial.numbersOn(copies) : again;
-                    power = again[again.length - i] == value ? power : 0;
+            double[] fewerAgain = null;
+            double[] moreAgain = null;
+            int[] powers = new int[fewer.length];
+            for (int i = 0; i < powers.length; i++) {
+                double power = Math.log(more[i] / fewer[i]) / Math.log(2);
+                powers[i] = Math.abs(power) > 0.4 ? (int) Math.signum(power) : 0;
+                boolean isMissing = Double.isNaN(fewer[i] + more[i]);
+                if (powers[i] != 0) { // It may be random, or come of state that is not put back.
+                    if (moreAgain == null) {
+                        moreAgain = trial.numbersOn(2 * copies, numbers);
+                        state.restore();
+                        fewerAgain = trial.numbersOn(copies, numbers);
+                    }
+                    if (differ(more[i], moreAgain[i]) || differ(fewer[i], fewerAgain[i])) {
+                        powers[i] = 0;
+                    }
                 }
-                powers[powers.length - i] = Math.abs(power) > 0.4 ? (int) Math.signum(power) : 0;
+                powers[i] = isMissing ? numbers.guess(i) : powers[i];
             }
             return Optional.of(new Finding(powers, trial.reads, numbers.values()));
         } catch (RuntimeException forTheseRowsOnly) {
@@ -107,10 +115,16 @@ public final class Doubling {
         }
     }
 
+    /** A number that a call has lacked differs from none. */
+    private static boolean differ(double value, double again) {
+        return Math.abs(value - again) > 1e-5 * Math.abs(value);
+    }
+
     /** Code and its arrays, whose values it is given only if it reads any. */
     private record Trial(
             UnaryOperator<NDList> code, NDList arrays, int[] axes, long rows, boolean reads) {
-        double[] numbersOn(int copies) {
+        /** Returns what each of the real call's numbers is now, or NaN if it is not used. */
+        double[] numbersOn(int copies, Numbers real) {
             Recording recording = Recording.open(Recording.Purpose.TRYING, null);
             try (recording;
                     NDManager scratch = arrays.getManager().getEngine().newBaseManager()) {
@@ -120,8 +134,25 @@ public final class Doubling {
                     more.get(i).setName(arrays.get(i).getName());
                 }
                 NDList results = code.apply(new NDList(more));
-                return new Numbers(new RowFlow(results, more, axes, copies * rows)).values();
+                return matched(real, new Numbers(new RowFlow(results, more, axes, copies * rows)));
             }
+        }
+
+        /** From the end, since a loop over rows has more numbers, and a block's are missing. */
+        private static double[] matched(Numbers real, Numbers tried) {
+            Map<String, Deque<Double>> byPlace = new HashMap<>();
+            List<String> places = tried.places();
+            double[] values = tried.values();
+            for (int i = 0; i < values.length; i++) {
+                byPlace.computeIfAbsent(places.get(i), place -> new ArrayDeque<>()).push(values[i]);
+            }
+            List<String> wanted = real.places();
+            double[] found = new double[wanted.size()];
+            for (int i = found.length - 1; i >= 0; i--) {
+                Deque<Double> left = byPlace.get(wanted.get(i));
+                found[i] = left == null || left.isEmpty() ? Double.NaN : left.pop();
+            }
+            return found;
         }
 
         private NDArray repeated(NDManager scratch, NDArray array, int axis, int copies) {
