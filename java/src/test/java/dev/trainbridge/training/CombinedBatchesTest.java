@@ -4,6 +4,7 @@ import static dev.trainbridge.training.listener.EvaluatorTrainingListener.TRAIN_
 import static dev.trainbridge.training.listener.EvaluatorTrainingListener.VALIDATE_EPOCH;
 import static org.junit.jupiter.api.Assertions.assertArrayEquals;
 import static org.junit.jupiter.api.Assertions.assertEquals;
+import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import dev.trainbridge.Rig;
 import dev.trainbridge.engine.EngineException;
@@ -19,9 +20,13 @@ import dev.trainbridge.training.listener.TrainingListener;
 import dev.trainbridge.training.loss.Loss;
 import java.util.ArrayList;
 import java.util.List;
+import java.util.Queue;
 import java.util.Random;
+import java.util.concurrent.ConcurrentLinkedQueue;
+import java.util.concurrent.atomic.AtomicInteger;
 import java.util.function.BinaryOperator;
 import java.util.function.Consumer;
+import java.util.function.IntSupplier;
 import java.util.stream.IntStream;
 import org.junit.jupiter.api.Test;
 
@@ -31,6 +36,7 @@ class CombinedBatchesTest {
     // Two parts have no items, and one has as many rows as there are columns.
     private static final List<String> PARTS = List.of(":2", "2:5", "5:6", "6:8", "8:");
     private static final float[] MASK = {0, 0, 1, 0, 1, 1, 0, 0, 1, 1, 1, 0};
+    private static final AtomicInteger LOADED = new AtomicInteger();
 
     private Block block;
 
@@ -127,6 +133,66 @@ class CombinedBatchesTest {
     }
 
     @Test
+    void aTrialLeavesWhatThreadsShareAlone() {
+        Queue<Integer> queue = new ConcurrentLinkedQueue<>();
+        int[] calls = {0};
+        Loss loss =
+                lossOf(
+                        (e, m) -> {
+                            queue.add(LOADED.incrementAndGet() + calls[0]++);
+                            return e.square().sum().div((int) e.size(0));
+                        });
+        weightsAfter(loss, List.of(":4"));
+        assertEquals(1, LOADED.get()); // One batch needs no trial.
+        weightsAfter(loss, List.of(":4", "4:8"));
+        assertEquals(3, calls[0]);
+        assertTrue(LOADED.get() > 3);
+        assertEquals(LOADED.get(), queue.size());
+    }
+
+    @Test
+    void aScheduleIsNotTakenForTheRows() {
+        List<String> parts = List.of(":4", "4:8", "8:");
+        int[] step = {0};
+        Warmup warmup = new Warmup();
+        float[] expected = weightsAfter(scaledBy(() -> ++step[0]), parts);
+        assertArrayEquals(expected, weightsAfter(scaledBy(warmup::next), parts), 1e-5f);
+        assertEquals(3, warmup.step);
+
+        // This one is not put back, and doubles just when the rows do.
+        Queue<Integer> factors = new ConcurrentLinkedQueue<>(List.of(1, 1, 2, 1, 1, 1, 1));
+        assertArrayEquals(
+                weightsAfter(scaledBy(() -> 1), parts),
+                weightsAfter(scaledBy(factors::remove), parts),
+                1e-5f);
+    }
+
+    @Test
+    void aConstantThatEqualsTheRowsStillAddsUp() {
+        BinaryOperator<NDArray> form = (e, m) -> e.square().sum().div(4);
+        assertArrayEquals(
+                weightsAfter(lossOf(form), List.of(":")),
+                weightsAfter(lossOf(form), List.of(":4", "4:8", "8:")),
+                1e-4f);
+    }
+
+    @Test
+    void aPlainMeanAmongMaskedOnesCountsByItsElements() {
+        for (String columns : List.of(":, :1", ":, :")) {
+            BinaryOperator<NDArray> form =
+                    (e, m) -> {
+                        NDArray all = e.get(columns).square();
+                        NDArray kept = m.broadcast(all.getShape());
+                        return m.min().getFloat() == 0
+                                ? all.mul(kept).sum().div(kept.sum().maximum(1))
+                                : all.mean();
+                    };
+            assertCombines("PyTorch", form, columns, List.of(":2", "4:6", "2:4", "6:"));
+            assertCombines("PyTorch", form, columns, List.of("8:11", ":4", "4:6", "6:8", "11:"));
+        }
+    }
+
+    @Test
     void aTrialLeavesALossesOwnArraysAlone() {
         NDArray[] count = new NDArray[1];
         Loss counting = lossOf((e, m) -> count[0].addi(1) == null ? e : e.square().sum().div(4));
@@ -148,8 +214,13 @@ class CombinedBatchesTest {
     }
 
     private void assertCombines(String engine, BinaryOperator<NDArray> form, String name) {
+        assertCombines(engine, form, name, PARTS);
+    }
+
+    private void assertCombines(
+            String engine, BinaryOperator<NDArray> form, String name, List<String> several) {
         List<float[]> weights = new ArrayList<>();
-        for (List<String> parts : List.of(List.of(":"), PARTS)) {
+        for (List<String> parts : List.of(List.of(":"), several)) {
             Loss loss = lossOf(form);
             Loss watched = lossOf(form);
             try (Rig rig = rig(engine, loss, watched)) {
@@ -174,6 +245,18 @@ class CombinedBatchesTest {
             }
         }
         assertArrayEquals(weights.get(0), weights.get(1), 1e-4f, name);
+    }
+
+    private static Loss scaledBy(IntSupplier factor) {
+        return lossOf((e, m) -> e.square().sum().div((int) e.size(0)).mul(factor.getAsInt()));
+    }
+
+    private float[] weightsAfter(Loss loss, List<String> parts) {
+        try (Rig rig = rig("PyTorch", loss, lossOf((e, m) -> e.mean()))) {
+            parts.forEach(part -> train(rig, part));
+            rig.trainer.step();
+            return rig.weights();
+        }
     }
 
     private Rig rig(String engine, Loss loss, Loss evaluator) {

@@ -123,6 +123,30 @@ public final class Growth {
         return ofRows.stream().anyMatch(Term::isFixed);
     }
 
+    /** Tells whether it is a mean over rows whose sums are all over one number of elements. */
+    public boolean isOnePlainMean() {
+        return form() == Form.MEAN_OF_ROWS && elements() != null;
+    }
+
+    /** Tells whether a number is applied to sums over rows that nothing has divided. */
+    public boolean leavesASum(Numbers numbers, int index) {
+        return termsOf(numbers.uses.get(index)).stream().allMatch(term -> term.divisor == null);
+    }
+
+    /** Returns the number by which all its plain means divide, or null. */
+    Node elements() {
+        Node found = null;
+        for (Node node : divisions.keySet()) {
+            Node by = node.operands[node.operands.length - 1];
+            boolean isPlain = node.operation.equals("div") && by.scalar != null && isReduced(node);
+            if (!isPlain || found != null && !Divisor.areSame(found, by)) {
+                return null;
+            }
+            found = by;
+        }
+        return found;
+    }
+
     Divisor divisor() {
         return ofRows.get(0).divisor;
     }

@@ -13,13 +13,26 @@ public final class Ratio {
     private final Growth growth;
     private final Divisor divisor;
 
-    /** Takes a loss of the form {@link Growth.Form#MEAN_OF_ITEMS}. */
+    /** Takes a loss of the form {@link Growth.Form#MEAN_OF_ITEMS}, or one plain mean. */
     public Ratio(NDArray loss, Growth growth) {
         manager = loss.getManager();
         type = loss.getDataType();
         this.loss = Recording.current().nodeOf(loss);
         this.growth = growth;
-        divisor = growth.divisor();
+        Node elements = growth.divisor() == Divisor.ROWS ? growth.elements() : null;
+        divisor = elements == null ? growth.divisor() : new Divisor(elements, elements, 0);
+    }
+
+    /** Returns what a row without padding adds to the count, or 1 if that cannot be seen. */
+    public double itemsInARow(long rows) {
+        if (growth.divisor() == Divisor.ROWS) {
+            return knownCount() / rows;
+        }
+        Node mask = Divisor.peeled(divisor.mask() == null ? divisor.sum() : divisor.mask());
+        while (Divisor.is(mask, "sum")) {
+            mask = Divisor.peeled(mask.operands[0]);
+        }
+        return Math.max(1, (double) mask.shape.size() / rows);
     }
 
     public NDArray count() {
@@ -50,7 +63,7 @@ public final class Ratio {
         if (Linearity.isRecorded(node) && node.operands[0].shape.size() == 1) {
             Node first = node.operands[0];
             Node last = node.operands[node.operands.length - 1];
-            if (node.operation.equals("div") && growth.divisions.get(node) == divisor) {
+            if (node.operation.equals("div") && growth.divisions.get(node) == growth.divisor()) {
                 return counted(first);
             }
             boolean isScaling = growth.isFixed(last) && !growth.divisions.containsKey(node);

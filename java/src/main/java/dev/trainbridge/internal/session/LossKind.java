@@ -28,6 +28,9 @@ public final class LossKind {
     private boolean lastWasGuessed;
     private boolean lastCountedRows; // Its count was the number of its rows.
     private boolean isMixed; // It has had a count on some batches and none on others.
+    private Form firstMean; // Plain or masked.
+    private double itemsInARow; // In means of that form. NaN if plain ones have differed.
+    private double itemsInAWeight; // 0 until a plain mean has met a masked one like it.
     private NDArray excess; // By which a floor has raised the step's count so far.
 
     /** What a batch is scored for. */
@@ -66,33 +69,72 @@ public final class LossKind {
         if (form == Form.CONSTANT) {
             return weighConstant(value, growth, predictions.head(), rows, turn);
         }
-        if (rows == 1 && form != Form.MEAN_OF_ITEMS && last != Form.MEAN_OF_ITEMS && last != null) {
+        Ratio ratio = ratioOf(value, growth, rows);
+        if (ratio != null) {
+            form = Form.MEAN_OF_ITEMS;
+        } else if (rows == 1 && last != Form.MEAN_OF_ITEMS && last != null) {
             form = last; // One row cannot tell a sum from a mean.
         }
-        Ratio ratio = form == Form.MEAN_OF_ITEMS ? new Ratio(value, growth) : null;
-        boolean countsRows = ratio == null ? form != Form.SUM : ratio.knownCount() == rows;
-        form = isMixed && ratio != null ? Form.MEAN_OF_ROWS : form;
+        double unit = itemsInAWeight == 0 ? 1 : itemsInAWeight;
+        boolean countsRows = ratio == null ? form != Form.SUM : ratio.knownCount() == rows * unit;
         if (turn != Turn.VALIDATION && last != null && last != form) {
+            boolean areMeans = last != Form.SUM && form != Form.SUM;
             boolean isAlike = countsRows && lastCountedRows;
-            if (turn == Turn.LATER_IN_STEP && !isAlike && !wasGuessed) {
+            if (turn == Turn.LATER_IN_STEP && !isAlike && (areMeans || !wasGuessed)) {
                 throw new EngineException(
                         "The batches of this step cannot be combined, since the loss was "
                                 + (describe(last) + " on one, and is " + describe(form))
                                 + " on another. Give it the same terms on every batch, or step"
                                 + " after each.");
             }
-            isMixed |= last != Form.SUM && form != Form.SUM;
-            form = isMixed && ratio != null ? Form.MEAN_OF_ROWS : form;
+            isMixed |= areMeans;
         }
         if (turn != Turn.VALIDATION || last == null && form == Form.SUM) {
             last = form;
-            lastCountedRows = countsRows || form == Form.MEAN_OF_ROWS;
+            lastCountedRows = countsRows;
         }
-        return switch (form) {
-            case SUM -> Weighed.alike(new Score(value, null));
-            case MEAN_OF_ITEMS -> weighRatio(ratio, turn);
-            default -> weighMean(value, rows);
-        };
+        if (ratio == null) {
+            if (turn != Turn.VALIDATION && turn != Turn.LATER_IN_STEP) {
+                carry(null);
+            }
+            return form == Form.SUM
+                    ? Weighed.alike(new Score(value, null))
+                    : weighMean(value, rows);
+        }
+        Weighed weighed = weighRatio(ratio, turn);
+        // Only the figure, which spans steps, falls back on the rows.
+        return new Weighed(
+                divided(weighed.trained(), unit),
+                isMixed ? weighMean(value, rows).counted() : divided(weighed.counted(), unit));
+    }
+
+    /** A plain mean counts by its elements too, once it has met a mask over the same elements. */
+    private Ratio ratioOf(NDArray value, Growth growth, long rows) {
+        boolean isMasked = growth.form() == Form.MEAN_OF_ITEMS;
+        if (!isMasked && !growth.isOnePlainMean()) {
+            return null;
+        }
+        Ratio ratio = new Ratio(value, growth);
+        double items = ratio.itemsInARow(rows);
+        if (firstMean == null || firstMean == growth.form()) {
+            boolean isSteady = firstMean == null || isMasked || items == itemsInARow;
+            itemsInARow = isSteady ? items : Double.NaN;
+            firstMean = growth.form();
+        } else if (itemsInAWeight == 0 && items == itemsInARow) {
+            // Earlier plain means have counted by their rows, so weights keep that scale.
+            itemsInAWeight = isMasked ? items : 1;
+            last = isMasked && last == Form.MEAN_OF_ROWS ? Form.MEAN_OF_ITEMS : last;
+        }
+        return isMasked || itemsInAWeight > 0 ? ratio : null;
+    }
+
+    private static Score divided(Score score, double by) {
+        return by == 1
+                ? score
+                : new Score(
+                        score.sum().div(by),
+                        ((NDArray) score.weight()).div(by),
+                        score.floor() / by);
     }
 
     private static String describe(Form form) {
@@ -124,13 +166,21 @@ public final class LossKind {
             int[] guesses = IntStream.range(0, values.length).map(numbers::guess).toArray();
             Growth guessed = new Growth(value, numbers, guesses, false);
             boolean isAddedUp = turn == Turn.FIRST_OF_SEVERAL || turn == Turn.LATER_IN_STEP;
+            // With no more than two rows, a 2 is as likely to halve a sum of squares.
             boolean isOverASize =
                     guessed.form() == Form.MEAN_OF_ROWS
                             && !numbers.followReads()
                             && IntStream.of(scaling)
-                                    .anyMatch(i -> guesses[i] == 1 && numbers.isLong(i));
+                                    .anyMatch(
+                                            i ->
+                                                    guesses[i] != 0
+                                                            && (numbers.isLong(i) || rows > 2));
+            boolean isPlain =
+                    plain.form() == Form.SUM && plain.hasPlainSum()
+                            || plain.form() == Form.MEAN_OF_ROWS
+                                    && IntStream.of(scaling).noneMatch(numbers::looksCounted);
             // A figure alone is not worth another call, if there is little doubt of it.
-            if (!isAddedUp && (isOverASize || plain.hasPlainSum() && plain.form() == Form.SUM)) {
+            if (!isAddedUp && (isOverASize || isPlain)) {
                 lastWasGuessed = true;
                 return isOverASize ? guessed : plain;
             }
