@@ -184,8 +184,10 @@ public final class RowFlow {
         if (mixer.operation.equals("output")) {
             return "a Python block whose output of shape " + mixer.shape + " has no axis of rows";
         }
+        String remedy =
+                mixer.operation.equals("take") ? " (to pick within each row, use gather)" : "";
         return mixer.recording == recording
-                ? mixer.operation + ", with a result of shape " + mixer.shape
+                ? mixer.operation + ", with a result of shape " + mixer.shape + remedy
                 : "what it has kept of an earlier batch";
     }
 

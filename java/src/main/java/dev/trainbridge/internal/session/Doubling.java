@@ -78,14 +78,15 @@ public final class Doubling {
 
     private Optional<Finding> compare(Numbers numbers, Trial trial) {
         SavedState state = saving.get();
+        List<String> places = numbers.places();
         try {
             int copies = 1;
             double[] fewer = numbers.values();
-            double[] more = trial.numbersOn(2, numbers);
+            double[] more = trial.numbersOn(2, places);
             if (state.restore()) { // Its numbers may have moved on since the real call.
                 copies = 2;
                 fewer = more;
-                more = trial.numbersOn(4, numbers);
+                more = trial.numbersOn(4, places);
                 state.restore();
             }
             double[] fewerAgain = null;
@@ -97,9 +98,9 @@ public final class Doubling {
                 boolean isMissing = Double.isNaN(fewer[i] + more[i]);
                 if (powers[i] != 0) { // It may be random, or come of state that is not put back.
                     if (moreAgain == null) {
-                        moreAgain = trial.numbersOn(2 * copies, numbers);
+                        moreAgain = trial.numbersOn(2 * copies, places);
                         state.restore();
-                        fewerAgain = trial.numbersOn(copies, numbers);
+                        fewerAgain = trial.numbersOn(copies, places);
                     }
                     if (differ(more[i], moreAgain[i]) || differ(fewer[i], fewerAgain[i])) {
                         powers[i] = 0;
@@ -124,7 +125,7 @@ public final class Doubling {
     private record Trial(
             UnaryOperator<NDList> code, NDList arrays, int[] axes, long rows, boolean reads) {
         /** Returns what each of the real call's numbers is now, or NaN if it is not used. */
-        double[] numbersOn(int copies, Numbers real) {
+        double[] numbersOn(int copies, List<String> real) {
             Recording recording = Recording.open(Recording.Purpose.TRYING, null);
             try (recording;
                     NDManager scratch = arrays.getManager().getEngine().newBaseManager()) {
@@ -139,14 +140,13 @@ public final class Doubling {
         }
 
         /** From the end, since a loop over rows has more numbers, and a block's are missing. */
-        private static double[] matched(Numbers real, Numbers tried) {
+        private static double[] matched(List<String> wanted, Numbers tried) {
             Map<String, Deque<Double>> byPlace = new HashMap<>();
             List<String> places = tried.places();
             double[] values = tried.values();
             for (int i = 0; i < values.length; i++) {
                 byPlace.computeIfAbsent(places.get(i), place -> new ArrayDeque<>()).push(values[i]);
             }
-            List<String> wanted = real.places();
             double[] found = new double[wanted.size()];
             for (int i = found.length - 1; i >= 0; i--) {
                 Deque<Double> left = byPlace.get(wanted.get(i));
