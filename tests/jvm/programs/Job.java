@@ -31,6 +31,7 @@ import java.nio.file.Path;
 import java.time.Duration;
 import java.util.LinkedHashMap;
 import java.util.Map;
+import java.util.Random;
 import java.util.function.BinaryOperator;
 import java.util.function.UnaryOperator;
 
@@ -88,6 +89,11 @@ public final class Job {
         Map<String, UnaryOperator<NDArray>> endings = new LinkedHashMap<>();
         endings.put("exact-scaled", h -> h.div(4).div(h.size(1)));
         endings.put("exact-watched", h -> Float.isNaN(h.mean().getFloat()) ? null : h.mul(0.5));
+        Random coin = new Random(3);
+        endings.put(
+                "exact-branching",
+                h -> coin.nextBoolean() ? h.mul(4).add(h.zerosLike().tanh().mul(0.5)) : h.mul(4));
+        endings.put("inexact-taken", h -> h.get(h.argMax(1).minimum(1)));
         endings.put("inexact-max", h -> h.div(h.abs().max().stopGradient()));
         endings.put("inexact-read", h -> h.div(h.abs().max().getFloat()));
         endings.put("inexact-running", h -> h.cumSum(0));
@@ -121,6 +127,11 @@ public final class Job {
         Map<String, BinaryOperator<NDArray>> losses = new LinkedHashMap<>();
         losses.put("exact-means", (y, p) -> errors(y, p).mean().add(p.abs().mean().mul(0.1)));
         losses.put("exact-by-size", (y, p) -> errors(y, p).sum().div(y.size(0)).div(2));
+        losses.put("exact-quartered", (y, p) -> errors(y, p).mean().div(4).mul(0.25f));
+        losses.put(
+                "exact-by-width", (y, p) -> errors(y, p).sum(new int[] {1}).div(y.size(1)).mean());
+        losses.put("exact-by-float", (y, p) -> errors(y, p).sum().div((float) y.size()).div(4));
+        losses.put("inexact-twice", (y, p) -> errors(y, p).mean().div(y.size(0)));
         losses.put("inexact-halved", (y, p) -> errors(y, p).sum().div(2));
         losses.put("inexact-sums", (y, p) -> errors(y, p).sum().add(p.abs().sum().mul(0.1)));
         losses.put("inexact-undone", (y, p) -> errors(y, p).mean().mul(y.size(0)));

@@ -8,6 +8,7 @@ import dev.trainbridge.internal.array.RowFlow;
 import dev.trainbridge.internal.array.Score;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
+import java.util.Arrays;
 import java.util.HashSet;
 import java.util.List;
 import java.util.Set;
@@ -69,8 +70,18 @@ public final class RankCheck {
             return;
         }
         Numbers numbers = new Numbers(flow);
-        int[] powers = guesses(numbers);
+        int[] guesses = guesses(numbers);
+        // A constant may equal the rows by chance, so only a long is believed at once.
+        int[] powers = new int[guesses.length];
+        Arrays.setAll(
+                powers, i -> numbers.isLong(i) && !numbers.dividesByAWidth(i) ? guesses[i] : 0);
         Growth growth = new Growth(target, numbers, powers, false);
+        for (int i = 0; i < powers.length && growth.form() != Growth.Form.MEAN_OF_ROWS; i++) {
+            if (powers[i] != guesses[i] && growth.leavesASum(numbers, i)) {
+                powers[i] = guesses[i];
+                growth = new Growth(target, numbers, powers, false);
+            }
+        }
         Growth.Form form = growth.form();
         refuseIf(
                 flow.mixer() != null
@@ -82,18 +93,19 @@ public final class RankCheck {
                         + " whose loss sees the rows of all the ranks)");
     }
 
-    /** Any but a long is taken for the rows only where it could make a sum a mean, or undo one. */
+    /** Any but a long is taken for the rows only once they have been reduced. */
     private int[] guesses(Numbers numbers) {
         double[] values = numbers.values();
         int[] powers = new int[values.length];
         for (int i = 0; i < powers.length; i++) {
-            int guess = numbers.guess(i);
+            int guess = numbers.dividesBySize(i) ? 1 : numbers.guess(i);
             List<Number> number = List.of(i, values[i]);
             if (guess == 0 && constants.size() < MOST_CONSTANTS) {
                 constants.add(number);
             }
             // With no more than two rows so far, a 2 is as likely to halve a sum of squares.
-            boolean isLikely = numbers.isLong(i) || numbers.isAfterReduction(i) && mostRows > 2;
+            boolean isTelling = mostRows > 2 || values[i] > 2;
+            boolean isLikely = numbers.isLong(i) || numbers.isAfterReduction(i) && isTelling;
             powers[i] = isLikely && !constants.contains(number) ? guess : 0;
         }
         return powers;
