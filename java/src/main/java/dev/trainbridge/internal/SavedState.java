@@ -1,8 +1,13 @@
 package dev.trainbridge.internal;
 
+import java.io.ByteArrayOutputStream;
+import java.io.IOException;
+import java.io.ObjectOutputStream;
+import java.io.UncheckedIOException;
 import java.lang.reflect.Array;
 import java.lang.reflect.Field;
 import java.lang.reflect.Modifier;
+import java.nio.ByteBuffer;
 import java.util.ArrayDeque;
 import java.util.ArrayList;
 import java.util.Arrays;
@@ -14,6 +19,7 @@ import java.util.IdentityHashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Objects;
+import java.util.Random;
 import java.util.Set;
 import java.util.Vector;
 import java.util.concurrent.atomic.AtomicInteger;
@@ -31,6 +37,7 @@ import java.util.stream.Stream;
  */
 public final class SavedState {
     private static final int MOST_ELEMENTS = 1 << 14;
+    private static final long SCRAMBLER = 0x5DEECE66DL; // As Random.setSeed specifies.
 
     private final Class<?> family;
     private final Set<Object> seen = Collections.newSetFromMap(new IdentityHashMap<>());
@@ -95,6 +102,8 @@ public final class SavedState {
             watch(number::get, number::set);
         } else if (value instanceof AtomicReference<?> holder) {
             watch(holder::get, ((AtomicReference<Object>) holder)::set);
+        } else if (kind == Random.class) {
+            watch(() -> seedOf((Random) value), ((Random) value)::setSeed);
         } else if (isForThreads(kind)) {
             return;
         } else if (isUsers(kind, nest)) {
@@ -130,6 +139,18 @@ public final class SavedState {
                     }
                     return !same;
                 });
+    }
+
+    /** Only its serialized form shows a generator's state, just before the closing byte. */
+    private static long seedOf(Random random) {
+        ByteArrayOutputStream bytes = new ByteArrayOutputStream();
+        try (ObjectOutputStream out = new ObjectOutputStream(bytes)) {
+            out.writeObject(random);
+        } catch (IOException e) {
+            throw new UncheckedIOException(e);
+        }
+        return ByteBuffer.wrap(bytes.toByteArray()).getLong(bytes.size() - Long.BYTES - 1)
+                ^ SCRAMBLER;
     }
 
     private boolean fits(int elements) {

@@ -159,6 +159,10 @@ class CombinedBatchesTest {
         assertArrayEquals(expected, weightsAfter(scaledBy(warmup::next), parts), 1e-5f);
         assertEquals(3, warmup.step);
 
+        Random drawn = new Random(1);
+        weightsAfter(scaledBy(() -> 1 + drawn.nextInt(4)), parts);
+        assertEquals(new Random(1).ints(4).toArray()[3], drawn.nextInt());
+
         // This one is not put back, and doubles just when the rows do.
         Queue<Integer> factors = new ConcurrentLinkedQueue<>(List.of(1, 1, 2, 1, 1, 1, 1));
         assertArrayEquals(
