@@ -46,7 +46,7 @@ class WholeGraph:
         ]
         self.is_a_look = bool(graph.looked)
         self.ranges = index_ranges(graph)
-        self.blocks = {node.attributes["block"] for node in graph.nodes if node.operation == "call"}
+        self.blocks = graph.called_blocks()
         self.is_small = not self.blocks and all(_is_small(graph, node) for node in graph.nodes)
         moved = (graph.nodes[position].attributes["index"] for position in graph.moved)
         self._edited = inputs_of_blocks(graph).union(moved)

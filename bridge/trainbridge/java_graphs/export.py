@@ -60,7 +60,7 @@ def export(
     """``free`` names for each input the axis that has the length, or is 0."""
     engine = engines.by_name("PyTorch")  # A graph runs on either engine, and only this one exports.
     ops, first, count = engine.operations, samples[0], len(names)
-    called = {node.attributes["block"] for node in first.graph.nodes if node.operation == "call"}
+    called = first.graph.called_blocks()
     if any(blocks[handle].engine is not engine for handle in called):
         raise TrainBridgeError("A Gluon block cannot be exported. Build it in Java, or in PyTorch.")
     wirings = {str([(n.operation, n.operands) for n in sample.graph.nodes]) for sample in samples}

@@ -61,6 +61,9 @@ class Graph:
         handle: int = self.nodes[position].attributes["block"]
         return handle
 
+    def called_blocks(self) -> set[int]:
+        return set(map(self.block_of, self.leaves("call")))
+
     def results(self) -> set[int]:
         """Return the nodes whose values must outlive the run."""
         named = *self.outputs, *self.watched, *self.moved, *self.kept, *self.scores, *self.goal

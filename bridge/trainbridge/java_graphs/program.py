@@ -91,7 +91,7 @@ class Prepared:
         pairs = zip(graph.nodes, self.split.layouts, strict=True)
         axes = tuple(layout for node, layout in pairs if node.operation == "output")
         self.audit_key = (blocks, axes, len(graph.nodes), self.is_training) if blocks else None
-        self.called = {node.attributes["block"] for node in graph.nodes if node.operation == "call"}
+        self.called = graph.called_blocks()
         self.edited = inputs_of_blocks(graph)
         self.runs_again = any(node.attributes.get("run") == "again" for node in graph.nodes)
         self._replays: dict[range, Replay] = {}

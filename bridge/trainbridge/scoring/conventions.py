@@ -61,8 +61,7 @@ def find_convention(
         if is_function and has_steps and trials.shifts_elements():
             return replace(convention, shifts=None)
         if is_function and has_a_score_each:
-            binary = (each.prediction.ravel() for each in seen if each.name in _BINARY)
-            is_sure = any(np.array_equal(x, scores.ravel()) for x in binary)
+            is_sure = _were_given_to(_BINARY, seen, scores)
             return convention if is_sure else trials.by_slopes() or convention
         if is_function and convention.shifts is False and convention.class_axis is None:
             convention = trials.with_class_axis(convention)
@@ -84,9 +83,12 @@ def _as_seen(seen: list[SeenLoss], scores: Array) -> Convention:
         if name in _OF_CLASSES:
             axis = 1 if np.array_equal(prediction, scores) else None
             return Convention(axis, None if ignored == PADDING else ignored)
-    drawn = (each.prediction.ravel() for each in seen if each.name in _OF_DISTANCES)
-    regresses = any(np.array_equal(prediction, scores.ravel()) for prediction in drawn)
-    return Convention(regresses=regresses)
+    return Convention(regresses=_were_given_to(_OF_DISTANCES, seen, scores))
+
+
+def _were_given_to(losses: tuple[str, ...], seen: list[SeenLoss], scores: Array) -> bool:
+    given = (each.prediction.ravel() for each in seen if each.name in losses)
+    return any(np.array_equal(prediction, scores.ravel()) for prediction in given)
 
 
 def _are_logarithms(scores: Array, probabilities: Array) -> bool:

@@ -3,12 +3,14 @@
 So arrays are converted at the edge, which copies nothing and keeps their place in the graph.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import mxnet as mx
 
 from trainbridge.engines.contract.operations import Tensor
+
+CACHES = vars(mx.gluon.HybridBlock()).keys()  # What Gluon itself keeps on a block.
 
 
 def uses_numpy(block: Any) -> bool:
@@ -27,6 +29,11 @@ def blocks_of(block: Any) -> Iterator[Any]:
     yield block
     for child in block._children.values():
         yield from blocks_of(child)
+
+
+def ids_of_arrays(parameters: Iterable[Any]) -> set[int]:
+    """Of their values and their gradients, on every context."""
+    return {id(x) for p in parameters for x in (*(p._data or ()), *(p._grad or ()))}
 
 
 def for_us(x: Any) -> Tensor:

@@ -7,7 +7,7 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
-from mxnet import autograd, gluon
+from mxnet import autograd
 
 from trainbridge.audit.object_graph import inside, is_layer
 from trainbridge.audit.watch import PythonState
@@ -15,13 +15,12 @@ from trainbridge.audit.writes import is_a_log
 from trainbridge.engines.contract.native import NativeWeight, Run
 from trainbridge.engines.contract.operations import Tensor
 from trainbridge.engines.mxnet.inputs import argument_names, call_block
-from trainbridge.engines.mxnet.interfaces import for_us
+from trainbridge.engines.mxnet.interfaces import CACHES, for_us, ids_of_arrays
 from trainbridge.engines.mxnet.operations import cast, copy_into, is_tensor
 from trainbridge.engines.mxnet.runtime import enqueueing
 from trainbridge.values.trees import Tree, map_leaves
 
 _HOLDING_USERS_CODE = ("Lambda", "HybridLambda", "SymbolBlock")
-_CACHES = vars(gluon.HybridBlock()).keys()
 _borrowed = threading.local()  # Replicas are in one block at once, while they meet at a BatchNorm.
 
 
@@ -126,7 +125,7 @@ class NativeFunction:
         return _Saved(python, [(x, copy_into(None, x)) for x in dense])
 
     def _without_weights(self, arrays: Sequence[Any]) -> list[Any]:
-        weights = {id(x) for p in self._names for x in (*(p._data or ()), *(p._grad or ()))}
+        weights = ids_of_arrays(self._names)
         return [x for x in arrays if id(x) not in weights]
 
 
@@ -151,7 +150,7 @@ class _Saved(NamedTuple):
 def _is_gluons(holder: Any, new: dict[Any, Any]) -> bool:
     """Tell a change that Gluon has made for itself, as when it caches a hybridized graph."""
     if is_layer(holder):
-        return all(key in _CACHES for key in new)
+        return all(key in CACHES for key in new)
     return type(holder).__module__.startswith("mxnet.")
 
 

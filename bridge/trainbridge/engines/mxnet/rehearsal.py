@@ -21,7 +21,7 @@ from trainbridge.audit.watch import Watch, left_in
 from trainbridge.engines.contract.audit import Findings, Manner, Trace, Written
 from trainbridge.engines.contract.program import Pass
 from trainbridge.engines.contract.scores import Score
-from trainbridge.engines.mxnet.interfaces import blocks_of
+from trainbridge.engines.mxnet.interfaces import CACHES, blocks_of
 from trainbridge.engines.mxnet.operations import is_tensor
 from trainbridge.engines.mxnet.pass_context import MxnetPassContext, ReplicaContext
 from trainbridge.engines.mxnet.saved_state import SavedState, differs, on_initialising
@@ -30,7 +30,6 @@ from trainbridge.values.batch import Batch
 from trainbridge.values.scopes import NOTHING
 from trainbridge.values.trees import Array
 
-_CACHES = vars(mx.gluon.HybridBlock()).keys()  # What Gluon itself keeps on a block.
 _SET_ASIDE = {"_active": False, "_rate": 0, "_dropout": 0}
 
 
@@ -146,4 +145,4 @@ def _read(x: Any) -> Any:
 
 
 def _without_caches(holder: Any, new: dict[Any, Any]) -> dict[Any, Any]:
-    return {key: x for key, x in new.items() if not (is_layer(holder) and key in _CACHES)}
+    return {key: x for key, x in new.items() if not (is_layer(holder) and key in CACHES)}

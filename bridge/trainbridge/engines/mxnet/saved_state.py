@@ -11,6 +11,7 @@ from mxnet.metric import EvalMetric
 from trainbridge.audit.object_graph import inside
 from trainbridge.audit.replacing import replaced
 from trainbridge.audit.watch import PythonState
+from trainbridge.engines.mxnet.interfaces import ids_of_arrays
 from trainbridge.engines.mxnet.operations import is_tensor
 from trainbridge.engines.mxnet.parameter_index import ParameterIndex
 from trainbridge.values.trees import Array
@@ -27,7 +28,7 @@ class SavedState:
         found = python.around.seen.values()
         parameters = {x for x in found if isinstance(x, Parameter)} | self._indexed
         parameters.update(p for x in found if isinstance(x, ParameterDict) for p in x.values())
-        held = {id(x) for p in parameters for x in (*(p._data or ()), *(p._grad or ()))}
+        held = ids_of_arrays(parameters)
         loose = (x for x in (*python.own.tensors, *python.around.tensors) if id(x) not in held)
         self._arrays = [(x, x.asnumpy()) for x in loose if is_tensor(x)]
         self._weights: list[tuple[Any, Array]] = []

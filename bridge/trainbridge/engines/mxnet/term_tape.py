@@ -9,7 +9,7 @@ import re
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import mxnet as mx
@@ -19,6 +19,7 @@ from mxnet.base import _LIB, check_call
 from mxnet.gluon import HybridBlock, SymbolBlock
 from mxnet.ndarray import register
 
+from trainbridge.audit.term_rules import number
 from trainbridge.engines.common.read_counts import ReadCounts
 from trainbridge.engines.common.terms import (
     MOST_TERMS,
@@ -29,8 +30,8 @@ from trainbridge.engines.common.terms import (
 )
 from trainbridge.engines.contract.operations import Tensor
 from trainbridge.engines.contract.terms import UNSEEN, Factor, Term
+from trainbridge.engines.mxnet import operations
 from trainbridge.engines.mxnet.interfaces import for_us
-from trainbridge.engines.mxnet.operations import widened
 from trainbridge.values.trees import Array
 
 _MOST_ARRAYS = 16  # They take no weak references, so only the last few are kept.
@@ -52,6 +53,7 @@ _OPERATORS = {
 }
 _WITHOUT_GRADIENT = re.compile("equal|greater|less|logical|argm|BlockGrad|ones_like|zeros_like")
 _Factors = tuple[Factor, ...]
+_value = partial(number, operations)
 
 
 def _handle_of(operator: str) -> int | None:
@@ -274,10 +276,6 @@ def _has_gradient(x: Tensor) -> bool:
     return has_one[int(graph["heads"][0][0])]
 
 
-def _value(x: Any) -> float:
-    return float(x.asnumpy().item() if isinstance(x, mx.nd.NDArray) else x)
-
-
 def _copy(x: Tensor) -> Tensor:
     """Models add to their losses in place. Sixteen bits are too few for a sum."""
-    return widened(for_us(x)).copy()
+    return operations.widened(for_us(x)).copy()
