@@ -29,7 +29,9 @@ class LocalCollective:
         self.launches = _Launches(size)
         self.seconds_in_batch_norm = 0.0  # The first replica's.
         self._lock = threading.Lock()
-        self._arrived: dict[int, tuple[str, Any]] = {}
+        self._arrivals = 0
+        self._topics = [""] * size
+        self._values: list[Any] = [None] * size
         self._errors: dict[int, BaseException] = {}  # Of gathers. The model may catch them.
         self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(size)]
 
@@ -66,28 +68,29 @@ class LocalCollective:
     ) -> Any:
         """The last to arrive combines if it may, so that only the others have to be woken."""
         with self._lock:
-            self._arrived[index] = topic, value
-            is_last = len(self._arrived) == self.size
+            self._topics[index], self._values[index] = topic, value
+            self._arrivals += 1
+            is_last = self._arrivals == self.size
         if is_last and index and not on_any_thread:
             self._inboxes[0].put(_COMBINE)
             is_last = False
         if not is_last and (heard := _heard(self._inboxes[index], topic)) is not _COMBINE:
-            return heard[0]
-        topics, values = zip(*(self._arrived[i] for i in range(self.size)), strict=True)
-        if others := [each for each in topics if each != topics[0]]:
-            raise _out_of_step(topics[0], others[0])
-        answers = combine(list(values))
-        self._arrived = {}
+            return heard
+        first_topic, *others = dict.fromkeys(self._topics)
+        if others:
+            raise _out_of_step(first_topic, others[0])
+        answers = combine(self._values)
+        self._arrivals, self._values = 0, [None] * self.size
         self.launches.resume(self.size)
-        self._tell_others(index, [(answer,) for answer in answers])
+        self._tell_others(index, answers)
         return answers[index]
 
     def _tell_others(self, index: int, messages: Sequence[object]) -> None:
         """Under the lock, so that nobody hears of a replica's end before its own answer."""
         with self._lock:
-            for other, (inbox, message) in enumerate(zip(self._inboxes, messages, strict=True)):
+            for other, inbox in enumerate(self._inboxes):
                 if other != index:
-                    inbox.put(message)
+                    inbox.put(messages[other])
 
 
 class LocalPeer:

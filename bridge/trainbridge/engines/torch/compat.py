@@ -114,6 +114,13 @@ def backward(outputs: tuple[Tensor, ...], gradients: tuple[Tensor, ...]) -> None
         )
 
 
+def apply(function: type[torch.autograd.Function], *arguments: Any) -> Tensor:
+    """``Function.apply`` first searches the arguments in Python, for the sake of ``torch.func``."""
+    base: Any = function if is_under_torch_func() else super(torch.autograd.Function, function)
+    output: Tensor = base.apply(*arguments)
+    return output
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -51,8 +51,9 @@ def pooled(
     is_local = stream is None and peers.world.size == 1
 
     def combine(parts: list[tuple[Any, Stream]]) -> list[Any]:
-        if is_local and all(stream is None for _, stream in parts):
-            return [finish(*functools.reduce(pooling.pair, [x for x, _ in parts]))] * len(parts)
+        rows, streams = zip(*parts, strict=True)
+        if is_local and streams.count(None) == len(parts):
+            return [finish(*functools.reduce(pooling.pair, rows))] * len(parts)
         tables = [(_table(x) if stream is None else x, stream) for x, stream in parts]
         return _answers(peers.world, topic, pooling.stacked, tables)
 

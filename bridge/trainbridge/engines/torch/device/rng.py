@@ -3,7 +3,7 @@
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from trainbridge.engines.common.numerics import mixed_seed
 from trainbridge.engines.contract.checkpoint import RandomStates
 from trainbridge.engines.contract.step import Setup
+from trainbridge.values.scopes import NOTHING
 from trainbridge.values.trees import Array
 
 # PyTorch has one default generator for each device, so replicas that draw from it take turns.
@@ -38,12 +39,12 @@ class ReplicaRng:
     def has_turn(self) -> bool:
         return self._users_state is not None
 
-    @contextmanager
-    def own_turn(self, wanted: bool = True) -> Iterator[None]:
+    def own_turn(self, wanted: bool = True) -> AbstractContextManager[None]:
         """Make our generator the device's default, or with ``wanted`` false give that up."""
-        if wanted == self.has_turn:
-            yield
-            return
+        return NOTHING if wanted == self.has_turn else self._changing_turn(wanted)
+
+    @contextmanager
+    def _changing_turn(self, wanted: bool) -> Iterator[None]:
         moves = self._take_turn, self._end_turn
         enter, leave = moves if wanted else reversed(moves)
         enter()

@@ -16,16 +16,21 @@ from torch.nn import functional
 from trainbridge.audit.object_graph import inside, outside
 from trainbridge.engines.torch import compat
 from trainbridge.engines.torch.modes.batch_norm import batch_norm
+from trainbridge.engines.torch.ops.norm_on_host import has_channels_last
 
 _MARK = "_trainbridge_channels_last"
+_NEVER_MARKED = {int, float, bool, type(None), nn.Parameter}  # Most arguments, and quick to tell.
 _ACTIVATIONS = "relu relu6 leaky_relu elu gelu silu mish hardswish hardsigmoid hardtanh"
 _POOLS = "max_pool2d avg_pool2d adaptive_avg_pool2d adaptive_max_pool2d"
 _ARITHMETIC = "add add_ mul mul_ relu relu_ sigmoid tanh __add__ __iadd__ __mul__ __imul__ __rmul__"
 _BLIND = {
     *(getattr(functional, name) for name in f"{_ACTIVATIONS} {_POOLS} batch_norm".split()),
-    *(getattr(Tensor, name) for name in f"{_ARITHMETIC} size dim is_contiguous __len__".split()),
-    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),
+    *(getattr(Tensor, name) for name in _ARITHMETIC.split()),
     *(torch.relu, torch.relu_, torch.sigmoid, torch.tanh, torch.add, torch.mul, torch.cat),
+}
+_QUESTIONS = {
+    *(Tensor.size, Tensor.dim, Tensor.is_contiguous, Tensor.__len__),
+    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),
 }
 
 
@@ -49,6 +54,8 @@ class ChannelsLast(compat.FunctionMode):
         run = partial(batch_norm, func) if func is functional.batch_norm else func
         if torch.compiler.is_compiling() or compat.is_under_torch_func():
             return run(*args, **kwargs)
+        if func in _QUESTIONS:
+            return func(*args, **kwargs)
         ours = _marked((*args, *kwargs.values()))
         if func is torch.conv2d and args and (ours or _is_plain_image(args[0])):
             weight = args[1] if len(args) > 1 else kwargs["weight"]
@@ -59,10 +66,10 @@ class ChannelsLast(compat.FunctionMode):
             for x in ours:
                 # In place, which is safe because nothing can have taken a view of it yet.
                 x.data = x.data.contiguous()
-                del vars(x)[_MARK]
+                vars(x).pop(_MARK, None)
             return func(*args, **kwargs)
         result = run(*args, **kwargs)
-        is_new = isinstance(result, Tensor) and not any(result is x for x in args)
+        is_new = isinstance(result, Tensor) and id(result) not in map(id, args)
         if is_new and not result.is_contiguous():
             vars(result)[_MARK] = True
         return result
@@ -73,6 +80,9 @@ def laid_out_for(filters: Tensor, images: Tensor) -> Tensor:
     if images.ndim != 4 or filters.ndim != 4:
         return images
     are_few = images.is_cpu and compat.untraced(_outweigh, filters, images)
+    # Even a ``to`` that does nothing hands the GIL to another device.
+    if (images.is_contiguous(), has_channels_last(images)) == (are_few, not are_few):
+        return images
     return images.to(memory_format=torch.contiguous_format if are_few else torch.channels_last)
 
 
@@ -85,9 +95,12 @@ def _is_plain_image(x: Tensor) -> bool:
 
 
 def _marked(arguments: Sequence[Any]) -> list[Tensor]:
-    found = {}
-    for argument in arguments:
-        for x in argument if isinstance(argument, (list, tuple)) else (argument,):
-            if isinstance(x, Tensor) and _MARK in vars(x):
-                found[id(x)] = x
-    return list(found.values())
+    found = []
+    for x in arguments:
+        if type(x) in _NEVER_MARKED:
+            continue
+        if isinstance(x, (list, tuple)):
+            found += _marked(x)
+        elif isinstance(x, Tensor) and hasattr(x, _MARK):
+            found.append(x)
+    return found

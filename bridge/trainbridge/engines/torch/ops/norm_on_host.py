@@ -33,7 +33,7 @@ def rounds_badly(x: Tensor) -> bool:
 
 
 def moments(x: Tensor, epsilon: float) -> Rows:
-    columns, channels = _in_columns(x, x), x.shape[1]
+    columns, channels = _in_columns(x) if rounds_badly(x) else x, x.shape[1]
     mean, variance = torch.batch_norm_update_stats(columns, None, None, 0.0)
     if columns is not x:
         between, mean = torch.var_mean(mean.view(-1, channels), 0, correction=0)
@@ -54,11 +54,12 @@ def output(x: Tensor, weight: Any, bias: Any, whole: Statistics) -> Tensor:
 def gradient_sums(gradient: Tensor, x: Tensor, _: Any, whole: Statistics) -> Rows:
     if x.ndim == 4 and 1 < x.shape[2] * x.shape[3] < _FEWEST_PIXELS:
         gradient, x = (each.contiguous(memory_format=torch.channels_last) for each in (gradient, x))
-    columns, mean, variance = _in_columns(x, x), whole.mean, whole.variance
-    if columns is not x:
+    columns, mean, variance = x, whole.mean, whole.variance
+    if rounds_badly(x):
+        gradient, columns = _in_columns(gradient), _in_columns(x)
         mean, variance = (torch.cat([each] * x.shape[3]) for each in (mean, variance))
     weight = mean  # It must have one, whose values count only for the input's gradient.
-    given = _in_columns(gradient, x), columns, weight, mean, variance, None, None
+    given = gradient, columns, weight, mean, variance, None, None
     _, *sums = _stock_backward(*given, False, whole.epsilon, _OF_WEIGHTS)
     return sums if columns is x else [each.view(-1, x.shape[1]).sum(0) for each in sums]
 
@@ -73,7 +74,7 @@ def input_gradient(
 
 def _normalised(x: Tensor, weight: Any, bias: Any, mean: Tensor, whole: Statistics) -> Tensor:
     given = x, weight, bias, mean, whole.variance
-    return torch.native_batch_norm(*given, False, 0.0, whole.epsilon)[0]
+    return torch.batch_norm(*given, False, 0.0, whole.epsilon, False)
 
 
 def _like(x: Tensor, weight: Tensor | None) -> Tensor | None:
@@ -85,8 +86,6 @@ def _zeros(count: int, dtype: torch.dtype) -> Tensor:
     return torch.zeros(count, dtype=dtype, device="cpu")
 
 
-def _in_columns(x: Tensor, like: Tensor) -> Tensor:
-    if not rounds_badly(like):
-        return x
+def _in_columns(x: Tensor) -> Tensor:
     rows, channels, height, width = x.shape
     return x.permute(0, 2, 3, 1).reshape(rows * height, width * channels)

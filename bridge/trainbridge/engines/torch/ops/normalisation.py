@@ -39,7 +39,7 @@ def normalise(
         given = x if x.is_cuda or x.element_size() >= 4 else x.float()
         given = given if norm_on_host.has_channels_last(given) else given.contiguous()
         topic = f"the BatchNorm {name} of {x.shape[1]} channels"
-        output: Tensor = _Normalise.apply(given, weight, bias, (epsilon, track, peers, topic))  # type: ignore[no-untyped-call]
+        output = compat.apply(_Normalise, given, weight, bias, (epsilon, track, peers, topic))
         return output if output.dtype == x.dtype else output.to(x.dtype)
 
 
@@ -68,9 +68,9 @@ class _Normalise(torch.autograd.Function):
         saved = context.saved_tensors  # With the modes on, since it may run a forward pass again.
         with compat.without_function_modes():
             go_back = _differentiably if torch.is_grad_enabled() else _backward
-            found = go_back(gradients[0], context.needs_input_grad[0], *saved, *context.settings)
-            needed = zip(found, context.needs_input_grad, strict=False)
-            return *(gradient if is_needed else None for gradient, is_needed in needed), None
+            needs_x, needs_weight, needs_bias, _ = context.needs_input_grad
+            of_x, of_weight, of_bias = go_back(gradients[0], needs_x, *saved, *context.settings)
+            return of_x, of_weight if needs_weight else None, of_bias if needs_bias else None, None
 
 
 def _backward(gradient: Tensor, reaches_input: bool, *saved: Any) -> tuple[Any, Tensor, Tensor]:
