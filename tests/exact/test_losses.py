@@ -219,6 +219,19 @@ def test_a_summary_that_the_loss_does_not_read_is_the_whole_batchs_too(reader):
     assert_runs_whole("forward writes spread from its rows", scaled_by(reader))
 
 
+@pytest.mark.parametrize("summary", [lambda x: x.mean().item(), lambda x: int((x > 0).sum())])
+def test_a_summary_that_is_a_plain_number_is_the_whole_batchs(summary):
+    class Keeping(nn.Linear):
+        def forward(self, x):
+            self.last = summary(x)
+            return super().forward(x)
+
+    with tb.Trainer(model := Keeping(8, 4), "cross_entropy", None, cpus(2)) as trainer:
+        with pytest.warns(tb.SplitWarning, match="writes last from its rows"):
+            trainer.predict(X)
+        assert model.last == summary(X)
+
+
 def test_rows_and_sizes_that_forward_leaves_are_no_alarm():
     class Keeping(nn.Linear):
         def forward(self, x):

@@ -247,6 +247,24 @@ def test_a_hook_sees_each_row_once_and_fills_the_users_own_list(devices):
     assert sum(recorder.rows) == sum(seen) == 32
 
 
+@pytest.mark.parametrize("earlier", [0, 20_000])
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda trainer, batches: [trainer.predict(x) for x, _ in batches],
+        lambda trainer, batches: trainer.fit(batches, accumulate=4, progress=False),
+    ],
+    ids=["predict", "accumulate"],
+)
+def test_a_hook_collects_the_rows_in_their_order(run, earlier):
+    model, batches, seen = mlp(), [batch(seed=seed) for seed in range(8)], [None] * earlier
+    model[0].register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].clone()))
+    with tb.Trainer(model, "cross_entropy", None, cpus(3)) as trainer:
+        with pytest.warns(tb.SplitWarning, match="from its rows in a list, outside the model"):
+            run(trainer, batches)
+        assert [x.tolist() for x in seen[earlier:]] == [x.tolist() for x, _ in batches]
+
+
 def test_a_layer_added_later_trains_and_the_others_keep_their_state():
     def trained(devices):
         torch.manual_seed(0)

@@ -1,6 +1,7 @@
 """What a plain loop's own habits do in the trainer: they work, or are refused."""
 
 import copy
+from queue import Queue
 
 import numpy as np
 import pytest
@@ -20,13 +21,14 @@ X, Y = batch()
 def test_an_input_keeps_its_precision_unless_the_model_cannot_take_it(devices, wrap):
     class Timed(nn.Linear):
         def forward(self, x, t):
-            seen.extend(t.tolist())
+            seen.put(t.tolist())
             return super().forward(x + t.float().sin().to(x.dtype)[:, None])
 
-    seen, times = [], [997.0, 613.25, 301.0, 2.5]
+    seen, times = Queue(), [997.0, 613.25, 301.0, 2.5]  # A list would keep the pass whole.
     with tb.Trainer(Timed(8, 4).bfloat16(), "cross_entropy", None, cpus(devices)) as trainer:
         train(trainer, (X[:4], wrap(times)), Y[:4])
-    assert sorted(seen) == sorted(times)
+    assert {t for each in seen.queue for t in each} == set(times)
+    assert sorted(t for each in list(seen.queue)[-devices:] for t in each) == sorted(times)
 
 
 @pytest.mark.parametrize("devices", [1, 2])

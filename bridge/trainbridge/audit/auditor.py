@@ -23,6 +23,7 @@ from trainbridge.audit.floors.search import (
 )
 from trainbridge.audit.rule_finding import with_earlier_rules
 from trainbridge.audit.samples import Sample, as_cut, few_rows, twice, whole
+from trainbridge.audit.state import check_reports, check_state, check_summaries, loss_remembers_rows
 from trainbridge.engines.contract.audit import Findings, Join, Manner, Rehearsal
 from trainbridge.engines.contract.program import PassContext
 from trainbridge.engines.contract.terms import ByTerms
@@ -254,8 +255,12 @@ class Auditor:
                 raise other_layers()
             collectives, self._seen = comparison.collectives, program.describe(comparison)
             self.saw_nan |= comparison.has_nan
-            comparison.check_state()
+            check_state(comparison)
             findings = program.choose(comparison, self._seen, shares_model=self.devices > 1)
+            if self.devices > 1:
+                if not self.with_ranks:  # A rank is known to keep its own.
+                    check_summaries(comparison)
+                check_reports(comparison)
             # Among many rows, what one does to another is too small to show in a layer's norm.
             can_change = findings.can_change or (earlier.can_change and not is_strict)
             route = comparison.route if is_strict else earlier.checked_route
@@ -267,7 +272,7 @@ class Auditor:
                 can_change=can_change,
                 checked_route=route,
                 norms_of_weights=comparison.norms_of_weights,
-                loss_remembers_rows=self.with_ranks and comparison.loss_remembers_rows(),
+                loss_remembers_rows=self.with_ranks and loss_remembers_rows(comparison),
             )
             earlier = _together(earlier, findings)
             if not (rehearsal.drew and is_strict):

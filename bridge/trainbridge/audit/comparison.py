@@ -1,11 +1,11 @@
-"""One sample, run whole and in shards: their outputs, the state they leave, and their gradients."""
+"""One sample, run whole and in shards: their outputs and their gradients."""
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,13 +14,10 @@ from trainbridge.audit.probe import Portion, Probe
 from trainbridge.audit.rule_finding import find_rules, with_free_coefficients
 from trainbridge.audit.samples import Sample
 from trainbridge.audit.term_rules import Scalar, number
-from trainbridge.audit.watch import refill, snapshot
 from trainbridge.audit.writes import (
     has_written_since,
     is_a_log,
     norms_of_weights,
-    require_writes_to_join,
-    writes_from_rows,
 )
 from trainbridge.engines.contract.audit import Join, Rehearsal, Trace
 from trainbridge.engines.contract.operations import Operations
@@ -35,7 +32,6 @@ LOSS_VALUE: Path = LOSS, 0
 # A power of two changes no rounding. The lower ones are for float16, which may overflow.
 _OTHER_SCALES = 2**10, 2**6, 2**2, 1
 _LARGEST_RESULT = 2**24  # Elements, in a sample of more rows than the user's own batch.
-Seen = TypeVar("Seen")
 
 
 class GradientsDifferError(UnsplittableError):
@@ -93,10 +89,10 @@ class Comparison:
         self.shards = [range(*ends) for ends in pairwise([0, *accumulate(sizes)])]
         # Kernels for other shapes round differently.
         self.tolerance = 3e-2 if rehearsal.is_rough else 3e-4
-        self.whole, self._parts = self._run_all(expected)
+        self.whole, self.parts = self._run_all(expected)
         self.joins: dict[Path, Join] = {}
         self.mixed: set[Path] = set()
-        for path in {path: None for run in (self.whole, *self._parts) for path in run.parts}:
+        for path in {path: None for run in (self.whole, *self.parts) for path in run.parts}:
             self.joins[path], holds = self._join(path)
             self.mixed |= set() if holds else {path}
 
@@ -121,12 +117,12 @@ class Comparison:
 
     @property
     def route(self) -> Hashable:
-        routes = tuple(run.trace.route for run in (self.whole, *self._parts))
+        routes = tuple(run.trace.route for run in (self.whole, *self.parts))
         return None if None in routes else routes
 
     @property
     def norms_of_weights(self) -> frozenset[str]:
-        return norms_of_weights(self.whole.trace, [run.trace for run in self._parts])
+        return norms_of_weights(self.whole.trace, [run.trace for run in self.parts])
 
     def trust_gradients(self, joins: Mapping[Path, Join]) -> None:
         """Those from these joins have been seen to add up, on the same route."""
@@ -143,52 +139,34 @@ class Comparison:
 
     def is_in_one_shard(self, path: Path) -> bool:
         """Whether one shard has all of a number and the others none, as with a rare count."""
-        whole, *parts = (run.parts.get(path) for run in (self.whole, *self._parts))
+        whole, *parts = (run.parts.get(path) for run in (self.whole, *self.parts))
         sketches = [x for x in parts if isinstance(x, Sketch) and x.along[0].any()]
         return len(sketches) == 1 and is_close(sketches[0], whole, self.tolerance)
 
-    def check_state(self) -> None:
-        """The first replica's state is kept, so it must be the whole batch's, or of no account."""
-        whole, parts = self.whole.trace, [run.trace for run in self._parts]
-        if whole.wrote_shared:
-            raise UnsplittableError("forward writes an array that all the devices share")
-        require_writes_to_join(whole, parts, self._sizes, self.tolerance, self.rehearsal.is_rough)
-        if any(self._differences(trace.left, whole.left) for trace in parts):
-            self._check_history()
-        if whole.outside:
-            self._check_meddling()
+    def differences(self, found: Mapping[Any, Any], wanted: Mapping[Any, Any]) -> list[Any]:
+        def plain(x: Any) -> Any:
+            value = x.value if isinstance(x, Scalar) else x
+            return np.array(value) if isinstance(value, (float, np.floating)) else value
 
-    def check_summaries(self) -> None:
-        """The model keeps the first shard's, and nothing shows that to the code that reads it.
+        return [
+            key
+            for key in {**found, **wanted}
+            if not is_close(plain(found.get(key)), plain(wanted.get(key)), self.tolerance / 30)
+        ]
 
-        A value with an axis of rows does show it, and a rank is known to keep its own.
-        """
-        whole = self.whole.trace.left
-        for run in () if self._with_ranks else self._parts:
-            for key in self._differences(left := run.trace.left, whole):
-                if _are_alike_reals(left.get(key), whole.get(key)):
-                    raise writes_from_rows(key[1])
+    def reports_values(self) -> bool:
+        """A log of sizes is as good in any order."""
+        return not all(isinstance(x, int) for x in self.whole.trace.reported.values())
 
     def is_stateless(self) -> bool:
         trace = self.whole.trace
         is_shared = trace.wrote_shared or self.loss_writes or not all(map(is_a_log, trace.outside))
         return not (trace.has_state or is_shared)
 
-    def loss_remembers_rows(self) -> bool:
-        """Whether it gives another value after other rows, which a log or a counter would not."""
-        if not (self.whole.loss_has_state and self._parts):
-            return False
-
-        def loss(context: PassContext, output: Tree, rows: range) -> dict[Path, Any]:
-            return self._read(context, self._loss(context, output, rows))
-
-        firsts = self.shards[0], self.shards[-1]
-        return bool(self._differences(*(self._after(x, self.all_rows, loss) for x in firsts)))
-
     def keeps_rows_apart_throughout(self) -> bool:
         """Each result is of the rows or of the weights alone. One that is zero shows nothing."""
-        each = [run.trace.norms or () for run in (self.whole, *self._parts)]
-        if len({len(norms) for norms in each}) > 1 or not (self._parts and each[0]):
+        each = [run.trace.norms or () for run in (self.whole, *self.parts)]
+        if len({len(norms) for norms in each}) > 1 or not (self.parts and each[0]):
             return False
         whole, *parts = np.array(each)
         is_close_to = partial(np.isclose, b=whole, rtol=self.tolerance, atol=0)
@@ -205,7 +183,7 @@ class Comparison:
     def check_gradients(self, joins: Mapping[Path, Join]) -> None:
         if self._gradient_tolerance is None or joins == self._trusted:  # Inference has none.
             return
-        runs = (self.whole, self._parts) if joins == self._probed else self._run_all(joins)
+        runs = (self.whole, self.parts) if joins == self._probed else self._run_all(joins)
         if (name := self._first_to_differ(*runs)) is None:
             return
         if self._guesses_scale(joins) and not self._first_to_differ(*self._run_scaled(joins, 1)):
@@ -261,11 +239,11 @@ class Comparison:
             with self.running(rows) as (context, output):
                 self._ops: Operations = context.ops
                 tensors, trace = parts_of(output, context.ops.is_tensor), rehearsal.trace()
-                parts = self._read(context, tensors)  # Before the loss can edit them.
+                parts = self.read(context, tensors)  # Before the loss can edit them.
                 with rehearsal.unwatched():
                     divisors = {path: _divisors_of(context, x) for path, x in tensors.items()}
-                of_loss = self._loss(context, output, rows)
-                parts |= self._read(context, of_loss)
+                of_loss = self.loss(context, output, rows)
+                parts |= self.read(context, of_loss)
                 after = rehearsal.trace() if of_loss else trace
                 taken = {n: x for n, x in after.written.items() if x.join == "gradient"}
                 trace = trace._replace(written={**trace.written, **taken})
@@ -284,7 +262,7 @@ class Comparison:
         finally:
             rehearsal.restore()
 
-    def _loss(self, context: PassContext, output: Tree, rows: range) -> dict[Path, Any]:
+    def loss(self, context: PassContext, output: Tree, rows: range) -> dict[Path, Any]:
         try:
             return {(LOSS, i): x for i, x in enumerate(self._subject.loss(context, output))}
         except Exception as error:
@@ -292,10 +270,10 @@ class Comparison:
                 raise
             return {}  # It needs the whole batch, and may yet get it.
 
-    def _outputs(self, context: PassContext, output: Tree) -> dict[Path, Any]:
-        return self._read(context, parts_of(output, context.ops.is_tensor))
+    def outputs(self, context: PassContext, output: Tree) -> dict[Path, Any]:
+        return self.read(context, parts_of(output, context.ops.is_tensor))
 
-    def _read(self, context: PassContext, tensors: Mapping[Path, Any]) -> dict[Path, Any]:
+    def read(self, context: PassContext, tensors: Mapping[Path, Any]) -> dict[Path, Any]:
         ops = context.ops
 
         def read(x: Any) -> Any:
@@ -309,7 +287,7 @@ class Comparison:
             return {path: read(x) for path, x in tensors.items()}
 
     def _join(self, path: Path) -> tuple[Join, bool]:
-        whole, parts = self.whole.parts.get(path), [run.parts.get(path) for run in self._parts]
+        whole, parts = self.whole.parts.get(path), [run.parts.get(path) for run in self.parts]
         if not parts:
             return "never", False
         if all(isinstance(x, Scalar) for x in (whole, *parts)):
@@ -322,75 +300,10 @@ class Comparison:
 
     def _divisors_differ(self, path: Path) -> bool:
         """A count of items shows in no row's value while one shard has them all."""
-        whole, *parts = (run.divisors.get(path, ()) for run in (self.whole, *self._parts))
+        whole, *parts = (run.divisors.get(path, ()) for run in (self.whole, *self.parts))
         return any(
             len(x) == len(whole) and not np.allclose(x, whole, self.tolerance) for x in parts
         )
-
-    def _check_history(self) -> None:
-        """What a pass leaves is harmless if the next neither reads it nor adds to it."""
-
-        def end(context: PassContext, output: Tree, _: range) -> tuple[Mapping[Any, Any], ...]:
-            return self._outputs(context, output), self.rehearsal.trace().left
-
-        last = self.shards[-1]
-        outputs, left = self._after(self.all_rows, last, end)
-        other_outputs, other_left = self._after(last, last, end)
-        if kept := self._differences(left, other_left):
-            raise writes_from_rows(kept[0][1])
-        if self._differences(outputs, other_outputs):
-            left = self._parts[-1].trace.left
-            raise writes_from_rows(
-                (self._differences(left, self.whole.trace.left) or [*left])[0][1]
-            )
-
-    def _after(
-        self, first: range, second: range, read: Callable[[PassContext, Tree, range], Seen]
-    ) -> Seen:
-        """Read a pass that follows another, and take both back."""
-        try:
-            for rows in first, second:
-                with self.running(rows) as (context, output):
-                    seen = read(context, output, rows)
-            return seen
-        finally:
-            self.rehearsal.restore()
-
-    def _check_meddling(self) -> None:
-        """Have another replica seem to write, all through a pass, to what they share."""
-        try:
-            for _ in range(2):
-                with self.running(self.shards[-1], 1 - self.coin):
-                    theirs = [(holder, snapshot(holder)) for holder in self.whole.trace.outside]
-            self.rehearsal.restore()
-
-            def meddle() -> None:
-                for holder, items in theirs:
-                    refill(holder, items)
-
-            with self.running(self.all_rows, meddle=meddle) as (context, output):
-                parts = self._outputs(context, output)
-            differs = bool(self._differences(parts, {p: self.whole.parts.get(p) for p in parts}))
-        except Exception as error:
-            if is_fatal_to_card(error):
-                raise
-            differs = True
-        finally:
-            self.rehearsal.restore()
-        if differs:
-            raise UnsplittableError(
-                "forward writes and reads a value outside the model, which all the devices share"
-            )
-
-    def _differences(self, found: Mapping[Any, Any], wanted: Mapping[Any, Any]) -> list[Any]:
-        def plain(x: Any) -> Any:
-            return np.array(x.value) if isinstance(x, Scalar) else x
-
-        return [
-            key
-            for key in {**found, **wanted}
-            if not is_close(plain(found.get(key)), plain(wanted.get(key)), self.tolerance / 30)
-        ]
 
 
 Compare = Callable[[Sample], Comparison]
@@ -406,13 +319,6 @@ def other_layers() -> UnsplittableError:
 def _divisors_of(context: PassContext, x: object) -> list[float]:
     factors = context.factors_of(x)
     return [number(context.ops, f.value) for f in factors if f.divides and not f.is_exact]
-
-
-def _are_alike_reals(one: object, other: object) -> bool:
-    """A plain integer is most often a size."""
-    if isinstance(one, Sketch) and isinstance(other, Sketch):
-        return one.shape == other.shape
-    return all(isinstance(x, (float, np.floating)) for x in (one, other))
 
 
 def _is_numeric(value: object) -> bool:

@@ -70,6 +70,12 @@ class PythonState:
     def changed_outside(self) -> list[Any]:
         return [] if self._around.unchanged() else [each[0] for each in self._around.changes()]
 
+    def reports(self) -> list[Change]:
+        """What is new outside the model, even at the end of a list that is too long to watch."""
+        changes = [] if self._around.unchanged() else list(self._around.changes())
+        grown = ((items, length) for items, length in self._lengths if len(items) > length)
+        return changes + [(items, None, dict(enumerate(items[at:]))) for items, at in grown]
+
     def wrote_an_array(self) -> bool:
         """The replicas share NumPy's arrays, so each would write it again."""
         return any(array.tobytes() != saved.tobytes() for array, saved in self._arrays)
@@ -102,7 +108,8 @@ def left_in(
 
 
 def _name_of(holder: Any, path: Sequence[Any]) -> str:
-    return next((key for key in path if isinstance(key, str)), f"a {type(holder).__name__}")
+    name = holder.name if isinstance(holder, Variable) else f"a {type(holder).__name__}"
+    return next((key for key in path if isinstance(key, str)), name)
 
 
 def generator_states(own: Sequence[Any]) -> list[Any]:

@@ -78,6 +78,7 @@ class AuditedObjective:
         findings = Findings(
             joins=joins,
             is_stateless=comparison.is_stateless(),
+            reports_values=comparison.reports_values(),
             has_statistics=comparison.has_statistics(),
             averages_statistics=comparison.averages_statistics(),
             loss_has_state=comparison.whole.loss_has_state,
@@ -104,14 +105,6 @@ class AuditedObjective:
         )
 
     def choose(self, comparison: Comparison, findings: Findings, shares_model: bool) -> Findings:
-        chosen = self._choose_way(comparison, findings, shares_model)
-        if shares_model:
-            comparison.check_summaries()
-        return chosen
-
-    def _choose_way(
-        self, comparison: Comparison, findings: Findings, shares_model: bool
-    ) -> Findings:
         mixed = frozenset(comparison.mixed & findings.joins.keys())
         findings = replace(findings, mixed=mixed)
         if self._has_stock_metrics or isinstance(self._loss, Scorer):

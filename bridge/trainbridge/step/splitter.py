@@ -84,12 +84,12 @@ class Splitter:
 
     def goes_side_by_side(self, cut: Cut) -> bool:
         is_alone = self._setup.world.size == 1
-        return cut.cause is not None and cut.findings.is_stateless and is_alone
+        return cut.cause is not None and cut.findings.may_go_side_by_side and is_alone
 
     def warn_of(self, cut: Cut, training: bool) -> None:
         if cut.cause is None:
             return
-        remedies = [_SIDE_BY_SIDE] if training and cut.findings.is_stateless else []
+        remedies = [_SIDE_BY_SIDE] if training and cut.findings.may_go_side_by_side else []
         remedies += [_AS_DDP] if cut.schedule.is_divisible or cut.shards[0].why_whole else []
         self._setup.notices.whole(cut.cause, f"{'. Or '.join(remedies or ['Use one device'])}.")
 

@@ -42,7 +42,8 @@ class Findings:
     may_have_heads: bool = True
     loss_on_shards: bool = False  # Else a function runs once, on the joined outputs.
     convention: Convention | None = None  # Of such a loss, for the metrics.
-    is_stateless: bool = False  # Whether batches can run side by side as they would in turn.
+    is_stateless: bool = False  # Whether a batch finds nothing that the last has left.
+    reports_values: bool = False  # Outside the model, where their order would show.
     has_statistics: bool = False  # Whether forward takes any of its batch, as BatchNorm does.
     keeps_only_statistics: bool = False  # BatchNorm's, which on MXNet count as a state.
     averages_statistics: bool = False  # Each shard moves its own, as with InstanceNorm.
@@ -52,6 +53,10 @@ class Findings:
     can_change: bool = True  # Whether a later pass may mix rows with no edit to the model.
     searched: frozenset[Hashable] = frozenset()  # What the searches for a floor have covered.
     checked_route: Hashable = None  # Of the last few rows whose gradients were seen to add up.
+
+    @property
+    def may_go_side_by_side(self) -> bool:
+        return self.is_stateless and not self.reports_values
 
 
 class Written(NamedTuple):
@@ -66,6 +71,7 @@ class Trace(NamedTuple):
     written: Mapping[str, Written]  # Weights, buffers, and what a synchronised BatchNorm sums.
     left: Mapping[tuple[Hashable, str], Any]  # Whatever else the model keeps, with its name.
     outside: Sequence[Any]  # The holders outside the model, which all the replicas share.
+    reported: Mapping[tuple[Hashable, str], Any]  # What is new in those, as in ``left``.
     wrote_shared: bool  # Whether an array that they share was written.
     has_state: bool  # Whether anything in the model but BatchNorm's statistics has changed.
     norms: Sequence[float] | None = None  # Of each layer's result, if the rest is elementwise.

@@ -125,6 +125,7 @@ class MxnetRehearsal:
             {parameter.name: Written(now, "same") for parameter, now in moved},
             left_in(changes, is_tensor, _read),
             self._state.python.changed_outside(),
+            left_in(self._state.python.reports(), is_tensor, _read),
             everywhere or self._state.wrote_shared(),
             bool(changes or moved or index.statistics()),
             largest=self._context.tape.largest,

@@ -74,7 +74,9 @@ class ModelState:
         habits.holders |= {id(h): h for h in (*(change[0] for change in changes), *outside)}
         habits.tensors |= {id(x): x for x in changed}
         wrote_shared = self.python.wrote_an_array() or any(id(x) in moved for x in self._shared)
-        return Trace(written, left, outside, wrote_shared, bool(changes or edits or changed))
+        reported = left_in(self.python.reports(), is_tensor, read)
+        has_state = bool(changes or edits or changed)
+        return Trace(written, left, outside, reported, wrote_shared, has_state)
 
     def restore(self) -> None:
         with torch.no_grad():
