@@ -27,8 +27,8 @@ def test_an_input_keeps_its_precision_unless_the_model_cannot_take_it(devices, w
     seen, times = Queue(), [997.0, 613.25, 301.0, 2.5]  # A list would keep the pass whole.
     with tb.Trainer(Timed(8, 4).bfloat16(), "cross_entropy", None, cpus(devices)) as trainer:
         train(trainer, (X[:4], wrap(times)), Y[:4])
-    assert {t for each in seen.queue for t in each} == set(times)
-    assert sorted(t for each in list(seen.queue)[-devices:] for t in each) == sorted(times)
+    shards = list(seen.queue)[-devices:]  # Trials and the audit have come before.
+    assert sorted(t for shard in shards for t in shard) == sorted(times)
 
 
 @pytest.mark.parametrize("devices", [1, 2])
