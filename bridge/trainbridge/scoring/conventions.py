@@ -50,24 +50,32 @@ def find_convention(
             shifts = False if trials.uses_first_label() else None
         convention = replace(convention, shifts=shifts)
     of_scores = [each for each in seen if each.prediction.size == scores.size]
-    if any(_are_other_classes(each, labels) for each in of_scores) and not convention.shifts:
+    renumbers = any(_are_other_classes(each, labels) for each in of_scores)
+    if (renumbers and not convention.shifts) or _shifts_elements_as_seen(seen, scores, labels):
         return replace(convention, shifts=None)
-    has_a_score_each = scores.size == labels.size
-    has_steps = has_a_score_each and labels.ndim > 1 and scores.shape[:2] == labels.shape[:2]
-    has_steps = has_steps and labels.shape[1] > 1
-    if has_steps and _shifts_elements_as_seen(seen, scores, labels):
-        return replace(convention, shifts=None)
+    return _as_tried(convention, trials, seen, scores, labels) if is_function else convention
+
+
+def _as_tried(
+    convention: Convention, trials: LossTrials, seen: list[SeenLoss], scores: Array, labels: Array
+) -> Convention:
+    """A function can be called on other scores and labels, though it may fail on them."""
     with suppress(RuntimeError, TypeError, AttributeError, IndexError, ValueError):
-        if is_function and has_steps and trials.shifts_elements():
+        if _has_a_score_for_each_step(scores, labels) and trials.shifts_elements():
             return replace(convention, shifts=None)
-        if is_function and has_a_score_each:
+        if scores.size == labels.size:
             is_sure = _were_given_to(_BINARY, seen, scores)
             return convention if is_sure else trials.by_slopes() or convention
-        if is_function and convention.shifts is False and convention.class_axis is None:
+        if convention.shifts is False and convention.class_axis is None:
             convention = trials.with_class_axis(convention)
-        if is_function and labels.ndim == 2 and scores.ndim == 3 and convention.shifts is not None:
+        if labels.ndim == 2 and scores.ndim == 3 and convention.shifts is not None:
             return trials.with_padding(convention)
     return convention
+
+
+def _has_a_score_for_each_step(scores: Array, labels: Array) -> bool:
+    has_steps = labels.ndim > 1 and labels.shape[1] > 1
+    return has_steps and scores.size == labels.size and scores.shape[:2] == labels.shape[:2]
 
 
 def _as_seen(seen: list[SeenLoss], scores: Array) -> Convention:
@@ -139,6 +147,8 @@ def _shifts_as_seen(seen: list[SeenLoss], scores: Array, labels: Array) -> bool 
 
 
 def _shifts_elements_as_seen(seen: list[SeenLoss], scores: Array, labels: Array) -> bool:
+    if not _has_a_score_for_each_step(scores, labels):
+        return False
     shift = scores[:, :-1].ravel(), labels[:, 1:].ravel()
     taken = ((each.prediction.ravel(), each.labels.ravel()) for each in seen)
     return any(all(map(np.array_equal, pair, shift)) for pair in taken)
