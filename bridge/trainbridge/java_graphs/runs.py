@@ -107,13 +107,13 @@ class GraphRunner:
             for earlier in self._results.values():
                 if earlier.shards is prepared.buffers:
                     core.on_model(earlier.copy_out)
-        own = None
+        own, given = None, _given_weight(prepared.graph, scalars) if goal == "ADD" else None
         if self._shares_batches and (goal is not None or replicated_batch.is_training(prepared)):
             own = replicated_batch.own_rows(core.world, prepared)
         elif core.world.size > 1 and goal is not None:
             with core.failing_together():
-                self._require_exact_on_ranks(prepared, is_by_hand=goal == "ADD")
-        factor, weight = self._terms(prepared, own) if goal == "ADD" else (1.0, None)
+                self._require_exact_on_ranks(prepared, goal == "ADD", given == 0)
+        factor, weight = self._terms(prepared, own, given) if goal == "ADD" else (1.0, None)
         is_replicated = self._shares_batches and own is None
         program = GraphProgram(prepared, scalars, factor, weight, is_replicated)
         batch = prepared.batch(scalars, arrays)
@@ -140,7 +140,7 @@ class GraphRunner:
 
         def collect() -> list[Array]:
             divisor = core.backward_scale * factor
-            if graph.watched and graph.goal[1] is not None:
+            if graph.watched and graph.goal[1] is not None and given is None:
                 node = graph.nodes[graph.goal[1]]
                 is_number = node.operation == "scalar"
                 divisor *= (
@@ -181,7 +181,9 @@ class GraphRunner:
             core.on_model(partial(core.group.store.load, Restore(seed=seed)))
             self._is_seeded = True
 
-    def _terms(self, prepared: Prepared, own: slice | None) -> tuple[float, float | None]:
+    def _terms(
+        self, prepared: Prepared, own: slice | None, given: float | None
+    ) -> tuple[float, float | None]:
         """Return the factor and the weight that add a target's gradients, unscaled, to the step."""
         core = self._core
         if self._shares_batches:  # Each rank weighs 1, so the step takes their mean.
@@ -189,12 +191,14 @@ class GraphRunner:
             if own is None:
                 return 1.0, weight
             return float(core.world.size), weight * prepared.split.rows / (own.stop - own.start)
+        if given is not None:
+            return given, 0.0 if core.pending.rows else given
         if core.pending.rows and (so_far := core.pending_totals()["loss"].weight) != 0:
             return (1.0, None) if so_far is None else (so_far, 0.0)
         rows = float(rows_of(prepared.graph)) if core.world.size > 1 else 1.0
         return rows, rows
 
-    def _require_exact_on_ranks(self, prepared: Prepared, is_by_hand: bool) -> None:
+    def _require_exact_on_ranks(self, prepared: Prepared, is_by_hand: bool, is_spare: bool) -> None:
         split = prepared.split
         if self._core.setup.always_splits:
             return
@@ -205,3 +209,14 @@ class GraphRunner:
             )
         if split.obstacle:
             raise refusal_between_ranks(f"layers follow {split.obstacle}, which mixes rows")
+        if is_spare and prepared.synchronises:
+            raise refusal_between_ranks(
+                "a rank has no rows of this batch, and BatchNorm would count the one that its loop "
+                "was given (drop the last batch, or use EasyTrain)"
+            )
+
+
+def _given_weight(graph: Graph, scalars: Sequence[float]) -> float | None:
+    """Return what a rank's pass counts by, if Java knows its part of the batch."""
+    position = graph.goal[1]
+    return None if position is None else scalars[graph.nodes[position].attributes["index"]]

@@ -99,6 +99,11 @@ public final class Job {
         endings.put("inexact-running", h -> h.cumSum(0));
         endings.put("inexact-first", h -> h.sub(h.get(0)));
         endings.put("inexact-size", h -> h.div(h.size(0)));
+        endings.put("inexact-hidden", h -> h.mul(0.3 / h.size(0)));
+        endings.put("inexact-root", h -> h.div(Math.sqrt(h.square().mean().getFloat())));
+        endings.put("inexact-filled", h -> h.mul(h.getManager().full(h.getShape(), 1f / h.size())));
+        double[] seen = {0};
+        endings.put("inexact-seen", h -> h.mul(seen[0]).add(0 * (seen[0] += h.size(0))));
         endings.put("inexact-place", h -> h.add(h.getManager().arange(h.size(0)).reshape(-1, 1)));
         endings.put(
                 "inexact-state",
@@ -121,6 +126,9 @@ public final class Job {
         Loss floored = lossOf((y, p) -> errors(y, p).sum().div(y.gt(0.9).sum().maximum(3)));
         attempt("exact-floored", h -> h, floored, null);
         attempt("exact-halved", h -> h, lossOf((y, p) -> errors(y, p).sum().div(8)), null);
+        int[] calls = {0, 0};
+        Loss annealed = lossOf((y, p) -> errors(y, p).mean().mul(0.1 * ++calls[0]));
+        attempt("exact-counters", h -> h.mul(0.2 * ++calls[1]), annealed, null, 1, 5, 3, 5);
     }
 
     private static void loopsByHand() throws Exception {
@@ -138,9 +146,26 @@ public final class Job {
         losses.put("inexact-masked", (y, p) -> errors(y, p).mul(y.gt(0)).sum().div(y.gt(0).sum()));
         losses.put("inexact-share", (y, p) -> errors(y, p).mul(y).mean().div(y.mean()));
         losses.put("inexact-number", (y, p) -> errors(y, p).mean().div(y.mean().getFloat()));
+        losses.put("inexact-int", (y, p) -> errors(y, p).mean().mul((int) y.size(0)));
+        losses.put("inexact-square", (y, p) -> errors(y, p).div(y.getShape().get(0)).mean());
+        losses.put("inexact-constant", (y, p) -> errors(y, p).sum().div(4));
+        losses.put("inexact-ragged", (y, p) -> errors(y, p).mean().mul(0.3 / y.size(0)));
+        losses.put(
+                "inexact-scaled",
+                (y, p) -> errors(y, p).mean().div(Math.sqrt(y.square().mean().getFloat())));
+        losses.put(
+                "exact-logged",
+                (y, p) -> {
+                    NDArray loss = errors(y, p).mean();
+                    return loss.getFloat() * y.size(0) < 0 ? null : loss.mul(0.1f).div(3);
+                });
         for (Map.Entry<String, BinaryOperator<NDArray>> each : losses.entrySet()) {
             attempt(each.getKey(), h -> h, Loss.l2Loss(), each.getValue());
         }
+        BinaryOperator<NDArray> mean = losses.get("exact-means");
+        attempt("inexact-inside", h -> h.mul(0.3 / h.size(0)), Loss.l2Loss(), mean);
+        // One rank has none of three rows, and a step's batches are shared out unlike each other.
+        attempt("exact-uneven", h -> h, Loss.l2Loss(), mean, 2, 4, 3, 3, 5, 5, 8, 3);
     }
 
     private static NDArray errors(NDArray labels, NDArray predictions) {
@@ -160,6 +185,18 @@ public final class Job {
     private static void attempt(
             String name, UnaryOperator<NDArray> ending, Loss loss, BinaryOperator<NDArray> byHand)
             throws Exception {
+        attempt(name, ending, loss, byHand, byHand == null ? 2 : 1, 8, 5);
+    }
+
+    /** Does the same for batches of these sizes, so many to a step. */
+    private static void attempt(
+            String name,
+            UnaryOperator<NDArray> ending,
+            Loss loss,
+            BinaryOperator<NDArray> byHand,
+            int inAStep,
+            int... sizes)
+            throws Exception {
         Block layer = Linear.builder().setUnits(4).build();
         DefaultTrainingConfig config =
                 new DefaultTrainingConfig(loss)
@@ -168,33 +205,37 @@ public final class Job {
                                 Optimizer.sgd().setLearningRateTracker(Tracker.fixed(1)).build());
         try (Model model = Model.newInstance(name)) {
             model.setBlock(new SequentialBlock().add(layer).addSingleton(ending::apply));
-            NDArray x = model.getNDManager().arange(13 * 4f).square().sin().reshape(13, 4);
-            Dataset data =
-                    new ArrayDataset.Builder()
-                            .setData(x)
-                            .optLabels(x)
-                            .setSampling(8, false)
-                            .build();
+            NDArray all = model.getNDManager().arange(40 * 4f).square().sin().reshape(40, 4);
             try (Trainer trainer = model.newTrainer(config)) {
-                for (Batch batch : trainer.iterateDataset(data)) {
-                    if (byHand == null) {
-                        EasyTrain.trainBatch(trainer, batch);
-                        continue;
+                for (int i = 0, start = 0; i < sizes.length; start += sizes[i++]) {
+                    NDArray x = all.get("{}:{}", start, start + sizes[i]);
+                    Dataset data =
+                            new ArrayDataset.Builder()
+                                    .setData(x)
+                                    .optLabels(x)
+                                    .setSampling(sizes[i], false)
+                                    .build();
+                    train(trainer, trainer.iterateDataset(data).iterator().next(), byHand);
+                    if ((i + 1) % inAStep == 0 || i + 1 == sizes.length) {
+                        trainer.step();
                     }
-                    try (GradientCollector collector = trainer.newGradientCollector()) {
-                        NDArray outputs = trainer.forward(batch.getData()).head();
-                        collector.backward(byHand.apply(batch.getLabels().head(), outputs));
-                    }
-                    trainer.step();
-                }
-                if (byHand == null) {
-                    trainer.step();
                 }
                 float weight = layer.getParameters().valueAt(0).getArray().getFloat(0, 1);
                 System.out.println(name + " " + weight);
             } catch (EngineException e) {
                 System.out.println(name + " " + e.getMessage());
             }
+        }
+    }
+
+    private static void train(Trainer trainer, Batch batch, BinaryOperator<NDArray> byHand) {
+        if (byHand == null) {
+            EasyTrain.trainBatch(trainer, batch);
+            return;
+        }
+        try (GradientCollector collector = trainer.newGradientCollector()) {
+            NDArray outputs = trainer.forward(batch.getData()).head();
+            collector.backward(byHand.apply(batch.getLabels().head(), outputs));
         }
     }
 

@@ -102,6 +102,8 @@ public final class SavedState {
             watch(number::get, number::set);
         } else if (value instanceof AtomicReference<?> holder) {
             watch(holder::get, ((AtomicReference<Object>) holder)::set);
+        } else if (value instanceof StringBuilder text) {
+            watch(text::length, text::setLength);
         } else if (kind == Random.class) {
             watch(() -> seedOf((Random) value), ((Random) value)::setSeed);
         } else if (isForThreads(kind)) {
@@ -114,10 +116,8 @@ public final class SavedState {
             watch(() -> new ArrayList<>(items), old -> refill((Collection<Object>) items, old));
             new ArrayList<>(items).forEach(item -> saveLater(item, nest));
         } else if (value instanceof Map<?, ?> map && fits(map.size())) {
-            for (Map.Entry<?, ?> entry : new ArrayList<>(map.entrySet())) {
-                watch(entry::getValue, ((Map.Entry<?, Object>) entry)::setValue);
-                saveLater(entry.getValue(), nest);
-            }
+            watch(() -> keysAndValues(map), old -> refill((Map<Object, Object>) map, old));
+            new ArrayList<>(map.values()).forEach(item -> saveLater(item, nest));
         }
     }
 
@@ -191,6 +191,19 @@ public final class SavedState {
     private static void refill(Collection<Object> items, Collection<?> old) {
         items.clear();
         items.addAll(old);
+    }
+
+    private static List<Object> keysAndValues(Map<?, ?> map) {
+        List<Object> both = new ArrayList<>();
+        map.forEach((key, value) -> Collections.addAll(both, key, value));
+        return both;
+    }
+
+    private static void refill(Map<Object, Object> map, List<?> keysAndValues) {
+        map.clear();
+        for (int i = 0; i < keysAndValues.size(); i += 2) {
+            map.put(keysAndValues.get(i), keysAndValues.get(i + 1));
+        }
     }
 
     private <T> void watch(Supplier<T> get, Consumer<T> set) {

@@ -6,6 +6,7 @@ import static dev.trainbridge.training.listener.EvaluatorTrainingListener.VALIDA
 import dev.trainbridge.internal.fit.Results;
 import dev.trainbridge.internal.remote.Total;
 import dev.trainbridge.internal.training.Access;
+import dev.trainbridge.internal.training.Figure;
 import dev.trainbridge.internal.training.Ledger;
 import dev.trainbridge.training.evaluator.Evaluator;
 import dev.trainbridge.training.listener.EarlyStoppingListener;
@@ -104,7 +105,7 @@ final class History implements Results {
         Map<String, Float> results = new HashMap<>();
         for (int stage = 0; stage < STAGES.size(); stage++) {
             for (Evaluator evaluator : trainer.getEvaluators()) {
-                float value = totalOf(evaluator, epoch.get(stage)).value();
+                float value = figureOf(evaluator, epoch.get(stage)).value();
                 results.put(PREFIXES.get(stage) + evaluator.getName(), value);
                 if (evaluator == trainer.getLoss()) {
                     results.put(PREFIXES.get(stage) + "loss", value);
@@ -118,11 +119,11 @@ final class History implements Results {
         Map<String, Object> totals = new HashMap<>();
         for (Evaluator evaluator : trainer.getEvaluators()) {
             Ledger ledger = Access.LEDGER.of(evaluator);
-            Total total =
+            Figure figure =
                     ledger.isUnused()
-                            ? new Total(evaluator.getAccumulator(stage), 1)
-                            : ledger.total(stage);
-            totals.put(evaluator.getName(), List.of(total.sum(), total.weight()));
+                            ? Figure.of(new Total(evaluator.getAccumulator(stage), 1))
+                            : ledger.figure(stage);
+            totals.put(evaluator.getName(), figure.plain());
         }
         return totals;
     }
@@ -130,14 +131,14 @@ final class History implements Results {
     private void setTotals(String stage, Object totals) {
         for (Evaluator evaluator : trainer.getEvaluators()) {
             if (!Access.LEDGER.of(evaluator).isUnused()) {
-                Access.LEDGER.of(evaluator).replace(stage, totalOf(evaluator, totals));
+                Access.LEDGER.of(evaluator).replace(stage, figureOf(evaluator, totals));
             }
         }
     }
 
-    private static Total totalOf(Evaluator evaluator, Object totals) {
-        return ((Map<?, ?>) totals).get(evaluator.getName()) instanceof List<?> pair
-                ? new Total((Double) pair.get(0), (Double) pair.get(1))
-                : Total.NONE;
+    private static Figure figureOf(Evaluator evaluator, Object totals) {
+        return ((Map<?, ?>) totals).get(evaluator.getName()) instanceof List<?> plain
+                ? Figure.of(plain)
+                : Figure.NONE;
     }
 }

@@ -20,12 +20,15 @@ import dev.trainbridge.training.listener.TrainingListener;
 import dev.trainbridge.training.loss.Loss;
 import java.util.ArrayList;
 import java.util.List;
+import java.util.Map;
 import java.util.Queue;
 import java.util.Random;
+import java.util.TreeMap;
 import java.util.concurrent.ConcurrentLinkedQueue;
 import java.util.concurrent.atomic.AtomicInteger;
 import java.util.function.BinaryOperator;
 import java.util.function.Consumer;
+import java.util.function.DoubleBinaryOperator;
 import java.util.function.IntSupplier;
 import java.util.stream.IntStream;
 import org.junit.jupiter.api.Test;
@@ -72,6 +75,8 @@ class CombinedBatchesTest {
                         (e, m) -> chosen(e, m).mean(),
                         (e, m) -> masked(e, m).div(m.sum().getFloat()).mul(0.5),
                         (e, m) -> masked(e, m).div(Math.max(m.sum().getFloat(), 1)),
+                        (e, m) -> masked(e, m).div(Math.max(m.sum().getFloat(), 2)),
+                        (e, m) -> masked(e, m).mul(0.3 / Math.max(m.sum().getFloat(), 10)),
                         (e, m) -> masked(e, m).div(m.sum()).add(e.mul(m).sum().div(m.sum())),
                         (e, m) -> e.square().mul(m).mean().div(m.mean()),
                         (e, m) ->
@@ -101,6 +106,7 @@ class CombinedBatchesTest {
                         (e, m) -> e.square().sum().add(e.abs().sum().mul(0.1)),
                         (e, m) -> e.square().sum().mul(0.5),
                         (e, m) -> e.square().sum().div(2),
+                        (e, m) -> m.sum().getFloat() < 0 ? null : e.square().sum().div(7),
                         (e, m) -> {
                             double share = random.nextDouble();
                             return masked(e, m).mul(share).add(masked(e, m).mul(1 - share));
@@ -116,11 +122,13 @@ class CombinedBatchesTest {
     @Test
     void aLossThatIsTriedOnMoreRowsKeepsItsState() {
         List<Float> seen = new ArrayList<>();
+        Map<Integer, Long> sizes = new TreeMap<>();
         int[] calls = {0};
         Loss annealed =
                 lossOf(
                         (e, m) -> {
                             seen.add(++calls[0] * 0.01f);
+                            sizes.put(sizes.size(), e.size(0));
                             return e.square().sum().mul(calls[0] * 0.01f);
                         });
         try (Rig rig = rig("PyTorch", annealed, lossOf((e, m) -> e.mean()))) {
@@ -129,6 +137,7 @@ class CombinedBatchesTest {
                 rig.trainer.step();
             }
             assertEquals(List.of(0.01f, 0.02f), seen);
+            assertEquals(Map.of(0, 4L, 1, 4L), sizes);
         }
     }
 
@@ -169,6 +178,40 @@ class CombinedBatchesTest {
                 weightsAfter(scaledBy(() -> 1), parts),
                 weightsAfter(scaledBy(factors::remove), parts),
                 1e-5f);
+    }
+
+    @Test
+    void aScheduleThatATrialHasMovedOnIsRefused() {
+        Queue<Integer> warmup = new ConcurrentLinkedQueue<>();
+        Loss loss = scaledBy(() -> warmup.add(0) ? warmup.size() : 0);
+        Rig.assertRefused(
+                EngineException.class,
+                "Keep it in a field",
+                () -> weightsAfter(loss, List.of(":4", "4:8")));
+    }
+
+    @Test
+    void batchesOfOtherTermsCountInAFigureByTheirRows() {
+        List<String> parts = List.of(":2", "2:6", "6:8", "8:");
+        BinaryOperator<NDArray> sumAndMean =
+                (e, m) -> {
+                    NDArray sum = e.square().sum();
+                    return m.sum().getFloat() == 0 ? sum : sum.add(chosen(e, m).mean());
+                };
+        BinaryOperator<NDArray> oneMeanOrTwo =
+                (e, m) -> e.size(0) == 4 ? chosen(e, m).mean() : e.abs().mean().sqrt();
+        for (BinaryOperator<NDArray> form : List.of(sumAndMean, oneMeanOrTwo)) {
+            assertFigures(form, parts, (value, rows) -> value * rows / 12);
+        }
+        // The first batches' divisor looks like their rows.
+        assertFigures(
+                (e, m) -> e.square().sum().div(5),
+                List.of(":5", "5:10", "10:"),
+                (value, rows) -> value);
+        Rig.assertRefused(
+                EngineException.class,
+                "a sum on some and a mean on others",
+                () -> assertFigures((e, m) -> e.size(0) == 4 ? e.sum() : e.mean(), parts, null));
     }
 
     @Test
@@ -249,6 +292,29 @@ class CombinedBatchesTest {
             }
         }
         assertArrayEquals(weights.get(0), weights.get(1), 1e-4f, name);
+    }
+
+    /** Steps after each batch. The function gives a batch's part in the figure. */
+    private void assertFigures(
+            BinaryOperator<NDArray> form, List<String> parts, DoubleBinaryOperator share) {
+        Loss loss = lossOf(form);
+        Loss watched = lossOf(form);
+        try (Rig rig = rig("PyTorch", loss, watched)) {
+            double expected = 0;
+            for (String part : parts) {
+                NDArray outputs = rig.trainer.evaluate(new NDList(rig.rows(12).get(part))).head();
+                NDArray errors = outputs.sub(Rig.normal(rig.manager, 12, 3).get(part));
+                float value = form.apply(errors, mask(rig).get(part)).getFloat();
+                expected += share == null ? 0 : share.applyAsDouble(value, errors.size(0));
+                withBatch(rig, part, batch -> EasyTrain.validateBatch(rig.trainer, batch));
+                train(rig, part);
+                rig.trainer.step();
+            }
+            for (String key : List.of(TRAIN_EPOCH, VALIDATE_EPOCH)) {
+                assertEquals(expected, loss.getAccumulator(key), 1e-5 * expected, key);
+                assertEquals(expected, watched.getAccumulator(key), 1e-5 * expected, key);
+            }
+        }
     }
 
     private static Loss scaledBy(IntSupplier factor) {

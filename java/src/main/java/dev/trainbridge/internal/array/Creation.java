@@ -123,7 +123,7 @@ public final class Creation {
         return Dispatch.isDeferred() && shape.size() > 0;
     }
 
-    private static void fill(ByteBuffer target, DataType type, IntToDoubleFunction element) {
+    static void fill(ByteBuffer target, DataType type, IntToDoubleFunction element) {
         for (int i = 0; target.hasRemaining(); i++) {
             double value = element.applyAsDouble(i);
             switch (type) {

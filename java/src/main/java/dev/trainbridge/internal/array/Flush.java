@@ -155,7 +155,12 @@ final class Flush {
                 Executor executor = choose();
                 if (executor != null) {
                     recording.rows.find(executor);
-                    keepers().forEach(keeper -> keeper.requireExact(goal.target()));
+                    for (Keeper keeper : keepers()) {
+                        Double own = keeper.weighExactly(goal.target());
+                        if (own != null && keeper.executor() == executor) {
+                            weight = recording.nodeOf(own);
+                        }
+                    }
                 }
             }
             need(target);

@@ -7,7 +7,8 @@ import java.util.List;
  * What a run is for, besides values.
  *
  * @param target the scalar to differentiate, or null
- * @param weight what {@link Kind#MEAN} divides the step's targets by: a number or an array
+ * @param weight what {@link Kind#MEAN} divides the step's targets by: a number or an array. For
+ *     {@link Kind#ADD}, null or what stands for the rank's rows
  * @param scores the parts of the evaluators' totals
  */
 public record Goal(Kind kind, NDArray target, Object weight, List<Score> scores) {

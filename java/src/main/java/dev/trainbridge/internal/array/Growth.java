@@ -3,18 +3,13 @@ package dev.trainbridge.internal.array;
 import dev.trainbridge.ndarray.NDArray;
 import java.util.ArrayList;
 import java.util.HashMap;
-import java.util.HashSet;
 import java.util.List;
 import java.util.Map;
 import java.util.Set;
-import java.util.function.UnaryOperator;
-import java.util.stream.Collectors;
+import java.util.stream.Stream;
 
 /** How a recorded loss grows with more rows: the sums that it adds up, and their divisors. */
 public final class Growth {
-    private static final Term FIXED = new Term(true, null, false);
-    private static final Term PLAIN = new Term(false, null, false);
-    private static final Term UNKNOWN = new Term(false, new Divisor(null, null, -1), false);
     private static final Set<String> LINEAR =
             Set.of(
                     "add",
@@ -33,13 +28,13 @@ public final class Growth {
     final Map<Node, Divisor> divisions = new HashMap<>(); // By the node that divides.
 
     private final RowFlow flow;
-    private final Map<Node, Set<Term>> terms = new HashMap<>();
+    private final Map<Node, Terms> terms = new HashMap<>();
     private final Map<Node, Integer> powers = new HashMap<>();
-    private final Set<Node> ofNothing = new HashSet<>();
+    private final Map<Node, Divisor> raised = new HashMap<>(); // By the number that is a floor.
     private final List<Divisor> counts = new ArrayList<>();
     private final boolean numbersCount;
-    private final Set<Term> all;
-    private final List<Term> ofRows;
+    private final Terms all;
+    private final List<Terms.Term> ofRows;
 
     /** How a loss's batches combine. */
     public enum Form {
@@ -53,19 +48,6 @@ public final class Growth {
     }
 
     /**
-     * A part of a node: a sum over rows, or what is yet to be summed.
-     *
-     * @param isFixed whether it is the same for any rows, but for its divisor
-     * @param divisor null if it has none
-     * @param isScaled whether one of Java's numbers multiplies it
-     */
-    private record Term(boolean isFixed, Divisor divisor, boolean isScaled) {
-        Term onEachRow() {
-            return new Term(false, divisor, isScaled);
-        }
-    }
-
-    /**
      * Reads a scalar of the current recording.
      *
      * @param powers one for each of the {@link Numbers}
@@ -76,17 +58,15 @@ public final class Growth {
         this.numbersCount = numbersCount;
         for (int i = 0; i < powers.length; i++) {
             this.powers.put(numbers.nodes.get(i), powers[i]);
-            if (numbers.countsNothing(i)) {
-                ofNothing.add(numbers.nodes.get(i));
-            }
+            raised.put(numbers.nodes.get(i), numbers.raisedCount(i));
         }
         for (Node node : flow.operations) {
-            Set<Term> own = follow(node);
+            Terms own = follow(node);
             boolean isPerRow = !isFixed(node) && !isReduced(node);
-            terms.put(node, isPerRow ? each(own, Term::onEachRow) : own);
+            terms.put(node, isPerRow ? own.onEachRow() : own);
         }
-        all = new Linearity(loss).isZero() ? Set.of() : termsOf(flow.recording.nodeOf(loss));
-        ofRows = all.stream().filter(term -> !term.isFixed || term.divisor != null).toList();
+        all = new Linearity(loss).isZero() ? Terms.ZERO : termsOf(flow.recording.nodeOf(loss));
+        ofRows = all.ofRows();
     }
 
     public Form form() {
@@ -94,7 +74,8 @@ public final class Growth {
             return Form.CONSTANT;
         }
         Divisor first = divisor();
-        if (first == UNKNOWN.divisor || ofRows.stream().anyMatch(term -> term.divisor != first)) {
+        if (first == Terms.Term.UNKNOWN.divisor()
+                || ofRows.stream().anyMatch(term -> term.divisor() != first)) {
             return Form.OTHER;
         }
         if (first == null) {
@@ -105,22 +86,22 @@ public final class Growth {
 
     /** Tells whether it is a zero, or a mean of nothing, which stands for a batch of padding. */
     public boolean isNothing() {
-        return all.isEmpty();
+        return all.isZero();
     }
 
     /** Tells whether it has a sum over rows that none of Java's numbers can make a mean. */
     public boolean hasPlainSum() {
-        return all.contains(PLAIN);
+        return ofRows.contains(Terms.Term.PLAIN);
     }
 
     /** Tells whether it has a sum over rows that one of Java's numbers might make a mean. */
     public boolean hasScaledSum() {
-        return ofRows.stream().anyMatch(term -> term.divisor == null && term.isScaled);
+        return ofRows.stream().anyMatch(term -> term.divisor() == null && term.isScaled());
     }
 
     /** Tells whether it divides a term that owes nothing to the rows by their number. */
     public boolean dividesAConstant() {
-        return ofRows.stream().anyMatch(Term::isFixed);
+        return ofRows.stream().anyMatch(Terms.Term::isFixed);
     }
 
     /** Tells whether it is a mean over rows whose sums are all over one number of elements. */
@@ -130,7 +111,7 @@ public final class Growth {
 
     /** Tells whether a number is applied to sums over rows that nothing has divided. */
     public boolean leavesASum(Numbers numbers, int index) {
-        return termsOf(numbers.uses.get(index)).stream().allMatch(term -> term.divisor == null);
+        return termsOf(numbers.uses.get(index)).areUndivided();
     }
 
     /** Returns the number by which all its plain means divide, or null. */
@@ -148,7 +129,7 @@ public final class Growth {
     }
 
     Divisor divisor() {
-        return ofRows.get(0).divisor;
+        return ofRows.get(0).divisor();
     }
 
     boolean isFixed(Node node) {
@@ -159,25 +140,23 @@ public final class Growth {
         return flow.of(node).kind() == RowFlow.Kind.REDUCED;
     }
 
-    private Set<Term> termsOf(Node node) {
-        Set<Term> known = terms.get(node);
+    private Terms termsOf(Node node) {
+        Terms known = terms.get(node);
         if (known != null) {
             return known;
         }
         if (!isFixed(node)) {
-            return Set.of(PLAIN);
+            return Terms.PLAIN;
         }
         Number number = Numbers.valueOf(node);
-        return number != null && number.doubleValue() == 0 ? Set.of() : Set.of(FIXED);
+        return number != null && number.doubleValue() == 0 ? Terms.ZERO : Terms.FIXED;
     }
 
-    private Set<Term> follow(Node node) {
+    private Terms follow(Node node) {
         Node first = node.operands[0];
         Node last = node.operands[node.operands.length - 1];
         if (LINEAR.contains(node.operation)) {
-            Set<Term> joined = new HashSet<>();
-            List.of(node.operands).forEach(operand -> joined.addAll(termsOf(operand)));
-            return joined;
+            return Stream.of(node.operands).map(this::termsOf).reduce(Terms::plus).orElseThrow();
         }
         if (node.operation.equals("div")) {
             return quotient(node, first, last);
@@ -194,12 +173,12 @@ public final class Growth {
         if (multiplies && (powers.containsKey(first) || powers.containsKey(last))) {
             boolean isLast = powers.containsKey(last);
             Node number = isLast ? last : first;
-            Set<Term> scaled = scaled(node, isLast ? first : last, number, powers.get(number));
+            Terms scaled = scaled(node, isLast ? first : last, number, powers.get(number));
             // A mean stays a term, since its factor may be annealed from zero.
-            return termsOf(number).isEmpty() ? withDivisors(scaled) : scaled;
+            return termsOf(number).isZero() ? scaled.onlyMeans() : scaled;
         }
         if (multiplies) {
-            return product(first, termsOf(first), last, termsOf(last));
+            return product(first, last, termsOf(last));
         }
         if (isGuardedMean(node)) {
             return termsOf(isFixed(last) ? node.operands[1] : last);
@@ -225,40 +204,29 @@ public final class Growth {
     }
 
     /** Anything may be done to each row, but only what is linear to a sum of them. */
-    private Set<Term> ofFunction(Node node, Node... operands) {
+    private Terms ofFunction(Node node, Node... operands) {
         if (isFixed(node)) {
-            return Set.of(FIXED);
+            return Terms.FIXED;
         }
         boolean isKnown = !isReduced(node) || node.operation.equals("cross_entropy");
         for (Node operand : operands) {
             isKnown &= !isReduced(operand);
-            isKnown &= termsOf(operand).stream().allMatch(term -> term.divisor == null);
+            isKnown &= termsOf(operand).areUndivided();
         }
-        return Set.of(isKnown ? PLAIN : UNKNOWN);
+        return isKnown ? Terms.PLAIN : Terms.UNKNOWN;
     }
 
-    private Set<Term> product(Node a, Set<Term> ours, Node b, Set<Term> theirs) {
-        boolean isOfSums = isReduced(a) || isReduced(b);
-        Set<Term> found = new HashSet<>();
-        for (Term x : ours) {
-            for (Term y : theirs) {
-                boolean isKnown = x.divisor == null || y.divisor == null;
-                isKnown &= !isOfSums || x.isFixed || y.isFixed;
-                Divisor divisor = x.divisor == null ? y.divisor : x.divisor;
-                Term term = new Term(x.isFixed && y.isFixed, divisor, x.isScaled || y.isScaled);
-                found.add(isKnown ? term : UNKNOWN);
-            }
-        }
-        return found;
+    private Terms product(Node a, Node b, Terms ofB) {
+        return termsOf(a).times(ofB, isReduced(a) || isReduced(b));
     }
 
-    private Set<Term> quotient(Node node, Node dividend, Node by) {
-        Set<Term> own = termsOf(dividend);
+    private Terms quotient(Node node, Node dividend, Node by) {
+        Terms own = termsOf(dividend);
         if (by.scalar instanceof Count count) {
             Node sum = Divisor.peeled(dividend);
             RowFlow.Rows summed = flow.of(flow.isOperation(sum) ? sum.operands[0] : by);
             if (!isReduced(sum) || summed.kind() != RowFlow.Kind.ON_AN_AXIS) {
-                return count.get() == 0 ? Set.of() : own;
+                return count.get() == 0 ? Terms.ZERO : own;
             }
             Node mask = summed.part();
             return over(node, own, mask == null ? Divisor.ROWS : new Divisor(by, by, 0, 1, mask));
@@ -268,15 +236,15 @@ public final class Growth {
         }
         if (by.shape.size() == 1 && !by.needsGradient && !isFixed(node)) {
             Divisor count = Divisor.of(by);
-            Set<Term> counted = termsOf(count.sum());
-            if (isReduced(by) ? areAllOver(counted, null) : isMadeInJava(count.sum())) {
+            Terms counted = termsOf(count.sum());
+            if (isReduced(by) ? counted.areSumsOver(null) : isMadeInJava(count.sum())) {
                 return over(node, own, count);
             }
-            if (areAllOver(counted, Divisor.ROWS) && areAllOver(own, Divisor.ROWS)) {
-                return over(node, Set.of(PLAIN), new Divisor(by, by, 0, flow.rows, null));
+            if (counted.areSumsOver(Divisor.ROWS) && own.areSumsOver(Divisor.ROWS)) {
+                return over(node, Terms.PLAIN, new Divisor(by, by, 0, flow.rows, null));
             }
         }
-        return product(dividend, own, by, ofFunction(by, by));
+        return product(dividend, by, ofFunction(by, by));
     }
 
     /** Tells whether a node sums counts that Java has made, and not such as class weights. */
@@ -297,16 +265,10 @@ public final class Growth {
                 .anyMatch(operand -> Divisor.peeled(operand) == data);
     }
 
-    private static boolean areAllOver(Set<Term> terms, Divisor divisor) {
-        return !terms.isEmpty()
-                && terms.stream().allMatch(term -> !term.isFixed && term.divisor == divisor);
-    }
-
-    private Set<Term> scaled(Node node, Node array, Node number, int power) {
-        Set<Term> own = termsOf(array);
-        if (node.operation.equals("div") && ofNothing.contains(number)) {
-            double floor = Numbers.valueOf(number).doubleValue();
-            return over(node, own, new Divisor(number, Node.scalar(0, number.type), floor));
+    private Terms scaled(Node node, Node array, Node number, int power) {
+        Terms own = termsOf(array);
+        if (raised.get(number) != null) {
+            return over(node, own, raised.get(number));
         }
         if (power < 0) {
             double value = Numbers.valueOf(number).doubleValue();
@@ -315,25 +277,17 @@ public final class Growth {
             return over(node, own, numbersCount ? new Divisor(items, items, 0) : Divisor.ROWS);
         }
         if (power > 0) {
-            return each(own, term -> term.isFixed ? term : isOverANumber(term) ? PLAIN : UNKNOWN);
+            return own.timesTheRows();
         }
         boolean isSign = Numbers.valueOf(number).doubleValue() == -1;
-        return isSign ? own : each(own, term -> new Term(term.isFixed, term.divisor, true));
+        return isSign ? own : own.timesAConstant();
     }
 
-    private static boolean isOverANumber(Term term) {
-        Divisor divisor = term.divisor;
-        return divisor == Divisor.ROWS
-                || divisor != null && divisor.raised() != null && divisor.raised().scalar != null;
-    }
-
-    private Set<Term> over(Node node, Set<Term> own, Divisor count) {
+    private Terms over(Node node, Terms own, Divisor count) {
         Divisor known = counts.stream().filter(count::isSameAs).findFirst().orElse(count);
         counts.add(known);
         divisions.put(node, known);
-        return each(
-                own,
-                term -> term.divisor == null ? new Term(term.isFixed, known, false) : UNKNOWN);
+        return own.over(known);
     }
 
     /** Tells whether a node is such as {@code where(n.gt(0), sum.div(n), zero)}. */
@@ -342,19 +296,11 @@ public final class Growth {
             return false;
         }
         Node tested = Divisor.peeled(node.operands[0].operands[0]);
-        boolean isFirst = termsOf(node.operands[2]).isEmpty();
+        boolean isFirst = termsOf(node.operands[2]).isZero();
         Divisor count = divisions.get(node.operands[isFirst ? 1 : 2]);
-        return termsOf(node.operands[isFirst ? 2 : 1]).isEmpty()
+        return termsOf(node.operands[isFirst ? 2 : 1]).isZero()
                 && count != null
                 && count.items() != null
                 && Divisor.areSame(Divisor.peeled(count.sum()), tested);
-    }
-
-    private static Set<Term> withDivisors(Set<Term> terms) {
-        return terms.stream().filter(term -> term.divisor != null).collect(Collectors.toSet());
-    }
-
-    private static Set<Term> each(Set<Term> terms, UnaryOperator<Term> change) {
-        return terms.stream().map(change).collect(Collectors.toSet());
     }
 }

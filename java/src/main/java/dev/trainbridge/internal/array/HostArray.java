@@ -65,8 +65,8 @@ public final class HostArray implements NDArray {
 
     /** Returns a view of the current values. It is valid until the array changes or closes. */
     public ByteBuffer bytes() {
-        Recording.noteRead(node());
-        return Buffers.view(payload().buffer(), byteCount());
+        ByteBuffer pretended = Recording.noteRead(this);
+        return pretended != null ? pretended : Buffers.view(payload().buffer(), byteCount());
     }
 
     /** Returns the current values, which are computed or fetched if need be. */

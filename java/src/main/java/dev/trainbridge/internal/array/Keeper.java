@@ -28,8 +28,12 @@ public interface Keeper {
     /** Moves the pending gradients from the devices to the arrays. */
     void bringGradients();
 
-    /** Throws if it cannot give one device's gradients for the target of a loop by hand. */
-    void requireExact(NDArray target);
+    /**
+     * Throws if it cannot give one device's gradients for the target of a loop by hand.
+     *
+     * @return by how much this rank's gradients count, or null if its rows are to decide
+     */
+    Double weighExactly(NDArray target);
 
     /** Is told that a backward pass, which also reaches these others, is about to run. */
     void expectGradients(Set<Keeper> others);

@@ -59,6 +59,8 @@ public final class Node {
     boolean used;
     boolean isState; // It carries on from an array that is older than its recording.
     boolean isOfOneRank; // A block has made it of its rank's rows together.
+    boolean isInBlock;
+    boolean isTried; // A trial has shown that its numbers owe nothing to the rows.
     boolean ran;
     boolean stale; // A variable that it read has changed since.
 

@@ -1,7 +1,14 @@
 package dev.trainbridge.internal.array;
 
+import dev.trainbridge.ndarray.types.DataType;
+import java.util.ArrayDeque;
 import java.util.ArrayList;
+import java.util.Deque;
+import java.util.HashMap;
 import java.util.List;
+import java.util.Map;
+import java.util.Set;
+import java.util.stream.Collectors;
 import java.util.stream.IntStream;
 import java.util.stream.LongStream;
 
@@ -16,6 +23,8 @@ public final class Numbers {
     final RowFlow flow;
     final List<Node> uses = new ArrayList<>(); // The operation that takes each.
     final List<Node> nodes = new ArrayList<>();
+
+    private final Map<Integer, Double> raised = new HashMap<>(); // The counts under floors.
 
     /** Lists them in the order of their use. */
     public Numbers(RowFlow flow) {
@@ -51,9 +60,65 @@ public final class Numbers {
         return nodes.stream().mapToDouble(node -> valueOf(node).doubleValue()).toArray();
     }
 
+    /** Returns the values at another call's places, or NaN for one that it lacks. */
+    public double[] valuesAt(List<String> wanted) {
+        Map<String, Deque<Double>> byPlace = new HashMap<>();
+        double[] values = values();
+        for (int i = 0; i < values.length; i++) {
+            String place = placeOf(uses.get(i));
+            byPlace.computeIfAbsent(place, any -> new ArrayDeque<>()).push(values[i]);
+        }
+        double[] found = new double[wanted.size()];
+        // From the end, since a loop over rows has more numbers, and a block's are missing.
+        for (int i = found.length - 1; i >= 0; i--) {
+            Deque<Double> left = byPlace.get(wanted.get(i));
+            found[i] = left == null || left.isEmpty() ? Double.NaN : left.pop();
+        }
+        return found;
+    }
+
+    /** Returns what such values of them divide by, or NaN for one that scales nothing. */
+    public double[] asDivisors(double[] values) {
+        return IntStream.range(0, values.length).mapToDouble(i -> divisor(i, values[i])).toArray();
+    }
+
+    /** Returns the names of the operations, each once. */
+    public Set<String> operations() {
+        return flow.operations.stream().map(use -> use.operation).collect(Collectors.toSet());
+    }
+
+    /** Tells whether there is a number, or an array that the code has made. */
+    public boolean hasJavaValues() {
+        return !nodes.isEmpty() || !flow.recording.reads.made.isEmpty();
+    }
+
+    /** Returns the single sums that the code has read, in order. */
+    public double[] countsRead() {
+        Reads reads = flow.recording.reads;
+        return reads.counts().stream().mapToDouble(reads::valueOf).toArray();
+    }
+
+    /** Is told that a divisor is the floor to which this count was raised. */
+    public void noteRaised(int index, double count) {
+        raised.put(index, count);
+    }
+
+    /** Notes that a trial has cleared them all. */
+    public void markAsTried() {
+        flow.operations.forEach(use -> use.isTried = true);
+    }
+
+    public boolean isTried(int index) {
+        return uses.get(index).isTried;
+    }
+
+    public boolean isInBlock(int index) {
+        return uses.get(index).isInBlock;
+    }
+
     /** Tells whether the code has read the values of an array, from which it may have counted. */
     public boolean followReads() {
-        return !flow.recording.rows.reads().isEmpty();
+        return !flow.recording.reads.positions.isEmpty();
     }
 
     /** Returns the power that a number's value suggests. */
@@ -100,6 +165,11 @@ public final class Numbers {
         return List.of("mul", "div").contains(uses.get(index).operation);
     }
 
+    /** Returns the indices of those that do. */
+    public IntStream scaling() {
+        return IntStream.range(0, nodes.size()).filter(this::scales);
+    }
+
     /** Tells whether a number multiplies by enough to make a mean a sum, or half of one. */
     public boolean mayUndoAMean(int index) {
         double value = Math.abs(valueOf(nodes.get(index)).doubleValue());
@@ -113,16 +183,6 @@ public final class Numbers {
         return isLong(index) || isMultiple(2 * value) || wasRead(index);
     }
 
-    /** Tells whether a number could well have been worked out from the rows or their number. */
-    public boolean mayBeOfTheRows(int index) {
-        double value = Math.abs(valueOf(nodes.get(index)).doubleValue());
-        double size = value < 1 ? 1 / value : value;
-        return followReads()
-                || size > 1 && (isMultiple(size) || isMultiple(size * size))
-                || size > 1 && Math.abs(size - flow.rows) == 1
-                || isLong(index);
-    }
-
     /** Tells whether a number is applied once the rows have been reduced. */
     public boolean isAfterReduction(int index) {
         return flow.of(uses.get(index)).kind() == RowFlow.Kind.REDUCED;
@@ -131,12 +191,14 @@ public final class Numbers {
     /** Tells whether a number is one that was read from an array, or one over that. */
     public boolean wasRead(int index) {
         double value = valueOf(nodes.get(index)).doubleValue();
-        for (Node read : flow.recording.rows.reads()) {
-            if (read.shape.size() == 1 && read.isOnHost() && read.serial < uses.get(index).serial) {
-                double was = Linearity.firstOf(read).doubleValue();
-                if (was != 1 && was != 0 && (isNear(value, was) || isNear(value * was, 1))) {
-                    return new RowFlow(read).dependsOnData();
-                }
+        Reads reads = flow.recording.reads;
+        for (Map.Entry<Node, Integer> read : reads.positions.entrySet()) {
+            double was = reads.valueOf(read.getKey());
+            if (read.getValue() <= uses.get(index).serial
+                    && was != 1
+                    && was != 0
+                    && (isNear(value, was) || isNear(value * was, 1))) {
+                return !isTried(index) && new RowFlow(read.getKey()).dependsOnData();
             }
         }
         return false;
@@ -147,10 +209,15 @@ public final class Numbers {
         return IntStream.range(0, nodes.size()).anyMatch(this::countsNothing);
     }
 
-    /** Tells that of one. It may have been given an epsilon, or been raised to 1. */
-    public boolean countsNothing(int index) {
-        double value = valueOf(nodes.get(index)).doubleValue();
-        return dividesASum(index) && (value == 0 || (value == 1 || isTiny(value)) && hasReadZero());
+    /** Returns the count that a number stands for, if it is that count's floor, and else null. */
+    Divisor raisedCount(int index) {
+        Double count = countsNothing(index) ? Double.valueOf(0) : raised.get(index);
+        if (count == null) {
+            return null;
+        }
+        DataType type = nodes.get(index).type;
+        double floor = divisor(index, valueOf(nodes.get(index)).doubleValue());
+        return new Divisor(Node.scalar(floor, type), Node.scalar(count, type), floor);
     }
 
     static boolean isTiny(double value) {
@@ -172,10 +239,22 @@ public final class Numbers {
         return use.operation + (isOnRows && flow.isOperation(array) ? " " + array.operation : "");
     }
 
+    private double divisor(int index, double value) {
+        Node use = uses.get(index);
+        boolean divides = use.operation.equals("div") && use.operands[1] == nodes.get(index);
+        boolean multiplies = use.operation.equals("mul") && value != 0;
+        return divides ? value : multiplies ? Math.abs(1 / value) : Double.NaN;
+    }
+
+    /** It may have been given an epsilon, or been raised to 1. */
+    private boolean countsNothing(int index) {
+        double value = valueOf(nodes.get(index)).doubleValue();
+        return dividesASum(index) && (value == 0 || (value == 1 || isTiny(value)) && hasReadZero());
+    }
+
     private boolean hasReadZero() {
-        return flow.recording.rows.reads().stream()
-                .filter(read -> read.shape.size() == 1 && read.isOnHost())
-                .anyMatch(read -> Linearity.firstOf(read).doubleValue() == 0);
+        Reads reads = flow.recording.reads;
+        return reads.positions.keySet().stream().anyMatch(read -> reads.valueOf(read) == 0);
     }
 
     /** Tells whether an array of rows has so many elements on its first few axes. */

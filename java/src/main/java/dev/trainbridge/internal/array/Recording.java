@@ -7,11 +7,13 @@ import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.ndarray.types.DataType;
 import dev.trainbridge.ndarray.types.Shape;
+import java.nio.ByteBuffer;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
 import java.util.Queue;
 import java.util.concurrent.atomic.AtomicLong;
+import java.util.function.IntToLongFunction;
 import java.util.function.Predicate;
 import java.util.function.Supplier;
 
@@ -49,6 +51,7 @@ public final class Recording implements AutoCloseable {
     final Executor home;
     final List<Node> nodes = new ArrayList<>(); // With the data that they read.
     final RowMarks rows = new RowMarks(this);
+    final Reads reads = new Reads(this);
     final VariableReads variables = new VariableReads(this);
     final KeptArrays kept = new KeptArrays(this);
     final List<Node.Held> runs = new ArrayList<>();
@@ -142,12 +145,14 @@ public final class Recording implements AutoCloseable {
         }
     }
 
-    static void noteRead(Node node) {
+    /** Returns the bytes that a call of ours is to read in place of an array's own, or null. */
+    static ByteBuffer noteRead(HostArray array) {
         Recording recording = CURRENT.get();
-        if (recording != null) {
-            synchronized (recording) {
-                recording.rows.noteRead(node);
-            }
+        if (recording == null) {
+            return null;
+        }
+        synchronized (recording) {
+            return recording.reads.note(array, array.isOlderThan(recording.number));
         }
     }
 
@@ -239,6 +244,11 @@ public final class Recording implements AutoCloseable {
         depth++;
     }
 
+    /** Has each single sum that is read from here on give a number, by its order among them. */
+    public synchronized void pretendCounts(IntToLongFunction counts) {
+        reads.pretence = counts;
+    }
+
     /** Gives no gradient to the weights that are used from here on. */
     public void stopWeightsLearning() {
         variables.stopWeightsLearning();
@@ -259,8 +269,9 @@ public final class Recording implements AutoCloseable {
         }
         node.operands = new Node[operands.length];
         node.gpu = HostArray.gpuOf(operands);
+        node.isInBlock = depth > 0;
         boolean mayMove = Boolean.TRUE.equals(attributes.get("training"));
-        boolean reads = false;
+        boolean readsVariable = false;
         boolean moves = false;
         for (int i = 0; i < operands.length; i++) {
             Node operand =
@@ -273,7 +284,7 @@ public final class Recording implements AutoCloseable {
                             && isState(operands[i], operand);
             if (operand.recording == this) {
                 node.needsGradient |= operand.needsGradient;
-                reads |= operand.isVariableOrItsView();
+                readsVariable |= operand.isVariableOrItsView();
                 moves |= Flush.isStatistic(operand);
                 node.origin = node.origin == null ? operand.origin : node.origin;
                 node.isCutOff |= operand.isCutOff;
@@ -286,12 +297,12 @@ public final class Recording implements AutoCloseable {
         node.needsGradient &= passesGradient;
         node.isCutOff &= passesGradient;
         node.origin = passesGradient ? node.origin : null;
-        node.viewsVariable = reads && node.isView();
+        node.viewsVariable = readsVariable && node.isView();
         HostArray array = new HostArray(manager, node);
         engine = engine == null ? manager.getEngine() : engine;
         add(node);
         // A Python block's outputs can be computed only together with the call.
-        if (reads && !node.isView() || operation.equals("output")) {
+        if (readsVariable && !node.isView() || operation.equals("output")) {
             variables.readers.add(node);
         }
         if (moves && Boolean.TRUE.equals(attributes.get("moves"))) {
@@ -445,6 +456,9 @@ public final class Recording implements AutoCloseable {
     Node holdValuesOf(HostArray array) {
         Node value = array.snapshot();
         nodes.add(value);
+        if (value.recording == null && !array.isOlderThan(number)) {
+            reads.made.add(value);
+        }
         return value;
     }
 
@@ -468,6 +482,7 @@ public final class Recording implements AutoCloseable {
         nodes.clear();
         runs.clear();
         rows.clear();
+        reads.clear();
         variables.clear();
         kept.clear();
     }

@@ -1,6 +1,5 @@
 package dev.trainbridge.internal.array;
 
-import dev.trainbridge.internal.bridge.Buffers;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.types.Shape;
 import java.util.ArrayDeque;
@@ -13,8 +12,6 @@ import java.util.List;
 import java.util.Map;
 import java.util.Objects;
 import java.util.Set;
-import java.util.function.IntToDoubleFunction;
-import java.util.stream.IntStream;
 
 /** What becomes of a batch's rows on the way to some results of the current recording. */
 public final class RowFlow {
@@ -294,11 +291,6 @@ public final class RowFlow {
     }
 
     private boolean isPositions(Node data) {
-        if (data.shape.size() != rows || !data.isOnHost()) {
-            return false;
-        }
-        IntToDoubleFunction value =
-                Values.reader(Buffers.view(data.payload().buffer(), (int) data.bytes()), data.type);
-        return IntStream.range(0, (int) rows).allMatch(row -> value.applyAsDouble(row) == row);
+        return data.shape.size() == rows && data.isOnHost() && Values.arePositions(Values.of(data));
     }
 }

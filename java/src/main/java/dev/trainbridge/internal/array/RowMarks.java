@@ -15,7 +15,6 @@ final class RowMarks {
     private final Recording recording;
     private final Set<Node> marked = Collections.newSetFromMap(new IdentityHashMap<>());
     private final Map<Node, Node> masks = new IdentityHashMap<>(); // By the positions they chose.
-    private final List<Node> reads = new ArrayList<>();
 
     RowMarks(Recording recording) {
         this.recording = recording;
@@ -45,18 +44,6 @@ final class RowMarks {
     /** Returns the mask that has chosen these positions, or null. */
     Node maskOf(Node positions) {
         return masks.get(positions);
-    }
-
-    /** Is told that Java has read a node's values, from which it may make numbers. */
-    void noteRead(Node node) {
-        boolean isNew = reads.isEmpty() || reads.get(reads.size() - 1) != node;
-        if (isNew && (node.recording == recording || marked.contains(node))) {
-            reads.add(node);
-        }
-    }
-
-    List<Node> reads() {
-        return reads;
     }
 
     /** Marks the input of the executor's first layer, unless rows have been marked. */
@@ -93,6 +80,5 @@ final class RowMarks {
     void clear() {
         marked.clear();
         masks.clear();
-        reads.clear();
     }
 }

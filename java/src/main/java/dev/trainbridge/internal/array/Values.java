@@ -1,5 +1,6 @@
 package dev.trainbridge.internal.array;
 
+import dev.trainbridge.internal.bridge.Buffers;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.types.DataType;
 import dev.trainbridge.ndarray.types.Shape;
@@ -64,6 +65,22 @@ public final class Values {
     public static boolean areKnown(NDArray array) {
         Node node = HostArray.of(array).node();
         return HostArray.of(array).keeper() == null && (node.isOnHost() || node.isLoose());
+    }
+
+    /** Tells whether they are 0, 1, 2 and so on. */
+    public static boolean arePositions(double[] values) {
+        return IntStream.range(0, values.length).allMatch(i -> values[i] == i);
+    }
+
+    /** Returns the elements of a number, or of a node that is on the host. */
+    static double[] of(Node node) {
+        if (node.scalar != null) {
+            return new double[] {node.scalar.doubleValue()};
+        }
+        ByteBuffer bytes = Buffers.view(node.payload().buffer(), (int) node.bytes());
+        double[] doubles = new double[(int) node.shape.size()];
+        Arrays.setAll(doubles, reader(bytes, node.type));
+        return doubles;
     }
 
     /** Returns a function from a position to its element. */

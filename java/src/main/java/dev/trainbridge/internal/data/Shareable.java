@@ -1,5 +1,6 @@
 package dev.trainbridge.internal.data;
 
+import dev.trainbridge.internal.session.RankPart;
 import dev.trainbridge.internal.session.Ranks;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDManager;
@@ -20,18 +21,28 @@ public interface Shareable {
     /** Returns the arrays of an ArrayDataset, and none for any other. */
     List<NDArray> arrays();
 
-    /** What a rank gets for a batch with no rows for it. A trainer computes nothing on it. */
-    final class Spare extends Batch {
-        public Spare(Batch example) {
+    /** A rank's rows of a batch. */
+    sealed class Part extends Batch permits Spare {
+        public final RankPart part;
+
+        public Part(Batch own, int rows, int wholeRows) {
             super(
-                    example.getManager(),
-                    example.getData(),
-                    example.getLabels(),
-                    0,
+                    own.getManager(),
+                    own.getData(),
+                    own.getLabels(),
+                    rows,
                     null,
                     null,
-                    example.getProgress(),
-                    example.getProgressTotal());
+                    own.getProgress(),
+                    own.getProgressTotal());
+            part = new RankPart(rows, wholeRows, own.getManager());
+        }
+    }
+
+    /** What a rank gets for a batch with no rows for it. Its one row counts for nothing. */
+    final class Spare extends Part {
+        public Spare(Batch example, int wholeRows) {
+            super(example, 0, wholeRows);
         }
     }
 }

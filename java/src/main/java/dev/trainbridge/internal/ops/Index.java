@@ -303,8 +303,7 @@ public final class Index {
                 || !Values.areKnown(source)) {
             return false;
         }
-        double[] values = Values.doubles(source);
-        return IntStream.range(0, values.length).allMatch(row -> values[row] == row);
+        return Values.arePositions(Values.doubles(source));
     }
 
     /** A gather keeps the rows apart, so that devices can share them out. */

@@ -25,6 +25,8 @@ final class PendingGradients {
     private Goal.Kind takenKind;
     private double takenWeight;
     private double takenLoss;
+    private double stepWeight = Double.NaN; // Of all the ranks, in a loop by hand, if it is known.
+    private Double firstWeight; // This rank's in that step's first pass, or null.
 
     PendingGradients(Session session) {
         this.session = session;
@@ -56,6 +58,29 @@ final class PendingGradients {
                             : loss.div((NDArray) goal.weight());
         }
         return new Goal(Goal.Kind.ADD, loss, null, goal.scores());
+    }
+
+    /**
+     * Returns by how much a rank's pass of so many rows counts in a loop by hand, or null if its
+     * part of the batch is not known. The ranks divide by their weights in the step's first pass.
+     */
+    Double weighPart(long rows) {
+        RankPart part = RankPart.inUse();
+        RankCheck.refuseIf(
+                part != null && part.rows() == 0 && rows > 1,
+                "a rank has no rows of this batch, and its loop has made some (drop the last batch,"
+                        + " or use EasyTrain)");
+        boolean isKnown = part != null && (rows == part.rows() || rows == 1);
+        if (!haveBegun()) {
+            stepWeight = isKnown ? part.wholeRows() : Double.NaN;
+            firstWeight = isKnown ? part.rows() : (double) rows;
+        } else if (takenKind != null) { // They go back with a weight of 1 on each rank.
+            stepWeight = takenKind == Goal.Kind.ADD ? session.ranks().size() : Double.NaN;
+        }
+        if (!isKnown || Double.isNaN(stepWeight) && part.rows() > 0) {
+            return null;
+        }
+        return part.rows() == 0 ? 0 : stepWeight * part.rows() / part.wholeRows();
     }
 
     /**
@@ -106,6 +131,8 @@ final class PendingGradients {
         Goal.Kind kind = takenKind == null || first != null ? Goal.Kind.ADD : takenKind;
         // Zero gradients are a fault only if there was a loss to lower.
         double loss = takenKind == null ? 0 : takenLoss;
+        // Another trainer's devices have computed them, from this rank's rows alone.
+        Double ofOwnRows = haveBegun() ? null : firstWeight;
         takenKind = null;
         if (arrays.isEmpty()) {
             return;
@@ -130,7 +157,7 @@ final class PendingGradients {
                     new Goal(
                             kind,
                             sum.mul(weight).add(loss),
-                            kind == Goal.Kind.MEAN ? weight : null,
+                            kind == Goal.Kind.MEAN ? Double.valueOf(weight) : ofOwnRows,
                             List.of()));
         } finally {
             partners.putAll(earlier);
@@ -142,6 +169,8 @@ final class PendingGradients {
     void end(Weights weights) {
         first = null;
         takenKind = null;
+        stepWeight = Double.NaN;
+        firstWeight = null;
         partners.clear();
         weights.gradients().forEach(Gradient::clear);
     }

@@ -1,6 +1,7 @@
 package dev.trainbridge.internal.session;
 
 import dev.trainbridge.engine.EngineException;
+import dev.trainbridge.internal.SavedState;
 import dev.trainbridge.internal.array.Goal;
 import dev.trainbridge.internal.array.Growth;
 import dev.trainbridge.internal.array.Numbers;
@@ -8,25 +9,51 @@ import dev.trainbridge.internal.array.RowFlow;
 import dev.trainbridge.internal.array.Score;
 import dev.trainbridge.ndarray.NDArray;
 import dev.trainbridge.ndarray.NDList;
-import java.util.Arrays;
-import java.util.HashSet;
-import java.util.List;
-import java.util.Set;
+import dev.trainbridge.ndarray.types.Shape;
+import java.util.function.Supplier;
 import java.util.function.UnaryOperator;
 import java.util.stream.IntStream;
+import java.util.stream.Stream;
 
 /** Refuses a pass in which a rank, with its own rows alone, cannot give one device's result. */
 public final class RankCheck {
-    private static final int MOST_CONSTANTS = 1024;
+    private static final String OF_THE_ROWS =
+            "the block uses a number that follows its rows, such as size(0) or a value that it has"
+                    + " read of them, or branches on such a value";
 
-    // By place and value. A short last batch may have as many rows as one of them.
-    private final Set<List<Number>> constants = new HashSet<>();
+    private final BlockCheck blocks = new BlockCheck();
+    private final UntriedNumbers untried = new UntriedNumbers();
     private long mostRows;
 
-    /** Checks a block's outputs. The function runs the block again, if its numbers are in doubt. */
-    public void requireRowsApart(
-            NDList data, NDList outputs, Doubling doubling, UnaryOperator<NDList> block) {
-        RowFlow flow = new RowFlow(outputs);
+    /** A block's call, with a function that makes it again, and what saves the block's state. */
+    public record Call(
+            NDList data,
+            NDList outputs,
+            UnaryOperator<NDList> again,
+            Supplier<SavedState> saving) {
+        long rows() {
+            return Stream.of(data.getShapes())
+                    .filter(shape -> !shape.isScalar())
+                    .mapToLong(Shape::head)
+                    .findFirst()
+                    .orElse(1);
+        }
+
+        int[] axes() {
+            return Stream.of(data.getShapes())
+                    .mapToInt(shape -> !shape.isScalar() && shape.head() == rows() ? 0 : -1)
+                    .toArray();
+        }
+    }
+
+    /** Tells whether a trial has shown that the block keeps something, such as a counter. */
+    public boolean blockHasState() {
+        return blocks.hasState();
+    }
+
+    /** Checks the call of a block whose outputs the ranks will join. */
+    public void requireRowsApart(Call call) {
+        RowFlow flow = new RowFlow(call.outputs);
         if (isTooShort(flow)) {
             return;
         }
@@ -38,16 +65,25 @@ public final class RankCheck {
                         + " have the loss add them up)");
         refuseIf(flow.usesPositions(), "the block uses the positions of its rows");
         Numbers numbers = new Numbers(flow);
-        double[] values = numbers.values();
-        refuseIf(
-                IntStream.range(0, values.length).anyMatch(numbers::wasRead),
-                "the block uses a number that it has read from its rows");
-        if (IntStream.range(0, values.length).anyMatch(numbers::mayBeOfTheRows)) {
-            Doubling.Finding found = doubling.find(numbers, block, data, new int[data.size()]);
-            int[] powers = found == null ? guesses(numbers) : found.powers();
-            refuseIf(
-                    IntStream.of(powers).anyMatch(power -> power != 0),
-                    "the block uses a number that follows its rows, such as size(0)");
+        if (!isClearedByTrial(numbers, call)) {
+            int[] powers = untried.knownPowers(numbers);
+            if (powers == null) {
+                powers = UntriedNumbers.likelyPowers(numbers);
+                untried.noteFirst(numbers, powers);
+            }
+            refuseIf(IntStream.of(powers).anyMatch(power -> power != 0), OF_THE_ROWS);
+            requireNothingOfReads(numbers, powers);
+        }
+    }
+
+    /** Checks a call in a loop by hand. What it leaves in doubt is judged with the loss. */
+    public void tryInLoop(Call call) {
+        RowFlow flow = new RowFlow(call.outputs, call.data, call.axes(), call.rows());
+        if (!isTooShort(flow) && flow.mixer() == null && !flow.reduces()) {
+            Numbers numbers = new Numbers(flow);
+            if (isClearedByTrial(numbers, call)) {
+                numbers.markAsTried();
+            }
         }
     }
 
@@ -64,60 +100,30 @@ public final class RankCheck {
     }
 
     /** Checks the target of a loop by hand, whose gradients the ranks average by their rows. */
-    void requireMean(NDArray target) {
-        RowFlow flow = new RowFlow(List.of(target));
+    void requireMean(RowFlow flow, NDArray target) {
         if (isTooShort(flow)) {
             return;
         }
         Numbers numbers = new Numbers(flow);
-        int[] guesses = guesses(numbers);
-        // A constant may equal the rows by chance, so only a long is believed at once.
-        int[] powers = new int[guesses.length];
-        Arrays.setAll(
-                powers, i -> numbers.isLong(i) && !numbers.dividesByAWidth(i) ? guesses[i] : 0);
-        Growth growth = new Growth(target, numbers, powers, false);
-        for (int i = 0; i < powers.length && growth.form() != Growth.Form.MEAN_OF_ROWS; i++) {
-            if (powers[i] != guesses[i] && growth.leavesASum(numbers, i)) {
-                powers[i] = guesses[i];
-                growth = new Growth(target, numbers, powers, false);
-            }
+        int[] powers = untried.knownPowers(numbers);
+        if (powers == null) {
+            powers = firstPowers(numbers, target);
+            untried.noteFirst(numbers, powers);
         }
+        Growth growth = new Growth(target, numbers, powers, false);
         Growth.Form form = growth.form();
         refuseIf(
                 flow.mixer() != null
-                        || IntStream.range(0, powers.length).anyMatch(numbers::wasRead)
                         || growth.dividesAConstant()
                         || form != Growth.Form.MEAN_OF_ROWS && form != Growth.Form.CONSTANT,
                 "a loop that is written by hand sees only its own rank's rows, and its loss is not"
-                        + " known to be a mean over rows (write it with mean(), or use EasyTrain,"
-                        + " whose loss sees the rows of all the ranks)");
+                        + " known to be a mean over rows (write it with mean() and ask for size(0)"
+                        + " only after backward, or use EasyTrain, whose loss sees the rows of all"
+                        + " the ranks)");
+        requireNothingOfReads(numbers, powers);
     }
 
-    /** Any but a long is taken for the rows only once they have been reduced. */
-    private int[] guesses(Numbers numbers) {
-        double[] values = numbers.values();
-        int[] powers = new int[values.length];
-        for (int i = 0; i < powers.length; i++) {
-            int guess = numbers.dividesBySize(i) ? 1 : numbers.guess(i);
-            List<Number> number = List.of(i, values[i]);
-            if (guess == 0 && constants.size() < MOST_CONSTANTS) {
-                constants.add(number);
-            }
-            // With no more than two rows so far, a 2 is as likely to halve a sum of squares.
-            boolean isTelling = mostRows > 2 || values[i] > 2;
-            boolean isLikely = numbers.isLong(i) || numbers.isAfterReduction(i) && isTelling;
-            powers[i] = isLikely && !constants.contains(number) ? guess : 0;
-        }
-        return powers;
-    }
-
-    /** One row does not show its axis, so longer batches speak for it. */
-    private boolean isTooShort(RowFlow flow) {
-        mostRows = Math.max(mostRows, flow.rows());
-        return flow.rows() < Math.min(2, mostRows);
-    }
-
-    private static void refuseIf(boolean isInexact, String cause) {
+    static void refuseIf(boolean isInexact, String cause) {
         if (isInexact) {
             throw new EngineException(
                     "The ranks cannot give one device's result, because "
@@ -126,5 +132,40 @@ public final class RankCheck {
                             + " trainbridge.split) to have each rank see only its own rows, as DDP"
                             + " does.");
         }
+    }
+
+    private boolean isClearedByTrial(Numbers numbers, Call call) {
+        Trial.Code code = new Trial.Code(call.again, call.data, call.axes(), call.saving);
+        BlockCheck.Verdict verdict = blocks.check(numbers, code);
+        refuseIf(verdict == BlockCheck.Verdict.FOLLOWS_THE_ROWS, OF_THE_ROWS);
+        return verdict == BlockCheck.Verdict.APART;
+    }
+
+    private void requireNothingOfReads(Numbers numbers, int[] powers) {
+        refuseIf(
+                untried.mayComeOfReads(numbers, powers),
+                "a number that is used after a value was read of the rows may come of that value,"
+                        + " which is another on each rank (read values only after backward, or"
+                        + " compute with them in a loss of EasyTrain's)");
+    }
+
+    /** A number that is less sure to be the rows is taken for them if that makes a sum a mean. */
+    private static int[] firstPowers(Numbers numbers, NDArray target) {
+        int[] powers = UntriedNumbers.likelyPowers(numbers);
+        Growth growth = new Growth(target, numbers, powers, false);
+        for (int i = 0; i < powers.length && growth.form() != Growth.Form.MEAN_OF_ROWS; i++) {
+            int possible = UntriedNumbers.possiblePower(numbers, i);
+            if (powers[i] == 0 && possible != 0 && growth.leavesASum(numbers, i)) {
+                powers[i] = possible;
+                growth = new Growth(target, numbers, powers, false);
+            }
+        }
+        return powers;
+    }
+
+    /** One row does not show its axis, so longer batches speak for it. */
+    private boolean isTooShort(RowFlow flow) {
+        mostRows = Math.max(mostRows, flow.rows());
+        return flow.rows() < Math.min(2, mostRows);
     }
 }

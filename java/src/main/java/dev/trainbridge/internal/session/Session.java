@@ -12,6 +12,8 @@ import dev.trainbridge.internal.array.HostArray;
 import dev.trainbridge.internal.array.Keeper;
 import dev.trainbridge.internal.array.Manager;
 import dev.trainbridge.internal.array.Recording;
+import dev.trainbridge.internal.array.RowFlow;
+import dev.trainbridge.internal.array.SizeReads;
 import dev.trainbridge.internal.bridge.Bridge;
 import dev.trainbridge.internal.remote.Place;
 import dev.trainbridge.internal.remote.RemoteEngine;
@@ -65,6 +67,9 @@ public final class Session implements Keeper, Manager.Resource {
         replicas = new Replicas(this, network, weights -> settings.plain(weights, scores.count()));
         storage = new Storage(this, network, replicas);
         ending = new Ending(this, replicas, owner);
+        if (rankCheck() != null) {
+            SizeReads.watch();
+        }
     }
 
     public TrainerSettings settings() {
@@ -310,15 +315,28 @@ public final class Session implements Keeper, Manager.Resource {
     }
 
     @Override
-    public synchronized void requireExact(NDArray target) {
-        if (rankCheck() != null) {
-            try {
-                rankCheck.requireMean(target);
-            } catch (EngineException e) {
-                announce(e);
-                endStep();
-                throw e;
+    public synchronized Double weighExactly(NDArray target) {
+        if (rankCheck() == null) {
+            return null;
+        }
+        try {
+            RowFlow flow = new RowFlow(List.of(target));
+            rankCheck.requireMean(flow, target);
+            gradients.dropStrays(replicas.weights());
+            return gradients.weighPart(flow.rows());
+        } catch (EngineException e) {
+            throw droppingTheStep(e);
+        }
+    }
+
+    /** Throws if a block's call in a loop by hand needs the rows of other ranks. */
+    public synchronized void tryInLoop(RankCheck.Call call) {
+        try {
+            if (rankCheck() != null) {
+                rankCheck.tryInLoop(call);
             }
+        } catch (EngineException e) {
+            throw droppingTheStep(e);
         }
     }
 
@@ -397,6 +415,12 @@ public final class Session implements Keeper, Manager.Resource {
     void endStep() {
         scores.endStep();
         gradients.end(replicas.weights());
+    }
+
+    private EngineException droppingTheStep(EngineException refusal) {
+        announce(refusal);
+        endStep();
+        return refusal;
     }
 
     private void requireBackward() {

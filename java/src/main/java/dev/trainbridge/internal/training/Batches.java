@@ -10,7 +10,6 @@ import dev.trainbridge.internal.array.Recording;
 import dev.trainbridge.internal.data.Shareable;
 import dev.trainbridge.internal.session.BatchRows;
 import dev.trainbridge.internal.session.Collector;
-import dev.trainbridge.internal.session.Doubling;
 import dev.trainbridge.internal.session.LossKind.Turn;
 import dev.trainbridge.internal.session.RankCheck;
 import dev.trainbridge.internal.session.Scores;
@@ -40,7 +39,6 @@ public final class Batches {
     private final Rates rates;
     private final List<Evaluator> selfKept;
     private final boolean gathers;
-    private final Doubling doubling = new Doubling(this::stateOfBlocks);
 
     /**
      * Opens the session.
@@ -97,7 +95,7 @@ public final class Batches {
         synchronized (session) {
             try {
                 if (batch instanceof Shareable.Spare) {
-                    initialize(batch.getData().getShapes());
+                    followBlock(batch, true);
                     serveOthers(true);
                     return new NDList();
                 }
@@ -115,7 +113,7 @@ public final class Batches {
     public NDList validate(Batch batch) {
         synchronized (session) {
             if (batch instanceof Shareable.Spare) {
-                initialize(batch.getData().getShapes());
+                followBlock(batch, false);
                 validateForOtherRanks();
                 return new NDList();
             }
@@ -127,17 +125,20 @@ public final class Batches {
 
     /** Runs the block, within this thread's collector if there is one. The labels may be null. */
     public NDList forward(NDList data, NDList labels, boolean training) {
-        Supplier<NDList> forward =
-                () ->
-                        labels == null
-                                ? model.getBlock().forward(store, new NDList(data), training)
-                                : model.getBlock().forward(store, new NDList(data), labels, null);
         // Copies, since a block may return its input or a weight.
         Supplier<NDList> copied =
-                () -> new NDList(forward.get().stream().map(NDArray::duplicate).toList());
+                () -> {
+                    NDList outputs = predict(data, labels, training);
+                    return new NDList(outputs.stream().map(NDArray::duplicate).toList());
+                };
         synchronized (session) {
             prepareFor(data);
-            return session.pass(data, Recording.isDifferentiating() ? forward : copied);
+            if (!Recording.isDifferentiating()) {
+                return session.pass(data, copied);
+            }
+            NDList outputs = session.pass(data, () -> predict(data, labels, training));
+            session.tryInLoop(callOf(data, labels, outputs, training));
+            return outputs;
         }
     }
 
@@ -220,7 +221,7 @@ public final class Batches {
                     session.notePass(predictions);
                 }
                 if (check != null) {
-                    requireRowsApart(check, data, labels, predictions, training);
+                    check.requireRowsApart(callOf(data, labels, predictions, training));
                 }
                 Rows.Whole whole =
                         gathers ? gather(data.getManager(), labels, predictions, rows) : null;
@@ -251,24 +252,23 @@ public final class Batches {
         return new Scored(predictions);
     }
 
+    /** The labels may be null. */
     private NDList predict(NDList data, NDList labels, boolean training) {
-        return training
+        return training && labels != null
                 ? model.getBlock().forward(store, new NDList(data), labels, null)
-                : model.getBlock().forward(store, new NDList(data), false);
+                : model.getBlock().forward(store, new NDList(data), training);
     }
 
-    private void requireRowsApart(
-            RankCheck check, NDList data, NDList labels, NDList predictions, boolean training) {
+    private RankCheck.Call callOf(NDList data, NDList labels, NDList outputs, boolean training) {
         int inputs = data.size();
-        check.requireRowsApart(
-                new NDList(data).addAll(labels),
-                predictions,
-                doubling,
-                all -> predict(all.subNDList(0, inputs), all.subNDList(inputs), training));
-    }
-
-    private SavedState stateOfBlocks() {
-        return new SavedState(withChildren(model.getBlock()), Block.class);
+        return new RankCheck.Call(
+                labels == null ? data : new NDList(data).addAll(labels),
+                outputs,
+                all -> {
+                    NDList others = labels == null ? null : all.subNDList(inputs);
+                    return predict(all.subNDList(0, inputs), others, training);
+                },
+                () -> new SavedState(withChildren(model.getBlock()), Block.class));
     }
 
     private static Stream<Block> withChildren(Block block) {
@@ -283,9 +283,40 @@ public final class Batches {
             try (NDManager scratch = model.getNDManager().newSubManager()) {
                 Rows.Whole whole = gather(scratch, new NDList(), new NDList(), 0);
                 if (whole != null) {
+                    followScoring(whole, training);
                     tellSelfKept(whole, training);
                 }
             }
+        }
+    }
+
+    /** Keeps the block's counters as the other ranks' are. */
+    private void followBlock(Batch spare, boolean training) {
+        initialize(spare.getData().getShapes());
+        if (session.rankCheck() != null && session.rankCheck().blockHasState()) {
+            Recording recording = Recording.open(Recording.Purpose.LOOKING, null);
+            try (recording) {
+                predict(twice(spare.getData()), twice(spare.getLabels()), training);
+            }
+        }
+    }
+
+    /** Batch statistics need two rows. */
+    private static NDList twice(NDList arrays) {
+        NDList longer = new NDList();
+        for (NDArray array : arrays) {
+            longer.add(array.concat(array));
+            longer.get(longer.size() - 1).setName(array.getName());
+        }
+        return longer;
+    }
+
+    /** Keeps the loss's counters, and what is known of its figure, as the other ranks' are. */
+    private void followScoring(Rows.Whole whole, boolean training) {
+        if (session.rankCheck() != null) {
+            Turn turn = training ? turnOfTraining() : Turn.VALIDATION;
+            Recording.sparingly(
+                    () -> scoring.goal(turn, whole.labels(), whole.predictions(), whole.rows(), 1));
         }
     }
 

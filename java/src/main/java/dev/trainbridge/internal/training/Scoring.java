@@ -39,11 +39,16 @@ final class Scoring {
      */
     Goal goal(Turn turn, NDList labels, NDList predictions, long rows, double share) {
         LossKind.Weighed loss = weigh(turn, labels, predictions, rows);
-        Access.LEDGER.of(evaluators.get(0)).setFloor(loss.counted().floor());
         List<Score> scores = new ArrayList<>(List.of(loss.counted()));
         for (Evaluator evaluator : evaluators.subList(1, evaluators.size())) {
             scores.add(
                     Access.LEDGER.of(evaluator).score(new NDList(labels), new NDList(predictions)));
+        }
+        for (int i = 0; i < scores.size() && turn == Turn.LATER_IN_STEP; i++) {
+            Access.LEDGER.of(evaluators.get(i)).prepareFor(scores.get(i), i == 0);
+        }
+        for (int i = 0; i < scores.size(); i++) {
+            Access.LEDGER.of(evaluators.get(i)).announce(scores.get(i), rows, turn);
         }
         if (share != 1) {
             scores.replaceAll(

@@ -2,6 +2,7 @@ package dev.trainbridge.internal.training;
 
 import dev.trainbridge.internal.SavedState;
 import dev.trainbridge.internal.array.Score;
+import dev.trainbridge.internal.array.Score.Way;
 import dev.trainbridge.internal.ops.Elementwise;
 import dev.trainbridge.internal.session.LossKind;
 import dev.trainbridge.ndarray.NDArray;
@@ -37,7 +38,7 @@ public final class Weigher {
         if (evaluator instanceof MaskedSoftmaxCrossEntropyLoss) {
             return new LossKind.Weighed(new Score(value, null), new Score(value, null));
         }
-        return LossKind.weighMean(value, rows);
+        return LossKind.weighByRows(value, rows, Way.MEAN);
     }
 
     /** Tells whether it is one of ours, and thus a mean or a sum over rows. */

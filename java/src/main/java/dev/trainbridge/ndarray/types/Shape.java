@@ -1,5 +1,6 @@
 package dev.trainbridge.ndarray.types;
 
+import dev.trainbridge.internal.array.SizeReads;
 import java.util.Arrays;
 import java.util.List;
 import java.util.stream.Collectors;
@@ -33,6 +34,7 @@ public final class Shape {
     }
 
     public long[] getShape() {
+        SizeReads.note(isScalar() ? 1 : sizes[0]);
         return sizes.clone();
     }
 
@@ -42,7 +44,7 @@ public final class Shape {
     }
 
     public long get(int dimension) {
-        return sizes[checked(dimension)];
+        return dimension == 0 ? SizeReads.note(sizes[checked(0)]) : sizes[checked(dimension)];
     }
 
     public long head() {
@@ -73,7 +75,7 @@ public final class Shape {
             }
             product *= size;
         }
-        return product;
+        return SizeReads.note(product);
     }
 
     /** Returns the product of these axes' sizes. */

@@ -1,5 +1,8 @@
 package dev.trainbridge.training.dataset;
 
+import dev.trainbridge.internal.array.SizeReads;
+import dev.trainbridge.internal.data.Shareable;
+import dev.trainbridge.internal.session.RankPart;
 import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.translate.Batchifier;
@@ -41,6 +44,7 @@ public class Batch implements AutoCloseable {
     }
 
     public NDList getData() {
+        RankPart.noteUse(this instanceof Shareable.Part ofAJob ? ofAJob.part : null);
         return data;
     }
 
@@ -49,7 +53,7 @@ public class Batch implements AutoCloseable {
     }
 
     public int getSize() {
-        return size;
+        return (int) SizeReads.note(size);
     }
 
     /** Returns how many rows of the pass have been given, these included. */

@@ -21,7 +21,6 @@ import java.util.Iterator;
 import java.util.List;
 import java.util.Objects;
 import java.util.function.IntFunction;
-import java.util.function.UnaryOperator;
 import java.util.stream.IntStream;
 import java.util.stream.LongStream;
 import java.util.stream.Stream;
@@ -50,7 +49,7 @@ public abstract class RandomAccessDataset implements Dataset {
     private record Shared(RandomAccessDataset dataset) implements Shareable {
         @Override
         public Iterator<Batch> pass(NDManager manager, Ranks ranks) {
-            return dataset.pass(manager, ranks.commonSeed(), ranks::ownPart);
+            return dataset.pass(manager, ranks.commonSeed(), ranks);
         }
 
         @Override
@@ -96,7 +95,7 @@ public abstract class RandomAccessDataset implements Dataset {
     @Override
     public Iterable<Batch> getData(NDManager manager) throws IOException, TranslateException {
         prepare();
-        return () -> pass(manager, Randomness.stream().nextLong(), indices -> indices);
+        return () -> pass(manager, Randomness.stream().nextLong(), null);
     }
 
     /** Deals the records out at random, in these proportions. The last part takes the remainder. */
@@ -158,18 +157,24 @@ public abstract class RandomAccessDataset implements Dataset {
         return true;
     }
 
-    private Iterator<Batch> pass(NDManager manager, long seed, UnaryOperator<long[]> ownPart) {
+    /** The ranks are null unless they share each batch out. */
+    private Iterator<Batch> pass(NDManager manager, long seed, Ranks ranks) {
         long[] order = order(sampling.random, seed);
         int size = sampling.batchSize;
         int batches = (int) ((order.length + (sampling.dropLast ? 0L : size - 1L)) / size);
         IntFunction<Batch> batchAt =
                 number -> {
                     int end = (int) Math.min((number + 1L) * size, order.length);
-                    long[] own = ownPart.apply(Arrays.copyOfRange(order, number * size, end));
+                    long[] all = Arrays.copyOfRange(order, number * size, end);
+                    if (ranks == null) {
+                        return batch(manager, all, end, order.length);
+                    }
+                    long[] own = ranks.ownPart(all);
+                    long[] given = own.length > 0 ? own : new long[] {order[0]};
+                    Batch batch = batch(manager, given, end, order.length);
                     return own.length > 0
-                            ? batch(manager, own, end, order.length)
-                            : new Shareable.Spare(
-                                    batch(manager, new long[] {order[0]}, end, order.length));
+                            ? new Shareable.Part(batch, own.length, all.length)
+                            : new Shareable.Spare(batch, all.length);
                 };
         return worthPrefetching()
                 ? new Prefetcher<>(batches, batchAt)

@@ -4,7 +4,6 @@ import dev.trainbridge.engine.DataException;
 import dev.trainbridge.internal.Overrides;
 import dev.trainbridge.internal.array.Recording;
 import dev.trainbridge.internal.array.Score;
-import dev.trainbridge.internal.remote.Total;
 import dev.trainbridge.internal.session.LossKind;
 import dev.trainbridge.internal.training.Access;
 import dev.trainbridge.internal.training.Ledger;
@@ -71,16 +70,13 @@ public abstract class Evaluator {
     public void updateAccumulator(String key, NDList labels, NDList predictions) {
         Recording own = Recording.current() == null ? Recording.measuring(null) : null;
         try (own) {
-            Score score = ledger.score(labels, predictions);
-            Object weight = score.weight() instanceof NDArray n ? n.toArray()[0] : score.weight();
-            double count = weight == null ? Double.NaN : ((Number) weight).doubleValue();
-            ledger.add(key, new Total(score.sum().toArray()[0].doubleValue(), count));
+            ledger.add(key, labels, predictions, rowsOf(labels, predictions));
         }
     }
 
     /** Returns an accumulator's mean, or the total of a sum. It is NaN while it is empty. */
     public float getAccumulator(String key) {
-        return ledger.value(key);
+        return ledger.figure(key).value();
     }
 
     /** Throws unless the two have as many rows. */
@@ -103,7 +99,11 @@ public abstract class Evaluator {
     }
 
     Score score(NDList labels, NDList predictions) {
-        long rows = (labels.isEmpty() ? predictions : labels).head().size(0);
+        long rows = rowsOf(labels, predictions);
         return weigher.weigh(labels, predictions, rows, LossKind.Turn.VALIDATION).counted();
+    }
+
+    private static long rowsOf(NDList labels, NDList predictions) {
+        return (labels.isEmpty() ? predictions : labels).head().size(0);
     }
 }
