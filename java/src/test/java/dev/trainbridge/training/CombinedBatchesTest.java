@@ -224,6 +224,15 @@ class CombinedBatchesTest {
     }
 
     @Test
+    void aMeanTimesAPartOfItsRowsAddsUp() {
+        BinaryOperator<NDArray> form = (e, m) -> e.square().mean().mul(0.1 * e.size(0));
+        assertArrayEquals(
+                weightsAfter(lossOf(form), List.of(":")),
+                weightsAfter(lossOf(form), List.of(":4", "4:8", "8:")),
+                1e-4f);
+    }
+
+    @Test
     void aPlainMeanAmongMaskedOnesCountsByItsElements() {
         for (String columns : List.of(":, :1", ":, :")) {
             BinaryOperator<NDArray> form =

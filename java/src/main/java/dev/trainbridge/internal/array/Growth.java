@@ -99,6 +99,11 @@ public final class Growth {
         return ofRows.stream().anyMatch(term -> term.divisor() == null && term.isScaled());
     }
 
+    /** Tells whether it is a mean over rows, all of which Java's numbers might make a sum. */
+    public boolean isScaledMean() {
+        return form() == Form.MEAN_OF_ROWS && ofRows.stream().allMatch(Terms.Term::isScaled);
+    }
+
     /** Tells whether it divides a term that owes nothing to the rows by their number. */
     public boolean dividesAConstant() {
         return ofRows.stream().anyMatch(Terms.Term::isFixed);

@@ -26,6 +26,7 @@ public final class RowFlow {
     private final Map<Node, Rows> found = new HashMap<>();
     // Data that is used row by row, with the number of rows.
     private final Map<Node, Long> unmarked = new HashMap<>();
+    private boolean isFollowed; // Some callers need only the operations.
 
     enum Kind {
         /** It is the same for any rows. */
@@ -76,10 +77,6 @@ public final class RowFlow {
             }
         }
         operations.sort(Node.AS_RECORDED);
-        for (int known = -1; known < unmarked.size(); ) {
-            known = unmarked.size();
-            operations.forEach(node -> found.put(node, follow(node)));
-        }
     }
 
     /** Returns the axis on which each of a batch's labels or predictions has its rows, or -1. */
@@ -128,6 +125,7 @@ public final class RowFlow {
 
     /** Tells whether the rows are combined with their own positions: 0, 1, 2 and so on. */
     public boolean usesPositions() {
+        followAll();
         return rows > 2 && unmarked.keySet().stream().anyMatch(this::isPositions);
     }
 
@@ -139,6 +137,7 @@ public final class RowFlow {
     }
 
     Rows of(Node node) {
+        followAll();
         Rows known = given.getOrDefault(node, found.get(node));
         if (known != null && known != NONE) {
             return known;
@@ -186,6 +185,16 @@ public final class RowFlow {
         return mixer.recording == recording
                 ? mixer.operation + ", with a result of shape " + mixer.shape + remedy
                 : "what it has kept of an earlier batch";
+    }
+
+    private void followAll() {
+        if (!isFollowed) {
+            isFollowed = true;
+            for (int known = -1; known < unmarked.size(); ) {
+                known = unmarked.size();
+                operations.forEach(node -> found.put(node, follow(node)));
+            }
+        }
     }
 
     private Rows follow(Node node) {

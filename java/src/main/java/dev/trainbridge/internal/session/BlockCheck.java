@@ -34,19 +34,17 @@ final class BlockCheck {
         return hasState;
     }
 
+    /** Returns what needs no trial, or null. */
+    Verdict known(Numbers numbers) {
+        boolean isPlain = !numbers.hasJavaValues() && !numbers.followReads();
+        return isPlain ? Verdict.APART : verdicts.get(keyOf(numbers));
+    }
+
     /** A number that is another on each pass has the block tried on passes 8, 16, 32 and so on. */
     Verdict check(Numbers numbers, Trial.Code code) {
-        if (!numbers.hasJavaValues() && !numbers.followReads()) {
-            return Verdict.APART;
-        }
-        List<?> key =
-                List.of(
-                        numbers.key().hashCode(),
-                        Arrays.hashCode(numbers.values()),
-                        numbers.operations(),
-                        numbers.followReads());
-        if (verdicts.containsKey(key)) {
-            return verdicts.get(key);
+        Verdict known = known(numbers);
+        if (known != null) {
+            return known;
         }
         if (++untried <= FIRST_TRIALS || Integer.bitCount(untried) == 1) {
             Trial trial = new Trial(code, numbers);
@@ -56,9 +54,14 @@ final class BlockCheck {
                 last = Verdict.UNKNOWN;
             }
             hasState |= trial.hasState();
-            verdicts.put(key, last);
+            verdicts.put(keyOf(numbers), last);
         }
         return last;
+    }
+
+    private static List<?> keyOf(Numbers numbers) {
+        int values = Arrays.hashCode(numbers.values());
+        return List.of(values, numbers.operations(), numbers.followReads());
     }
 
     private static Verdict compare(Numbers numbers, Trial trial) throws Trial.Failure {

@@ -172,10 +172,11 @@ public final class LossKind {
         if (found == null) {
             int[] none = new int[numbers.values().length];
             Growth plain = new Growth(value, numbers, none, false);
-            // A mean times the rows is a sum, and so is a mean times half of them.
+            // A mean times the rows is a sum, and so is a mean times any part of them.
             boolean mayBeUndone =
                     plain.form() != Form.CONSTANT
-                            && numbers.scaling().anyMatch(numbers::mayUndoAMean);
+                                    && numbers.scaling().anyMatch(numbers::mayUndoAMean)
+                            || isAddedUp && plain.isScaledMean();
             if (!plain.hasScaledSum() && !mayBeUndone || numbers.countNothing()) {
                 return plain;
             }

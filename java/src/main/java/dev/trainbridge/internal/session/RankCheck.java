@@ -79,11 +79,13 @@ public final class RankCheck {
     /** Checks a call in a loop by hand. What it leaves in doubt is judged with the loss. */
     public void tryInLoop(Call call) {
         RowFlow flow = new RowFlow(call.outputs, call.data, call.axes(), call.rows());
-        if (!isTooShort(flow) && flow.mixer() == null && !flow.reduces()) {
-            Numbers numbers = new Numbers(flow);
-            if (isClearedByTrial(numbers, call)) {
-                numbers.markAsTried();
-            }
+        Numbers numbers = new Numbers(flow);
+        if (blocks.known(numbers) == BlockCheck.Verdict.APART
+                || !isTooShort(flow)
+                        && flow.mixer() == null
+                        && !flow.reduces()
+                        && isClearedByTrial(numbers, call)) {
+            numbers.markAsTried();
         }
     }
 

@@ -26,7 +26,8 @@ final class UntriedNumbers {
 
     /** Returns the powers that the earlier passes of this form bear out, or null for the first. */
     int[] knownPowers(Numbers numbers) {
-        Pass before = passes.get(numbers.places());
+        List<String> form = numbers.places();
+        Pass before = passes.get(form);
         if (before == null) {
             return null;
         }
@@ -41,7 +42,7 @@ final class UntriedNumbers {
             }
             values[i] = grown == 1 || powers[i] != 0 ? values[i] : Double.NaN;
         }
-        passes.put(numbers.places(), new Pass(numbers.rows(), values, powers));
+        passes.put(form, new Pass(numbers.rows(), values, powers));
         return powers;
     }
 
@@ -79,10 +80,11 @@ final class UntriedNumbers {
                 JavaValues.afterReads(
                         numbers,
                         i -> powers[i] != 0 || numbers.isLong(i) && numbers.dividesByAWidth(i));
+        List<String> form = numbers.places();
         if (firstAfterReads.size() < MOST_FORMS) {
-            firstAfterReads.putIfAbsent(numbers.places(), later);
+            firstAfterReads.putIfAbsent(form, later);
         }
-        JavaValues first = firstAfterReads.getOrDefault(numbers.places(), later);
+        JavaValues first = firstAfterReads.getOrDefault(form, later);
         return IntStream.range(0, powers.length).anyMatch(numbers::wasRead)
                 || !later.stream().allMatch(value -> isRound(value) || isRound(1 / value))
                 || !later.distinct().without(first).isEmpty();
