@@ -9,6 +9,7 @@ import dev.trainbridge.ndarray.NDList;
 import dev.trainbridge.ndarray.NDManager;
 import dev.trainbridge.ndarray.types.Shape;
 import dev.trainbridge.nn.Block;
+import dev.trainbridge.nn.LambdaBlock;
 import dev.trainbridge.nn.Parameter;
 import dev.trainbridge.nn.SequentialBlock;
 import dev.trainbridge.nn.core.Linear;
@@ -128,7 +129,8 @@ public final class Job {
         attempt("exact-halved", h -> h, lossOf((y, p) -> errors(y, p).sum().div(8)), null);
         int[] calls = {0, 0};
         Loss annealed = lossOf((y, p) -> errors(y, p).mean().mul(0.1 * ++calls[0]));
-        attempt("exact-counters", h -> h.mul(0.2 * ++calls[1]), annealed, null, 1, 5, 3, 5);
+        Block counting = LambdaBlock.singleton(h -> h.mul(0.2 * ++calls[1]));
+        attempt("exact-counters", counting, annealed, null, 1, 5, 3, 5);
     }
 
     private static void loopsByHand() throws Exception {
@@ -165,7 +167,28 @@ public final class Job {
         BinaryOperator<NDArray> mean = losses.get("exact-means");
         attempt("inexact-inside", h -> h.mul(0.3 / h.size(0)), Loss.l2Loss(), mean);
         // One rank has none of three rows, and a step's batches are shared out unlike each other.
-        attempt("exact-uneven", h -> h, Loss.l2Loss(), mean, 2, 4, 3, 3, 5, 5, 8, 3);
+        Block same = LambdaBlock.singleton(h -> h);
+        attempt("exact-uneven", same, Loss.l2Loss(), mean, 2, 4, 3, 3, 5, 5, 8, 3);
+        attempt("inexact-spare", BatchNorm.builder().build(), Loss.l2Loss(), mean, 1, 3);
+        try (Model model = Model.newInstance("critic");
+                Trainer critic = withLayer(model).newTrainer(sgd(Loss.l2Loss()))) {
+            // It has more weights, so its devices compute the other's gradients.
+            BinaryOperator<NDArray> judged =
+                    (y, p) -> errors(y, critic.forward(new NDList(p)).head()).mean().mul(1e-3);
+            attempt("exact-judged", same, Loss.l2Loss(), judged, 1, 5, 3);
+        }
+    }
+
+    private static Model withLayer(Model model) {
+        Block wide = Linear.builder().setUnits(8).build();
+        model.setBlock(new SequentialBlock().add(wide).add(Linear.builder().setUnits(4).build()));
+        return model;
+    }
+
+    private static DefaultTrainingConfig sgd(Loss loss) {
+        return new DefaultTrainingConfig(loss)
+                .optInitializer(Initializer.ONES, Parameter.Type.WEIGHT)
+                .optOptimizer(Optimizer.sgd().setLearningRateTracker(Tracker.fixed(1)).build());
     }
 
     private static NDArray errors(NDArray labels, NDArray predictions) {
@@ -185,28 +208,24 @@ public final class Job {
     private static void attempt(
             String name, UnaryOperator<NDArray> ending, Loss loss, BinaryOperator<NDArray> byHand)
             throws Exception {
-        attempt(name, ending, loss, byHand, byHand == null ? 2 : 1, 8, 5);
+        Block last = LambdaBlock.singleton(ending::apply);
+        attempt(name, last, loss, byHand, byHand == null ? 2 : 1, 8, 5);
     }
 
     /** Does the same for batches of these sizes, so many to a step. */
     private static void attempt(
             String name,
-            UnaryOperator<NDArray> ending,
+            Block ending,
             Loss loss,
             BinaryOperator<NDArray> byHand,
             int inAStep,
             int... sizes)
             throws Exception {
         Block layer = Linear.builder().setUnits(4).build();
-        DefaultTrainingConfig config =
-                new DefaultTrainingConfig(loss)
-                        .optInitializer(Initializer.ONES, Parameter.Type.WEIGHT)
-                        .optOptimizer(
-                                Optimizer.sgd().setLearningRateTracker(Tracker.fixed(1)).build());
         try (Model model = Model.newInstance(name)) {
-            model.setBlock(new SequentialBlock().add(layer).addSingleton(ending::apply));
+            model.setBlock(new SequentialBlock().add(layer).add(ending));
             NDArray all = model.getNDManager().arange(40 * 4f).square().sin().reshape(40, 4);
-            try (Trainer trainer = model.newTrainer(config)) {
+            try (Trainer trainer = model.newTrainer(sgd(loss))) {
                 for (int i = 0, start = 0; i < sizes.length; start += sizes[i++]) {
                     NDArray x = all.get("{}:{}", start, start + sizes[i]);
                     Dataset data =

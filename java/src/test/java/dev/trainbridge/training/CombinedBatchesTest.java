@@ -84,6 +84,10 @@ class CombinedBatchesTest {
                                         ? e.mean().mul(0)
                                         : masked(e, m).div(m.sum()),
                         (e, m) ->
+                                m.sum().getFloat() == 0
+                                        ? e.mean().mul(0)
+                                        : masked(e, m).div(m.sum().maximum(10)),
+                        (e, m) ->
                                 NDArrays.where(
                                         m.sum().gt(0),
                                         masked(e, m).div(m.sum().maximum(1)),

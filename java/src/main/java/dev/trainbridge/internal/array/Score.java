@@ -16,7 +16,7 @@ public record Score(NDArray sum, Object weight, double floor, Way way) {
         /** A mean over a count of items, such as the labels that are not padding. */
         ITEMS,
         MEAN,
-        /** A sum over a number that equals the rows, and may yet turn out to be a constant. */
+        /** A mean by a guess at one of its numbers. A trial may yet show it to be a sum. */
         GUESSED_MEAN,
         OTHER,
         MIXED;

@@ -28,6 +28,7 @@ public final class LossKind {
     private final Doubling doubling = new Doubling();
     private final Floors floors = new Floors();
     private Form last; // Null before the first batch that has shown one.
+    private List<String> lastKey; // Of its numbers.
     private boolean lastWasGuessed;
     private boolean lastCountedRows; // Its count was the number of its rows.
     private Way lastWay; // Of its figure.
@@ -71,7 +72,7 @@ public final class LossKind {
             stepHasCount = false;
             carry(null);
         }
-        boolean wasGuessed = lastWasGuessed;
+        List<String> guessedKey = lastWasGuessed ? lastKey : null;
         Growth growth = growthOf(value, labels, predictions, rows, turn);
         if (growth.form() == Form.CONSTANT) {
             return weighConstant(value, growth, predictions.head(), rows);
@@ -87,7 +88,7 @@ public final class LossKind {
         boolean countsRows = ratio == null ? form != Form.SUM : ratio.knownCount() == rows * unit;
         if (turn == Turn.LATER_IN_STEP && last != null && last != form) {
             boolean areMeans = last != Form.SUM && form != Form.SUM;
-            if (!(countsRows && lastCountedRows) && (areMeans || !wasGuessed)) {
+            if (!(countsRows && lastCountedRows) && (areMeans || !lastKey.equals(guessedKey))) {
                 throw new EngineException(
                         "The batches of this step cannot be combined, since the loss was "
                                 + (describe(last) + " on one, and is " + describe(form))
@@ -168,6 +169,7 @@ public final class LossKind {
         Numbers numbers = new Numbers(new RowFlow(List.of(value), arrays, axes, rows));
         boolean isAddedUp = turn == Turn.FIRST_OF_SEVERAL || turn == Turn.LATER_IN_STEP;
         lastWasGuessed = false;
+        lastKey = numbers.key();
         Doubling.Finding found = doubling.known(numbers);
         if (found == null) {
             int[] none = new int[numbers.values().length];
@@ -178,6 +180,7 @@ public final class LossKind {
                                     && numbers.scaling().anyMatch(numbers::mayUndoAMean)
                             || isAddedUp && plain.isScaledMean();
             if (!plain.hasScaledSum() && !mayBeUndone || numbers.countNothing()) {
+                lastWasGuessed = plain.isScaledMean();
                 return plain;
             }
             if (plain.hasScaledSum() && floors.uncover(numbers, code)) {
