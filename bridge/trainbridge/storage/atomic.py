@@ -46,11 +46,15 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def clear_drafts(folder: Path) -> None:
     """Delete what killed saves have left. The draft of a live one is locked, and stays."""
+    from filelock import SoftFileLock
+
     for draft in folder.glob(_DRAFTS):
         with suppress(*_NO_LOCK):
-            with _lock(draft):
-                pass
-            _delete(draft)
+            with (lock := _lock(draft)):
+                # Where flock is missing, some versions of filelock break another's soft lock.
+                is_dead = not isinstance(lock, SoftFileLock)
+            if is_dead:
+                _delete(draft)
 
 
 @contextmanager
