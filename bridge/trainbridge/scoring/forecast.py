@@ -22,7 +22,7 @@ from trainbridge.values.trees import Tree
 class Forecast:
     """One pass."""
 
-    audit_key, has_own_loss = "predict", False
+    audit_key, has_own_loss, has_left_state = "predict", False, False
 
     def __init__(self) -> None:
         self._outputs: dict[int, Tree] = {}  # By the shards' ids.

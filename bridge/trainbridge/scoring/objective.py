@@ -29,6 +29,8 @@ _PASSES_FOLLOWED = 16  # Following all of a lineage can slow a small model by ha
 
 
 class Objective:
+    has_left_state = False
+
     def __init__(self, engine: Engine, loss: object, metrics: Metrics) -> None:
         self._engine = engine
         self._loss = None if loss is None else self._read_loss(loss)

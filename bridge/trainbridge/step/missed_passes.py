@@ -7,7 +7,7 @@ takes that one's buffers, which may hold statistics of the whole batch.
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import partial
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -40,14 +40,6 @@ class Remedy(IntEnum):
     RUN_FORWARD = 3
     RUN_LOSS = 4
     REFUSE = 5
-
-
-@runtime_checkable
-class Recorded(Protocol):
-    """A graph from Java. One of a single row cannot be audited, so it tells what it has done."""
-
-    @property
-    def has_left_state(self) -> bool: ...
 
 
 class Attendance(NamedTuple):
@@ -106,7 +98,7 @@ class MissedPasses:
 
     def _for_state(self, plan: Pass) -> Remedy:
         setup, findings = self._setup, plan.findings
-        if isinstance(plan.program, Recorded) and plan.program.has_left_state:
+        if plan.program.has_left_state:
             return Remedy.NOTHING if setup.always_splits else Remedy.REFUSE
         if plan.program.audit_key is None or not findings.is_proven or setup.always_splits:
             return Remedy.NOTHING

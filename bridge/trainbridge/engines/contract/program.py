@@ -66,6 +66,10 @@ class Program(Protocol):
     def has_own_loss(self) -> bool:
         """Whether even a whole pass needs an audit, to tell how the loss is weighed."""
 
+    @property
+    def has_left_state(self) -> bool:
+        """A graph from Java of a single row cannot be audited, so it tells what it has done."""
+
     def traits(self, findings: Findings) -> ProgramTraits: ...
 
     def run(self, context: "PassContext") -> dict[str, Score]:
