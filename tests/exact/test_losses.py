@@ -1,5 +1,7 @@
 """A loss function sees the whole batch, and optimizers do what they do in a plain loop."""
 
+from time import perf_counter
+
 import numpy as np
 import pytest
 import torch
@@ -230,6 +232,29 @@ def test_a_summary_that_is_a_plain_number_is_the_whole_batchs(summary):
         with pytest.warns(tb.SplitWarning, match="writes last from its rows"):
             trainer.predict(X)
         assert model.last == summary(X)
+        trainer.predict(many := X.repeat(200, 1))
+        assert model.last == summary(many[-1600:])  # It is still run in pieces.
+
+
+@pytest.mark.parametrize("blank", [0, 0.5])
+def test_rows_over_a_count_of_items_that_one_row_has_at_first_run_whole(blank):
+    class Rare(nn.Linear):
+        def forward(self, x, mask):
+            return (super().forward(x) * mask).sum(1) * (1 / mask.sum().clamp(min=1)) + blank
+
+    masks = torch.zeros(3, 16, 4)
+    masks[:, 0, :3], masks[2, 12] = 1, 1
+    batches = [((X, mask), X[:, 0]) for mask in masks]
+    assert_runs_whole("mixes rows", lambda: (Rare(8, 4), nn.MSELoss()), batches)
+
+
+def test_times_and_sizes_that_a_hook_logs_are_no_alarm():
+    def make():
+        model, log = nn.Linear(8, 4), []
+        model.register_forward_hook(lambda _, __, y: log.extend([perf_counter(), y.numel() / 8]))
+        return model, functional.cross_entropy
+
+    assert_exact(make)
 
 
 def test_rows_and_sizes_that_forward_leaves_are_no_alarm():

@@ -319,3 +319,17 @@ def test_function_modes_change_no_path_and_bear_with_torch_func(devices, is_enco
         trainer.train_batch(x, y)
         trainer.step()
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
+def test_a_layer_that_a_teacher_shares_stays_in_training_mode():
+    class Switched(nn.Linear):
+        def train(self, mode=True):
+            return super().train(mode)
+
+    stem = nn.BatchNorm1d(8)
+    teacher = nn.Sequential(stem, nn.Tanh()).eval()
+    model = nn.Sequential(nn.Sequential(stem, Switched(8, 8)).train(), teacher)
+    with tb.Trainer(model, "cross_entropy", None, cpus(1)) as trainer:
+        trainer.predict(X)
+    assert stem.training
+    assert not teacher.training

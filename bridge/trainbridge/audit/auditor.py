@@ -23,7 +23,7 @@ from trainbridge.audit.floors.search import (
 )
 from trainbridge.audit.rule_finding import with_earlier_rules
 from trainbridge.audit.samples import Sample, as_cut, few_rows, twice, whole
-from trainbridge.audit.state import check_reports, check_state, check_summaries, loss_remembers_rows
+from trainbridge.audit.state import check_state, loss_remembers_rows, why_one_device
 from trainbridge.engines.contract.audit import Findings, Join, Manner, Rehearsal
 from trainbridge.engines.contract.program import PassContext
 from trainbridge.engines.contract.terms import ByTerms
@@ -239,6 +239,14 @@ class Auditor:
     def _check(
         self, rehearsal: Rehearsal, sample: Sample, earlier: Findings, is_strict: bool
     ) -> Findings:
+        findings, comparison = self._compare(rehearsal, sample, earlier, is_strict)
+        if comparison.has_items_in_one_shard():
+            findings, _ = self._compare(rehearsal, twice(sample.batch), findings, is_strict=False)
+        return findings
+
+    def _compare(
+        self, rehearsal: Rehearsal, sample: Sample, earlier: Findings, is_strict: bool
+    ) -> tuple[Findings, Comparison]:
         program, collectives = self.program, None
         for coin in _COINS:
             is_known = self._checks_gradients and (earlier.is_proven or not earlier.joins)
@@ -257,10 +265,7 @@ class Auditor:
             self.saw_nan |= comparison.has_nan
             check_state(comparison)
             findings = program.choose(comparison, self._seen, shares_model=self.devices > 1)
-            if self.devices > 1:
-                if not self.with_ranks:  # A rank is known to keep its own.
-                    check_summaries(comparison)
-                check_reports(comparison)
+            comparison.require_any_item()
             # Among many rows, what one does to another is too small to show in a layer's norm.
             can_change = findings.can_change or (earlier.can_change and not is_strict)
             route = comparison.route if is_strict else earlier.checked_route
@@ -271,13 +276,15 @@ class Auditor:
                 is_proven=True,
                 can_change=can_change,
                 checked_route=route,
+                # A count may agree by accident, so a cause that has once shown stays.
+                why_one_device=earlier.why_one_device or why_one_device(comparison),
                 norms_of_weights=comparison.norms_of_weights,
                 loss_remembers_rows=self.with_ranks and loss_remembers_rows(comparison),
             )
             earlier = _together(earlier, findings)
             if not (rehearsal.drew and is_strict):
                 break
-        return earlier
+        return earlier, comparison
 
 
 def _with_rules_of(earlier: Findings, now: Findings) -> Findings:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -13,7 +13,7 @@ from trainbridge.audit.joins import Sketch, find_join, is_close
 from trainbridge.audit.probe import Portion, Probe
 from trainbridge.audit.rule_finding import find_rules, with_free_coefficients
 from trainbridge.audit.samples import Sample
-from trainbridge.audit.term_rules import Scalar, number
+from trainbridge.audit.term_rules import Scalar
 from trainbridge.audit.writes import (
     has_written_since,
     is_a_log,
@@ -55,7 +55,6 @@ class Subject(Protocol):
 
 class Run(NamedTuple):
     parts: Mapping[Path, Any]  # Sketches, scalars and plain values.
-    divisors: Mapping[Path, Sequence[float]]  # Of the arrays among the outputs.
     trace: Trace  # Of the forward pass.
     loss_writes: bool
     loss_has_state: bool
@@ -145,8 +144,7 @@ class Comparison:
 
     def differences(self, found: Mapping[Any, Any], wanted: Mapping[Any, Any]) -> list[Any]:
         def plain(x: Any) -> Any:
-            value = x.value if isinstance(x, Scalar) else x
-            return np.array(value) if isinstance(value, (float, np.floating)) else value
+            return np.array(x.value) if isinstance(x, Scalar) else x
 
         return [
             key
@@ -154,9 +152,26 @@ class Comparison:
             if not is_close(plain(found.get(key)), plain(wanted.get(key)), self.tolerance / 30)
         ]
 
-    def reports_values(self) -> bool:
-        """A log of sizes is as good in any order."""
-        return not all(isinstance(x, int) for x in self.whole.trace.reported.values())
+    def has_items_in_one_shard(self) -> bool:
+        """Rows without items hide what an output is divided by, such as the count of them all."""
+        return any(map(_is_blank_but_for_one, self._rows_of_outputs()))
+
+    def require_any_item(self) -> None:
+        gradients, outputs = self.whole.gradients, self._rows_of_outputs()
+        values = chain((gradients or {}).values(), *outputs)
+        if gradients and outputs and not (self._with_ranks or any(x.any() for x in values)):
+            raise NoItemsError("the outputs and the gradients were all zero")
+
+    def _rows_of_outputs(self) -> list[list[Array]]:
+        """For each output that has rows, and each shard, a number for each row."""
+        axes = ((path, axis) for path, axis in self.joins.items() if isinstance(axis, int))
+        return [[run.parts[path].along[axis] for run in self.parts] for path, axis in axes]
+
+    def reports_in_order(self) -> bool:
+        """Whether forward puts anything outside the model, but in a set."""
+        trace = self.whole.trace
+        sets = {id(holder) for holder in trace.outside if isinstance(holder, set)}
+        return any(holder not in sets for (holder, *_), _ in trace.reported)
 
     def is_stateless(self) -> bool:
         trace = self.whole.trace
@@ -240,8 +255,6 @@ class Comparison:
                 self._ops: Operations = context.ops
                 tensors, trace = parts_of(output, context.ops.is_tensor), rehearsal.trace()
                 parts = self.read(context, tensors)  # Before the loss can edit them.
-                with rehearsal.unwatched():
-                    divisors = {path: _divisors_of(context, x) for path, x in tensors.items()}
                 of_loss = self.loss(context, output, rows)
                 parts |= self.read(context, of_loss)
                 after = rehearsal.trace() if of_loss else trace
@@ -258,7 +271,7 @@ class Comparison:
                 trace = trace._replace(
                     largest=after.largest, reads_values=after.reads_values, route=after.route
                 )
-                return Run(parts, divisors, trace, writes, writes or logs, gradients)
+                return Run(parts, trace, writes, writes or logs, gradients)
         finally:
             rehearsal.restore()
 
@@ -295,15 +308,7 @@ class Comparison:
             return with_free_coefficients(join) if self.rehearsal.drew else join, holds
         # MXNet's scalars look like one row's values.
         parts = [Sketch.of(np.array([x.value])) if isinstance(x, Scalar) else x for x in parts]
-        found, holds = find_join(whole, parts, self._sizes, self.tolerance)
-        return found, holds and not (isinstance(found, int) and self._divisors_differ(path))
-
-    def _divisors_differ(self, path: Path) -> bool:
-        """A count of items shows in no row's value while one shard has them all."""
-        whole, *parts = (run.divisors.get(path, ()) for run in (self.whole, *self.parts))
-        return any(
-            len(x) == len(whole) and not np.allclose(x, whole, self.tolerance) for x in parts
-        )
+        return find_join(whole, parts, self._sizes, self.tolerance)
 
 
 Compare = Callable[[Sample], Comparison]
@@ -316,9 +321,14 @@ def other_layers() -> UnsplittableError:
     )
 
 
-def _divisors_of(context: PassContext, x: object) -> list[float]:
-    factors = context.factors_of(x)
-    return [number(context.ops, f.value) for f in factors if f.divides and not f.is_exact]
+def _is_blank_but_for_one(shards: Sequence[Array]) -> bool:
+    """Rows without items are zero, or else all alike."""
+    for index, own in enumerate(shards):
+        rest = np.concatenate([*shards[:index], *shards[index + 1 :]])
+        blank = rest[0] if len(rest) > 1 else 0
+        if (rest == blank).all() and (own != blank).any():
+            return True
+    return False
 
 
 def _is_numeric(value: object) -> bool:

@@ -251,7 +251,9 @@ def _is_a_setting(value: Any) -> bool:
         return len(value) <= _MOST_OUTSIDE
     if is_layer(value) or isinstance(value, (SimpleNamespace, argparse.Namespace)):
         return True
-    return "param_groups" in getattr(value, "__dict__", ()) or is_the_users(type(value))
+    fields = getattr(value, "__dict__", {})
+    is_a_record = bool(fields) and _PLAIN_ATOMS.issuperset(map(type, fields.values()))  # A meter.
+    return is_a_record or "param_groups" in fields or is_the_users(type(value))
 
 
 def is_the_users(owner: type | ModuleType | FunctionType) -> bool:

@@ -1,16 +1,14 @@
-"""Whether a split pass leaves, in the model and around it, what a whole one does.
-
-Each check raises ``UnsplittableError`` with its reason.
-"""
+"""Whether a split pass leaves, in the model and around it, what a whole one does."""
 
 from collections.abc import Callable, Mapping
-from numbers import Integral, Real
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from trainbridge.audit.comparison import Comparison
 from trainbridge.audit.joins import Sketch
 from trainbridge.audit.watch import refill, snapshot
 from trainbridge.audit.writes import require_writes_to_join, writes_from_rows
+from trainbridge.engines.contract.audit import Trace
 from trainbridge.engines.contract.program import PassContext
 from trainbridge.errors import UnsplittableError, is_fatal_to_card
 from trainbridge.values.outputs import Path
@@ -32,28 +30,36 @@ def check_state(comparison: Comparison) -> None:
         _check_meddling(comparison)
 
 
-def check_summaries(comparison: Comparison) -> None:
-    """The model keeps the first shard's, and nothing shows that to the code that reads it.
+def why_one_device(comparison: Comparison) -> str | None:
+    """Name what forward leaves from its rows, if a split would change it with nothing to show that.
 
-    A value with an axis of rows does show it.
+    The model keeps the first shard's, which an axis of rows does show. Outside it the shards'
+    values would come in any order, or replace each other.
     """
-    whole = comparison.whole.trace.left
-    for run, rows in zip(comparison.parts, comparison.shards, strict=False):
-        for key in comparison.differences(run.trace.left, whole):
-            own, wanted = run.trace.left.get(key), whole.get(key)
-            if _look_alike(own, wanted) and not _is_a_size(comparison, rows, own, wanted):
-                raise writes_from_rows(key[1])
+    whole, left, reported = comparison.whole.trace, [], []
+    for run in comparison.parts:
+        reported += comparison.differences(run.trace.reported, whole.reported)
+        for key in comparison.differences(run.trace.left, whole.left):
+            own, wanted = run.trace.left.get(key), whole.left.get(key)
+            if not (isinstance(own, Sketch) or isinstance(wanted, Sketch)):
+                left.append(key)
+            elif getattr(own, "shape", None) == getattr(wanted, "shape", None):
+                return str(writes_from_rows(key[1]))
+    if not (left or reported):
+        return None
+    # A size is the same on as many other rows, and a time differs even on the same ones.
+    count = comparison.sample.rows // 2
+    first, last = comparison.all_rows[:count], comparison.all_rows[-count:]
+    one, other, again = (_trace_of(comparison, rows) for rows in (first, last, first))
 
+    def of_rows(values: Callable[[Trace], Mapping[Any, Any]]) -> list[Any]:
+        unsteady = comparison.differences(values(again), values(one))
+        return [k for k in comparison.differences(values(other), values(one)) if k not in unsteady]
 
-def check_reports(comparison: Comparison) -> None:
-    """Outside the model the shards' values would come in any order, or replace each other."""
-    whole = comparison.whole.trace.reported
-    for run, rows in zip(comparison.parts, comparison.shards, strict=False):
-        for key in comparison.differences(run.trace.reported, whole):
-            if not _is_a_size(comparison, rows, run.trace.reported.get(key), whole.get(key)):
-                raise UnsplittableError(
-                    f"forward or a hook puts values from its rows in {key[1]}, outside the model"
-                )
+    if keys := of_rows(attrgetter("reported")):
+        return f"forward or a hook puts values from its rows in {keys[0][1]}, outside the model"
+    keys = [key for key in of_rows(attrgetter("left")) if key in left]
+    return str(writes_from_rows(keys[0][1])) if keys else None
 
 
 def loss_remembers_rows(comparison: Comparison) -> bool:
@@ -128,12 +134,9 @@ def _check_meddling(comparison: Comparison) -> None:
         )
 
 
-def _look_alike(one: object, other: object) -> bool:
-    if isinstance(one, Sketch) and isinstance(other, Sketch):
-        return one.shape == other.shape
-    return isinstance(one, Real) and isinstance(other, Real)
-
-
-def _is_a_size(comparison: Comparison, rows: range, own: Any, whole: Any) -> bool:
-    are_integers = isinstance(own, Integral) and isinstance(whole, Integral)
-    return are_integers and bool(own * comparison.sample.rows == whole * len(rows))
+def _trace_of(comparison: Comparison, rows: range) -> Trace:
+    try:
+        with comparison.running(rows):
+            return comparison.rehearsal.trace()
+    finally:
+        comparison.rehearsal.restore()

@@ -2,7 +2,7 @@
 
 import pickle
 import random
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from trainbridge.audit.object_graph import ATOMS, MISSING, ObjectGraph, Variable, contents, outside
-from trainbridge.values.outputs import parts_of
+from trainbridge.values.outputs import Path, parts_of
 
 _MOST_COPIED = 1 << 18
 Change = tuple[Any, Any, dict[Any, Any]]
@@ -97,13 +97,13 @@ class PythonState:
 
 def left_in(
     changes: Iterable[Change], is_tensor: Callable[[Any], bool], read: Callable[[Any], Any]
-) -> dict[tuple[Hashable, str], Any]:
-    """Return the tensors, arrays and numbers that are new, by their places and names."""
+) -> dict[tuple[Path, str], Any]:
+    """Return the tensors, arrays, numbers and texts that are new, by their places and names."""
     return {
         ((id(holder), *path), _name_of(holder, path)): read(x)
         for holder, _, new in changes
         for path, x in parts_of(new, is_tensor).items()
-        if is_tensor(x) or isinstance(x, (int, float, np.ndarray, np.generic))
+        if is_tensor(x) or isinstance(x, (int, float, str, np.ndarray, np.generic))
     }
 
 

@@ -78,7 +78,7 @@ class AuditedObjective:
         findings = Findings(
             joins=joins,
             is_stateless=comparison.is_stateless(),
-            reports_values=comparison.reports_values(),
+            reports_in_order=comparison.reports_in_order(),
             has_statistics=comparison.has_statistics(),
             averages_statistics=comparison.averages_statistics(),
             loss_has_state=comparison.whole.loss_has_state,

@@ -90,6 +90,8 @@ class Pieces:
         if findings.obstacle or not findings.is_stateless:
             why = findings.obstacle or "forward keeps a state, which each piece would change"
             raise NoPiecesError(why, OTHER_RESULT)
+        if findings.why_one_device and len(self._setup.devices) > 1:
+            raise NoPiecesError(findings.why_one_device, _MAYBE_THE_SAME)
         if findings.least_rows > self.most_rows(batch):
             raise NoPiecesError("the model fails on one row, and two do not fit", _LESS_MEMORY)
         return findings

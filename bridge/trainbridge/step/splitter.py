@@ -114,6 +114,8 @@ class Splitter:
             if auditor and auditor.has_failed:
                 self._setup.run_on(0, auditor.raise_own_error)
             raise refusal_between_ranks(findings.obstacle)
+        if findings.why_one_device and not with_ranks:  # A rank is known to keep its own values.
+            return Cut([batch], findings, False, schedule, findings.why_one_device)
         if with_ranks or findings.is_proven or self._setup.always_splits:
             return self._shards(batch, findings, schedule, training, with_ranks)
         return Cut([batch], findings, False, schedule, findings.obstacle)

@@ -31,6 +31,7 @@ Join = int | Interleaved | ByTerms | Literal["mean", "sum", "same", "never"]
 class Findings:
     obstacle: str | None = None  # Why the pass must run whole.
     is_proven: bool = False  # If not, and it is split all the same, joins are guessed.
+    why_one_device: str | None = None  # The rows may be cut, but not shared out among devices.
     least_rows: int = 1
     joins: Mapping[Path, Join] = field(default_factory=dict)
     mixed: frozenset[Path] = frozenset()  # Outputs whose joins do not give the whole batch's.
@@ -43,7 +44,7 @@ class Findings:
     loss_on_shards: bool = False  # Else a function runs once, on the joined outputs.
     convention: Convention | None = None  # Of such a loss, for the metrics.
     is_stateless: bool = False  # Whether a batch finds nothing that the last has left.
-    reports_values: bool = False  # Outside the model, where their order would show.
+    reports_in_order: bool = False  # Outside the model, as to a log.
     has_statistics: bool = False  # Whether forward takes any of its batch, as BatchNorm does.
     keeps_only_statistics: bool = False  # BatchNorm's, which on MXNet count as a state.
     averages_statistics: bool = False  # Each shard moves its own, as with InstanceNorm.
@@ -56,7 +57,7 @@ class Findings:
 
     @property
     def may_go_side_by_side(self) -> bool:
-        return self.is_stateless and not self.reports_values
+        return self.is_stateless and not self.reports_in_order
 
 
 class Written(NamedTuple):
@@ -69,9 +70,9 @@ class Trace(NamedTuple):
     """What has changed since a rehearsal was last restored."""
 
     written: Mapping[str, Written]  # Weights, buffers, and what a synchronised BatchNorm sums.
-    left: Mapping[tuple[Hashable, str], Any]  # Whatever else the model keeps, with its name.
+    left: Mapping[tuple[Path, str], Any]  # Whatever else the model keeps, with its name.
     outside: Sequence[Any]  # The holders outside the model, which all the replicas share.
-    reported: Mapping[tuple[Hashable, str], Any]  # What is new in those, as in ``left``.
+    reported: Mapping[tuple[Path, str], Any]  # What is new in those, as in ``left``.
     wrote_shared: bool  # Whether an array that they share was written.
     has_state: bool  # Whether anything in the model but BatchNorm's statistics has changed.
     norms: Sequence[float] | None = None  # Of each layer's result, if the rest is elementwise.

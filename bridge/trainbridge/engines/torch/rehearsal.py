@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import copy, deepcopy
 from dataclasses import replace
 from functools import partial
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -311,8 +310,6 @@ def sketch_of(gradient: Tensor) -> Tensor:
 
 
 def _read(x: Any) -> Any:
-    if isinstance(x, Real):
-        return x
     if not isinstance(x, Tensor):
         return Sketch.of(x) if isinstance(x, np.ndarray) and x.dtype.kind in "biufc" else repr(x)
     if has_plain_memory(x) and not memory_of(x):  # As a gathered weight has, once it is freed.

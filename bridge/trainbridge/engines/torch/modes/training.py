@@ -82,8 +82,8 @@ def in_mode(model: nn.Module, modules: Sequence[nn.Module], training: bool) -> I
 
 
 def _switch(modules: Sequence[nn.Module], flags: Sequence[bool]) -> None:
-    """Go from the top down, as the user's own calls did."""
-    for module, flag in zip(modules, flags, strict=True):
+    """Go from the top down, as the user's calls did. Twice, since a layer may have two parents."""
+    for module, flag in [*zip(modules, flags, strict=True)] * 2:
         if module.training != flag:
             _switch_one(module, flag)
             module.training = flag
