@@ -16,6 +16,14 @@ def negated(terms: Sequence[Term]) -> list[Term]:
     return with_factor(terms, Factor(-1.0, False))
 
 
+def combined(kind: str, ours: Sequence[Term], theirs: Sequence[Term]) -> list[Term]:
+    """The kind is "add", "sub", or "rsub" for theirs less ours."""
+    return [
+        *(negated(ours) if kind == "rsub" else ours),
+        *(negated(theirs) if kind == "sub" else theirs),
+    ]
+
+
 def are_made_of(terms: Sequence[Term], reduction: str) -> bool:
     return bool(terms) and all(term.origin in (reduction, "number") for term in terms)
 

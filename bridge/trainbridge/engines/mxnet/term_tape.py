@@ -24,6 +24,7 @@ from trainbridge.engines.common.read_counts import ReadCounts
 from trainbridge.engines.common.terms import (
     MOST_TERMS,
     are_made_of,
+    combined,
     epsilon_in,
     negated,
     with_factor,
@@ -133,13 +134,8 @@ class TermTape:
         if kind not in ("add", "sub", "rsub"):
             return None
         if isinstance(other, float):
-            theirs: Sequence[Term] = [Term(other, "number")] if other else []
-        elif not (theirs := self._terms(other)):
-            return None
-        return [
-            *(negated(terms) if kind == "rsub" else terms),
-            *(negated(theirs) if kind == "sub" else theirs),
-        ]
+            return combined(kind, terms, [Term(other, "number")] if other else [])
+        return combined(kind, terms, theirs) if (theirs := self._terms(other)) else None
 
     def _unfollowed(self, kind: str, x: Tensor, other: Any, result: Tensor) -> list[Term]:
         if kind in ("add", "sub", "mul") and not (isinstance(other, float) or self._terms(other)):

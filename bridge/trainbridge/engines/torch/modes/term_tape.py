@@ -19,6 +19,7 @@ from trainbridge.engines.common.read_counts import ReadCounts
 from trainbridge.engines.common.terms import (
     MOST_TERMS,
     are_made_of,
+    combined,
     epsilon_in,
     negated,
     with_factor,
@@ -231,11 +232,7 @@ class TermTape(compat.FunctionMode):
                 return None
             factor = self._factor_of(x, other, kind == "div")
             return with_factor(self._kept_terms(x), factor)
-        ours, theirs = self._kept_terms(x), self._kept_terms(other)
-        return [
-            *(negated(ours) if kind == "rsub" else ours),
-            *(negated(theirs) if kind == "sub" else theirs),
-        ]
+        return combined(kind, self._kept_terms(x), self._kept_terms(other))
 
     def _is_coefficient(self, learnt: Tensor, x: Tensor, divides: bool) -> bool:
         """It is no term itself, and cannot be what makes a mean of a sum."""
