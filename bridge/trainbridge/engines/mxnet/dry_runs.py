@@ -22,7 +22,8 @@ def dry_run(model: Any, batch: Batch, index: ParameterIndex, types: InputTypes) 
     untried = types.untried(batch.inputs)
     types.keeps |= dict.fromkeys(untried, True)  # As in a plain loop, if there can be no run.
     with enqueueing:
-        state = SavedState([model], (), index)
+        state = SavedState([model], (), index.parameters)
+        state.keep(index.parameters)
 
     def run(sample: Batch, kept: tuple[Hashable, ...]) -> None:
         types.keeps |= {key: key in kept for key in untried}
@@ -32,6 +33,7 @@ def dry_run(model: Any, batch: Batch, index: ParameterIndex, types: InputTypes) 
                 wait_for(filter(is_tensor, leaves(output)))
             finally:
                 state.restore()
+                index.written |= state.written
 
     choices = [each for n in range(len(untried), -1, -1) for each in combinations(untried, n)]
     # A state that the model carries may have the batch's rows.

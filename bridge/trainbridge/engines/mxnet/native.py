@@ -3,21 +3,19 @@
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 from mxnet import autograd
 
-from trainbridge.audit.object_graph import inside, is_layer
-from trainbridge.audit.watch import PythonState
+from trainbridge.audit.object_graph import inside
 from trainbridge.audit.writes import is_a_log
 from trainbridge.engines.contract.native import NativeWeight, Run
 from trainbridge.engines.contract.operations import Tensor
 from trainbridge.engines.mxnet.inputs import argument_names, call_block
-from trainbridge.engines.mxnet.interfaces import CACHES, for_us, ids_of_arrays
-from trainbridge.engines.mxnet.operations import cast, copy_into, is_tensor
+from trainbridge.engines.mxnet.interfaces import ids_of_arrays
+from trainbridge.engines.mxnet.operations import cast, copy_into
 from trainbridge.engines.mxnet.runtime import enqueueing
+from trainbridge.engines.mxnet.saved_state import SavedState, differs
 from trainbridge.values.trees import Tree, map_leaves
 
 _HOLDING_USERS_CODE = ("Lambda", "HybridLambda", "SymbolBlock")
@@ -63,8 +61,8 @@ class NativeFunction:
         return described
 
     def unsaved(self) -> list[Any]:
-        graph = inside(self._block)
-        return self._without_weights([*graph.tensors, *graph.arrays])
+        graph, weights = inside(self._block), ids_of_arrays(self._names)
+        return [x for x in (*graph.tensors, *graph.arrays) if id(x) not in weights]
 
     def settle(self, inputs: Tree) -> None:
         if not all(parameter._data for parameter in self._names):
@@ -110,56 +108,24 @@ class NativeFunction:
         saved, spares = self._saved(), [None if x is None else copy_into(None, x) for x in weights]
         try:
             outputs = self(spares, inputs, training, run)
-            given = [i for i, x in enumerate(self.weights()) if x.role != "statistic"]
-            pairs = {i: (weights[i], spares[i]) for i in given if spares[i] is not None}
-            self.written |= frozenset(compress(pairs, _differ(list(pairs.values()))))
-            self.writes_shared = self.writes_shared or saved.has_changed()
+            roles = [weight.role for weight in self.weights()]
+            self.written |= {
+                i
+                for i, (x, spare) in enumerate(zip(weights, spares, strict=True))
+                if x is not None and roles[i] != "statistic" and differs(spare, x)
+            }
+            self.writes_shared = self.writes_shared or _has_changed(saved)
         finally:
             saved.restore()
         return outputs, False
 
-    def _saved(self) -> "_Saved":
-        python = PythonState(inside(self._block), (), puts_all_back=False)
-        held = self._without_weights([*python.own.tensors, *python.around.tensors])
-        dense = (for_us(x) for x in held if is_tensor(x) and x.stype == "default" and x.size)
-        return _Saved(python, [(x, copy_into(None, x)) for x in dense])
-
-    def _without_weights(self, arrays: Sequence[Any]) -> list[Any]:
-        weights = ids_of_arrays(self._names)
-        return [x for x in arrays if id(x) not in weights]
+    def _saved(self) -> SavedState:
+        return SavedState([self._block], (), self._names, puts_all_back=False)
 
 
-class _Saved(NamedTuple):
-    """All that a block holds or names besides its weights. No write can be seen as it is made."""
-
-    python: PythonState
-    arrays: list[tuple[Tensor, Tensor]]
-
-    def has_changed(self) -> bool:
-        python = self.python
-        own = (at for at, _, new in python.changes() if not _is_gluons(at, new))
-        outside = (at for at in python.changed_outside() if not is_a_log(at))
-        return bool([*own, *outside]) or python.wrote_an_array() or any(_differ(self.arrays))
-
-    def restore(self) -> None:
-        self.python.restore()
-        for x, before in compress(self.arrays, _differ(self.arrays)):
-            _assign(x, before)
-
-
-def _is_gluons(holder: Any, new: dict[Any, Any]) -> bool:
-    """Tell a change that Gluon has made for itself, as when it caches a hybridized graph."""
-    if is_layer(holder):
-        return all(key in CACHES for key in new)
-    return type(holder).__module__.startswith("mxnet.")
-
-
-def _differ(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[bool]:
-    """All are enqueued before the first is waited for."""
-    with autograd.pause():
-        numbers = ([cast(x, "uint8") if x.dtype == np.bool_ else x for x in pair] for pair in pairs)
-        flags = [(x != y).max() for x, y in numbers]
-    return [bool(flag.asnumpy()) for flag in flags]
+def _has_changed(saved: SavedState) -> bool:
+    is_outside = not all(map(is_a_log, saved.python.changed_outside()))
+    return is_outside or bool(saved.changes()) or saved.wrote_shared()
 
 
 def _assign(x: Tensor, values: Tensor) -> None:

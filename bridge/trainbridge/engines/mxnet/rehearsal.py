@@ -15,13 +15,13 @@ from mxnet import autograd, nd
 
 from trainbridge.audit.host_draws import still_host_draws
 from trainbridge.audit.joins import Sketch
-from trainbridge.audit.object_graph import ATOMS, is_layer
+from trainbridge.audit.object_graph import ATOMS
 from trainbridge.audit.replacing import replaced
 from trainbridge.audit.watch import Watch, left_in
 from trainbridge.engines.contract.audit import Findings, Manner, Trace, Written
 from trainbridge.engines.contract.program import Pass
 from trainbridge.engines.contract.scores import Score
-from trainbridge.engines.mxnet.interfaces import CACHES, blocks_of
+from trainbridge.engines.mxnet.interfaces import blocks_of
 from trainbridge.engines.mxnet.operations import is_tensor
 from trainbridge.engines.mxnet.pass_context import MxnetPassContext, ReplicaContext
 from trainbridge.engines.mxnet.saved_state import SavedState, differs, on_initialising
@@ -82,7 +82,8 @@ class MxnetRehearsal:
             self._set_aside(vars(block), _SET_ASIDE)
             if not must_meet:
                 self._set_aside(getattr(block, "_kwargs", {}), {"use_global_stats": True})
-        self._state = SavedState(self._parts, setup.callables, replica.parameter_index)
+        self._state = SavedState(self._parts, setup.callables, replica.parameter_index.parameters)
+        self._state.keep(replica.parameter_index.parameters)
 
     @contextmanager
     def running(
@@ -108,21 +109,15 @@ class MxnetRehearsal:
 
     def trace(self) -> Trace:
         index, habits = self._replica.parameter_index, self._replica.habits
-        changes = [
-            (at, old, _without_caches(at, new)) for at, old, new in self._state.python.changes()
-        ]
-        changes = [each for each in changes if each[2] or not is_layer(each[0])]
-        changes = [each for each in changes if not isinstance(each[0], mx.Context)]
+        changes = self._state.changes()
         counted = [at for at, _, new in changes if any(isinstance(x, ATOMS) for x in new.values())]
         if counted and habits.attributes is None:
             self._ending.callback(lambda: setattr(habits, "attributes", Watch(counted)))
         moved = self._state.moved_weights()
         # set_data writes every context's copy, so each replica would write on top of the last.
-        everywhere = any(
-            len(p._data) > 1 and not differs(p._data[1].asnumpy(), x) for p, x in moved
-        )
+        everywhere = any(len(p._data) > 1 and not differs(*p._data[:2]) for p in moved)
         return Trace(
-            {parameter.name: Written(now, "same") for parameter, now in moved},
+            {p.name: Written(p._data[0].asnumpy(), "same") for p in moved},
             left_in(changes, is_tensor, _read),
             self._state.python.changed_outside(),
             everywhere or self._state.wrote_shared(),
@@ -132,6 +127,7 @@ class MxnetRehearsal:
 
     def restore(self) -> None:
         self._state.restore()
+        self._replica.parameter_index.written |= self._state.written
 
     def _set_aside(self, settings: dict[str, Any], others: dict[str, Any]) -> None:
         before = {name: settings[name] for name in others.keys() & settings.keys()}
@@ -142,7 +138,3 @@ class MxnetRehearsal:
 def _read(x: Any) -> Any:
     array = x.asnumpy() if is_tensor(x) else x
     return Sketch.of(array) if isinstance(array, np.ndarray) and array.dtype.kind in "biuf" else x
-
-
-def _without_caches(holder: Any, new: dict[Any, Any]) -> dict[Any, Any]:
-    return {key: x for key, x in new.items() if not (is_layer(holder) and key in CACHES)}

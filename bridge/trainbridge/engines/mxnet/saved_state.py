@@ -1,72 +1,83 @@
 """All that a run of the user's code may change. MXNet shows no write, so arrays are copied."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import mxnet as mx
 import numpy as np
+from mxnet import autograd
 from mxnet.gluon import Parameter, ParameterDict
 from mxnet.metric import EvalMetric
 
-from trainbridge.audit.object_graph import inside
+from trainbridge.audit.object_graph import inside, is_layer
 from trainbridge.audit.replacing import replaced
-from trainbridge.audit.watch import PythonState
-from trainbridge.engines.mxnet.interfaces import ids_of_arrays
+from trainbridge.audit.watch import Change, PythonState
+from trainbridge.engines.contract.operations import Tensor
+from trainbridge.engines.mxnet.interfaces import CACHES, for_us, ids_of_arrays
 from trainbridge.engines.mxnet.operations import is_tensor
-from trainbridge.engines.mxnet.parameter_index import ParameterIndex
-from trainbridge.values.trees import Array
+
+_GLUONS_OWN = mx.Context, Parameter, mx.gluon.block._BlockScope
 
 
 class SavedState:
-    """Raises ``ValueError`` if it finds what cannot be put back."""
+    """It leaves out the ``weights`` until it is told to keep them.
+
+    Where it ``puts_all_back``, it raises ``ValueError`` if it finds what it cannot.
+    """
 
     def __init__(
-        self, parts: Sequence[Any], callables: Sequence[object], index: ParameterIndex
+        self,
+        parts: Sequence[Any],
+        callables: Sequence[object],
+        weights: Iterable[Any],
+        puts_all_back: bool = True,
     ) -> None:
-        self._index, self._indexed = index, set(index.parameters)
-        self.python = python = _python_state(parts, callables)
-        found = python.around.seen.values()
-        parameters = {x for x in found if isinstance(x, Parameter)} | self._indexed
-        parameters.update(p for x in found if isinstance(x, ParameterDict) for p in x.values())
-        held = ids_of_arrays(parameters)
+        self.python = python = _python_state(parts, callables, puts_all_back)
+        self._own, found = set(weights), python.around.seen.values()
+        others = {x for x in found if isinstance(x, Parameter)}
+        others.update(p for x in found if isinstance(x, ParameterDict) for p in x.values())
+        held = ids_of_arrays(others | self._own)
         loose = (x for x in (*python.own.tensors, *python.around.tensors) if id(x) not in held)
-        self._arrays = [(x, x.asnumpy()) for x in loose if is_tensor(x)]
-        self._weights: list[tuple[Any, Array]] = []
+        self._arrays = [(x, _copy(x)) for x in loose if is_tensor(x) and 0 not in x.shape]
+        self._weights: list[tuple[Any, Tensor]] = []
+        self.written: set[Any] = set()  # The weights that it has had to put back.
         self._generator: Any = None
-        for parameter in parameters:
-            self._save(parameter)
+        self.keep(others - self._own)
+
+    def keep(self, parameters: Iterable[Any]) -> None:
+        for parameter in (p for p in parameters if p._data):
+            if parameter in self._own:
+                self._weights.append((parameter, _copy(parameter._data[0])))
+            else:
+                self._arrays += ((x, _copy(x)) for x in parameter._data)
 
     def keep_initialised(self, parameter: Any) -> None:
         """Go back only to its first values, and to what its initializer has left of NumPy's."""
-        self._save(parameter)
+        self.keep([parameter])
         self._generator = np.random.get_state()
 
-    def moved_weights(self) -> list[tuple[Any, Array]]:
-        return [(p, now) for p, old in self._weights if differs(now := p._data[0].asnumpy(), old)]
+    def changes(self) -> list[Change]:
+        """Return those inside the model, but for what Gluon keeps for itself."""
+        return users_changes(self.python.changes())
+
+    def moved_weights(self) -> list[Any]:
+        return [p for p, old in self._weights if differs(p._data[0], old)]
 
     def wrote_shared(self) -> bool:
         """Tell whether an array was written of which the devices have only one."""
-        moved = any(differs(x.asnumpy(), old) for x, old in self._arrays)
-        return moved or self.python.wrote_an_array()
+        return any(differs(*pair) for pair in self._arrays) or self.python.wrote_an_array()
 
     def restore(self) -> None:
-        for parameter, old in self._weights:
-            if differs(parameter._data[0].asnumpy(), old):
-                self._index.written.add(parameter)
-                for array in parameter._data:
-                    array[:] = old
-        for array, old in self._arrays:
-            if differs(array.asnumpy(), old):
-                array[:] = old
+        moved = [(p, old) for p, old in self._weights if differs(p._data[0], old)]
+        self.written.update(parameter for parameter, _ in moved)
+        pairs = [(x, old) for p, old in moved for x in p._data]
+        with autograd.pause():
+            for array, old in (*pairs, *(pair for pair in self._arrays if differs(*pair))):
+                old.copyto(array)
         self.python.restore()
         if self._generator:
             np.random.set_state(self._generator)
-
-    def _save(self, parameter: Any) -> None:
-        if parameter not in self._indexed:
-            self._arrays += ((x, x.asnumpy()) for x in parameter._data or ())
-        elif parameter._data:
-            self._weights.append((parameter, parameter._data[0].asnumpy()))
 
 
 @contextmanager
@@ -83,17 +94,37 @@ def on_initialising(note: Callable[[Any], None]) -> Iterator[None]:
         yield
 
 
-def differs(now: Array, old: Array) -> bool:
-    return not np.array_equal(now, old, equal_nan=now.dtype.kind == "f")
+def users_changes(changes: Iterable[Change]) -> list[Change]:
+    kept = []
+    for holder, old, new in changes:
+        if is_layer(holder):
+            if own := {key: x for key, x in new.items() if key not in CACHES}:
+                kept.append((holder, old, own))
+        elif not isinstance(holder, _GLUONS_OWN):
+            kept.append((holder, old, new))
+    return kept
 
 
-def _python_state(parts: Sequence[Any], callables: Sequence[object]) -> PythonState:
+def differs(now: Tensor, old: Tensor) -> bool:
+    """A sparse array may be too large to be made dense."""
+    now, old = (x if for_us(x).stype == "default" else x.data for x in (now, old))
+    return bool(now.asnumpy().tobytes() != old.asnumpy().tobytes())
+
+
+def _copy(x: Tensor) -> Tensor:
+    with autograd.pause():
+        return x.copyto(mx.cpu())
+
+
+def _python_state(
+    parts: Sequence[Any], callables: Sequence[object], puts_all_back: bool
+) -> PythonState:
     own = inside(*parts)
     # Once a parameter has values, it keeps them.
     own.holders = [x for x in own.holders if not (isinstance(x, Parameter) and x._deferred_init)]
-    state = PythonState(own, callables)
+    state = PythonState(own, callables, puts_all_back)
     # Outside the model, a library's objects are not entered.
     outer = (x for key, x in state.around.seen.items() if key not in own.seen)
     held = inside(*(x for x in outer if isinstance(x, EvalMetric))).holders
     metrics = [vars(x) for x in held if isinstance(x, EvalMetric)]
-    return PythonState(own, [*callables, *metrics]) if metrics else state
+    return PythonState(own, [*callables, *metrics], puts_all_back) if metrics else state
