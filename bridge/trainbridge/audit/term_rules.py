@@ -190,7 +190,7 @@ def guess(term: Term) -> TermRule:
 def is_hard_to_guess(term: Term) -> bool:
     """A sum's factor may be a count or a constant."""
     is_a_mean = any(factor.is_exact for factor in term.factors)
-    return bool(term.factors) and not (is_a_mean or is_zeroed(term))
+    return term.origin == UNSEEN or (bool(term.factors) and not (is_a_mean or is_zeroed(term)))
 
 
 def _as_divisor(factor: Factor) -> Any:
