@@ -254,6 +254,8 @@ class Auditor:
                 raise other_layers()
             collectives, self._seen = comparison.collectives, program.describe(comparison)
             self.saw_nan |= comparison.has_nan
+            if comparison.whole.trace.draws_freely:
+                raise UnsplittableError("the model or the loss draws more than dropout masks")
             comparison.check_state()
             findings = program.choose(comparison, self._seen, shares_model=self.devices > 1)
             # Among many rows, what one does to another is too small to show in a layer's norm.

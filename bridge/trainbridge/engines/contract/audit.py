@@ -72,6 +72,7 @@ class Trace(NamedTuple):
     largest: int | None = None  # The most elements in any operation's result, if that is seen.
     reads_values: bool = True  # Python may have learnt more of a tensor than its shape.
     route: int | None = None  # A hash of the operations, if backward is only their derivative.
+    draws_freely: bool = False  # A run has drawn numbers that do not follow the coin.
 
 
 class Manner(NamedTuple):
