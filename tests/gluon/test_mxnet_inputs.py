@@ -53,3 +53,20 @@ def test_each_of_mxnets_own_arrays_keeps_its_type_unless_the_model_cannot_take_i
     with tb.Trainer(*make(), None, cpus(devices)) as trainer:
         trainer.train_batch(tuple(own), y)
         assert trainer.step().loss == pytest.approx(plain_step(*plain, sgd, (x, *inputs[1:]), y))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+def test_ids_keep_their_values_beside_sixteen_bit_weights(dtype):
+    (model,), ids = initialised(nn.Embedding(4100, 2, "float16")), np.array([4097, 4099], dtype)
+    with tb.Trainer(model, "l2", None, cpus(1)) as trainer:
+        np.testing.assert_array_equal(trainer.predict(ids), model(mx.nd.array(ids)).asnumpy())
+
+
+def test_a_constant_of_whole_numbers_does_not_set_the_inputs_type():
+    def make():
+        order = mx.gluon.Constant("order", mx.nd.arange(5, -1, -1, dtype="int32"))
+        model = block(lambda self, x: self.dense(x.take(order.data(), 1)), dense=nn.Dense(4))
+        model.params.update({"order": order})
+        return model, cross_entropy
+
+    assert_exact(make, 1)

@@ -24,7 +24,7 @@ class InputTypes:
     So do masks under ``mx.np``, which has truth values.
     """
 
-    def __init__(self, real: object, has_masks: bool) -> None:
+    def __init__(self, real: Any, has_masks: bool) -> None:
         self._real, self._has_masks = real, has_masks
         self.keeps: dict[Hashable, bool] = {}  # By an input's name and type, as runs have shown.
 
@@ -34,11 +34,17 @@ class InputTypes:
         return [key for key in keys if key not in self.keeps]
 
     def place(self, name: Hashable, context: mx.Context, array: Any) -> Tensor:
-        if self.keeps.get((name, array.dtype)):
+        keeps = self.keeps.get((name, array.dtype))
+        if keeps and self._is_its_own(array.dtype):
             return for_user(on_context(array, context, array.dtype.type))
-        return for_user(as_gluon_expects(on_host(array), context, self._real))
+        real = np.float32 if keeps else self._real
+        return for_user(as_gluon_expects(on_host(array), context, real))
 
     def _may_keep(self, dtype: Any) -> bool:
+        """Sixteen bits hold whole numbers, such as ids, only up to 2,048."""
+        return self._is_its_own(dtype) or np.dtype(self._real) == np.float16 != dtype
+
+    def _is_its_own(self, dtype: Any) -> bool:
         if getattr(dtype, "metadata", None) == OF_MXNET:
             return bool(dtype != self._real)
         return self._has_masks and dtype == np.bool_

@@ -47,7 +47,7 @@ class ParameterIndex:
     @property
     def real(self) -> Any:
         """The type of the model's reals."""
-        return self.parameters[0].dtype if self.parameters else np.float32
+        return next((p.dtype for p in self.parameters if np.dtype(p.dtype).kind == "f"), np.float32)
 
     def take_over(self) -> None:
         self._homes = [(contexts_of(p) or [mx.cpu()], p.grad_req) for p in self.parameters]
