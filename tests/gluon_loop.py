@@ -16,7 +16,16 @@ def batch(seed):
 
 
 def block(forward, **attributes):
-    made = type("Own", (mx.gluon.Block,), {"forward": forward})()
+    return _with(type("Own", (mx.gluon.Block,), {"forward": forward})(), attributes)
+
+
+def hybridized(forward, **attributes):
+    made = _with(type("Own", (mx.gluon.HybridBlock,), {"hybrid_forward": forward})(), attributes)
+    made.hybridize()
+    return made
+
+
+def _with(made, attributes):
     for name, value in attributes.items():
         setattr(made, name, value)
     return made
@@ -72,3 +81,17 @@ def assert_exact(make, devices, data=batch, **options):
     np.testing.assert_allclose(found, wanted, rtol=1e-4)
     np.testing.assert_allclose(values_of(*own), values_of(*plain), rtol=1e-4, atol=1e-5)
     return plain, own
+
+
+def assert_accumulates(make, devices, noise=0):
+    """``make()`` returns a block with a loss of its own. Its two batches have unlike labels."""
+    (plain,), (own,) = initialised(make()), initialised(make())
+    batches = [(x, x[:, 2:] - 2 * seed) for seed, (x, _) in enumerate(map(batch, range(2)))]
+    sgd = mx.gluon.Trainer(parameters_of(plain), "sgd", {"learning_rate": 0.01})
+    joined = tuple(map(np.concatenate, zip(*batches, strict=True)))
+    wanted = plain_step(plain, lambda value, _: value, sgd, joined, joined[1])
+    with tb.Trainer(own, None, tb.SGD(0.01), cpus(devices)) as trainer:
+        for each in batches:
+            trainer.train_batch(each, None)
+        np.testing.assert_allclose(trainer.step().loss, wanted, rtol=1e-4 + noise)
+    np.testing.assert_allclose(values_of(own), values_of(plain), atol=1e-5)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import trainbridge as tb
-from gluon_loop import cpus, mx
+from gluon_loop import assert_accumulates, block, cpus, hybridized, mx, nn
 from kits import normal
 
 DIVISORS = {
@@ -89,3 +89,71 @@ def test_a_divisor_that_has_a_gradient_is_no_count():
 
     with pytest.warns(tb.SplitWarning, match="no sum or mean"):
         assert_as_one_batch(loss, 2, True, BATCHES[:1])
+
+
+def among_many_scaled_arrays(errors, marks):
+    shares = errors * marks / marks.sum()
+    return (shares, *(errors * 0.5 for _ in range(20)))[0].sum()
+
+
+def in_two_arrays(errors, marks):
+    count = marks.sum()
+    return (errors * marks / count + 2 * (errors * marks).tanh() / count).sum()
+
+
+def by_add_n(errors, marks):
+    count = marks.sum()
+    return mx.nd.add_n((errors * marks).sum() / count, (errors * marks).tanh().sum() / count)
+
+
+@pytest.mark.parametrize(
+    "mean",
+    [
+        lambda errors, marks: (errors * marks / marks.sum()).reshape(-1).sum(),
+        among_many_scaled_arrays,
+        in_two_arrays,
+        by_add_n,
+    ],
+)
+def test_a_count_is_followed(mean):
+    def forward(self, x, y):
+        return mean((self.body(x) - y).square(), y > 0)
+
+    assert_accumulates(lambda: block(forward, body=nn.Dense(4)), 1)
+
+
+def test_a_sum_that_gains_another_is_still_a_sum():
+    def loss(scores, labels):
+        errors = scores - labels[0]
+        return errors.square().sum() + (errors.abs().sum() if labels[1].sum() else 0)
+
+    model, optional = with_own(loss), [BATCHES[1], BATCHES[0]]
+    wanted = sum(model(*map(mx.nd.array, each)).asscalar() for each in optional)
+    with tb.Trainer(model, None, None, cpus(1)) as trainer:
+        found = trainer.evaluate([(each, None) for each in optional])["loss"]
+    assert found == pytest.approx(wanted)
+
+
+def with_noise(self, operators, x, y):
+    return ((self.body(x) - y).square() + operators.random.uniform_like(y)).sum()
+
+
+@pytest.mark.parametrize("is_hybridized", [False, True])
+def test_a_sum_that_has_random_draws_is_a_sum_and_runs_whole(is_hybridized):
+    def make():
+        model = hybridized(with_noise, body=nn.Dense(4))
+        model.hybridize(is_hybridized)
+        return model
+
+    assert_accumulates(make, 1, noise=0.1)
+    with pytest.warns(tb.SplitWarning, match="draws more than dropout"):
+        assert_accumulates(make, 2, noise=0.1)
+
+
+def test_a_coin_that_seldom_mixes_rows_keeps_the_pass_whole():
+    def forward(self, x, y):
+        mixes = mx.nd.random.uniform() < 0
+        return (self.body(x - x.mean(0) if mixes else x) - y).square().mean()
+
+    with pytest.warns(tb.SplitWarning, match="draws more than dropout"):
+        assert_accumulates(lambda: block(forward, body=nn.Dense(4)), 2)

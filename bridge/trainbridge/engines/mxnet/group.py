@@ -1,19 +1,17 @@
 """All the MXNet replicas of one block."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
 
 import mxnet as mx
 
-from trainbridge.audit.object_graph import ATOMS
 from trainbridge.engines.common.sharding import plan_shards
 from trainbridge.engines.contract.audit import Manner, Rehearsal
 from trainbridge.engines.contract.operations import Tensor
 from trainbridge.engines.contract.program import Pass
 from trainbridge.engines.contract.step import Purpose, Reduction, Setup, Statistics, Traits
+from trainbridge.engines.mxnet import staged_graphs
 from trainbridge.engines.mxnet.dry_runs import dry_run
 from trainbridge.engines.mxnet.habits import Habits
 from trainbridge.engines.mxnet.inputs import InputTypes
@@ -42,10 +40,9 @@ class MxnetGroup:
 
     def __init__(self, setup: Setup) -> None:
         _refuse_what_it_lacks(setup)
+        staged_graphs.install()
         self._setup, self._habits, self._run_on = setup, Habits(), setup.run_on
         self._contexts = contexts_for(setup)
-        self._settings: dict[tuple[str, str], Any] = {}
-        self._edits = Counter[tuple[str, str]]()
         self.parameter_index = ParameterIndex(setup.model, setup.loss, self._contexts)
         numpy = uses_numpy(setup.model)
         self._input_types = InputTypes(self.parameter_index.real, numpy)
@@ -97,10 +94,9 @@ class MxnetGroup:
         is_built = is_built and not (batch and self._input_types.untried(batch.inputs))
         if not is_built or (trains and not self._reducer.covers(self.parameter_index.trained())):
             self._run_on(0, partial(self._sync, batch, trains))
-        if purpose is not Purpose.STEP and self._habits.attributes is not None:
-            self._habits.attributes.accept()
-        if purpose is not Purpose.STEP and self._setup.is_split:
-            self._count_edits()
+        if purpose is not Purpose.STEP:
+            self._habits.begin_pass()
+            self.traits = self.traits._replace(edits=self._habits.edits)
 
     @contextmanager
     def rehearsal(self, manner: Manner) -> Iterator[Rehearsal]:
@@ -120,6 +116,7 @@ class MxnetGroup:
                 return [parameter._data[0].copy() for parameter in parameters]
 
         def restore() -> None:
+            self._habits.begin_forward()
             with enqueueing:
                 for parameter, old in zip(parameters, saved, strict=True):
                     for array in parameter._data:
@@ -228,15 +225,6 @@ class MxnetGroup:
         if trains and not self._reducer.covers(trained := self.parameter_index.trained()):
             self._reducer.cover(trained)
         self.traits = self.traits._replace(has_statistics=bool(self.parameter_index.statistics()))
-
-    def _count_edits(self) -> None:
-        """Count the changes of the blocks' own plain settings."""
-        blocks = blocks_of(self._setup.model)
-        now = {(b.name, k): x for b in blocks for k, x in vars(b).items() if isinstance(x, ATOMS)}
-        if now != self._settings:
-            self._edits.update(key for key, x in now.items() if self._settings.get(key, x) != x)
-            edits = sum(count.bit_length() for count in self._edits.values())
-            self._settings, self.traits = now, self.traits._replace(edits=edits)
 
     def _merge(self, rows: Sequence[int], plan: Pass) -> None:
         index, first, findings = self.parameter_index, self._contexts[0], plan.findings

@@ -10,7 +10,8 @@ import mxnet as mx
 
 from trainbridge.engines.contract.operations import Tensor
 
-CACHES = vars(mx.gluon.HybridBlock()).keys()  # What Gluon itself keeps on a block.
+# What Gluon keeps on a block that it has traced.
+CACHES = "_cached_graph", "_cached_op", "_cached_op_args", "_in_format", "_out_format"
 
 
 def uses_numpy(block: Any) -> bool:

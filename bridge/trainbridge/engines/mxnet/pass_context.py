@@ -1,7 +1,7 @@
 """One replica's part of a pass: what a program may ask of MXNet."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -28,6 +28,7 @@ from trainbridge.engines.mxnet.term_tape import TermTape, following
 from trainbridge.engines.mxnet.threads import ThreadState
 from trainbridge.values.batch import Batch, unpacked
 from trainbridge.values.outputs import map_tensors
+from trainbridge.values.scopes import NOTHING
 from trainbridge.values.trees import Array, Tree
 
 
@@ -91,13 +92,12 @@ class MxnetPassContext:
         plan: Pass,
         peers: Peers,
         gradients: dict[int, Tensor],
-        counts_once: bool = True,
     ) -> None:
-        self._counts_once = counts_once
         self._replica, self._gradients, self._peers = replica, gradients, peers
         self.shard, self.plan, self.tape = shard, plan, TermTape()
         self.divisor = plan.divisor or 1.0  # Of the summed loss, in backward.
         self.peers = YieldingPeers(peers, partial(replica.turn, False)) if plan.gathers else None
+        self._holds_gluons = True  # Some of the sums may be the arrays that backward overwrites.
 
     def put(self, make: Callable[[Batch], Any], dtype: Any = None) -> Tensor:
         return operations.on_context(np.asarray(make(self.shard)), self._replica.context, dtype)
@@ -117,17 +117,11 @@ class MxnetPassContext:
 
     def forward(self, with_terms: bool = False) -> Tree:
         replica = self._replica
-        if self._counts_once and replica.habits.attributes is not None:
-            replica.habits.attributes.undo()  # The replicas share the block, and each counts once.
-        if self.peers and self.plan.training:
-            sync_norm.this_thread.peers = self.peers, self._peers
-        try:
-            with following(self.tape if with_terms else None):
-                output = run_block(
-                    replica.setup.model, self.shard.inputs, replica.context, replica.input_types
-                )
-        finally:
-            sync_norm.this_thread.peers = None
+        self._copy_sums()  # The user's code may run a backward pass of its own.
+        with self._beside_others(), following(self.tape if with_terms else None):
+            output = run_block(
+                replica.setup.model, self.shard.inputs, replica.context, replica.input_types
+            )
         return self._for_us(output) if mx.npx.is_np_array() else output
 
     def call(self, function: Callable[..., Any], *arguments: Any, with_terms: bool = False) -> Any:
@@ -184,14 +178,24 @@ class MxnetPassContext:
         with self._replica.turn():
             yield MxnetHead(self, self._replica, self._keep)
 
+    def _beside_others(self) -> AbstractContextManager[None]:
+        """The replicas share the block, and give it up to each other at a BatchNorm."""
+        self._replica.habits.begin_forward()
+        if not (self.peers and self.plan.training):
+            return NOTHING
+        return sync_norm.meeting(YieldingPeers(self._peers, self._meeting), self._peers)
+
+    @contextmanager
+    def _meeting(self) -> Iterator[None]:
+        with self._replica.habits.set_aside(), self._replica.turn(False):
+            yield
+
     def _for_us(self, tree: Tree) -> Tree:
         return map_tensors(lambda x: self.tape.carry(x, for_us(x)), tree, operations.is_tensor)
 
     def _differentiate(self, heads: list[Tensor], seed: float) -> dict[int, Tensor]:
         replica, context = self._replica, self._replica.context
-        # A backward pass overwrites, which spares a pass of zeroing. So earlier sums step aside.
-        with autograd.pause():
-            self._gradients.update({index: g.copy() for index, g in self._gradients.items()})
+        self._copy_sums()
         trained = {
             index: replica.parameter_index.parameters[index]
             for index in replica.parameter_index.trained()
@@ -204,7 +208,15 @@ class MxnetPassContext:
         autograd.backward(heads, [replica.seed_like(head, seed) for head in heads])
         return {i: for_us(trained[i].grad(context)) for i, w in weights.items() if w._fresh_grad}
 
+    def _copy_sums(self) -> None:
+        """Backward overwrites, which spares a pass of zeroing. So earlier sums step aside."""
+        if self._holds_gluons:
+            with autograd.pause():
+                self._gradients.update({index: g.copy() for index, g in self._gradients.items()})
+        self._holds_gluons = False
+
     def _keep(self, fresh: dict[int, Tensor]) -> None:
+        self._holds_gluons = True
         with autograd.pause():
             for index, gradient in fresh.items():
                 if index in self._replica.sparse:

@@ -1,7 +1,7 @@
 """Runs of the user's own block that can be taken back.
 
-MXNet lets nobody hold a draw still. So dropout is turned off, and a block that draws anything else
-is not split.
+Dropout is turned off. Other draws repeat, which tells a sum from a mean. But they need not take
+every branch, so they keep a pass whole.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -9,19 +9,17 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import deepcopy
 from typing import Any
 
-import mxnet as mx
 import numpy as np
-from mxnet import autograd, nd
+from mxnet import autograd
 
 from trainbridge.audit.host_draws import still_host_draws
 from trainbridge.audit.joins import Sketch
-from trainbridge.audit.object_graph import ATOMS
-from trainbridge.audit.replacing import replaced
-from trainbridge.audit.watch import Watch, left_in
+from trainbridge.audit.watch import left_in
 from trainbridge.engines.contract.audit import Findings, Manner, Trace, Written
 from trainbridge.engines.contract.program import Pass
 from trainbridge.engines.contract.scores import Score
-from trainbridge.engines.mxnet.interfaces import blocks_of
+from trainbridge.engines.mxnet import stillness
+from trainbridge.engines.mxnet.interfaces import CACHES, blocks_of
 from trainbridge.engines.mxnet.operations import is_tensor
 from trainbridge.engines.mxnet.pass_context import MxnetPassContext, ReplicaContext
 from trainbridge.engines.mxnet.saved_state import SavedState, differs, on_initialising
@@ -30,8 +28,6 @@ from trainbridge.values.batch import Batch
 from trainbridge.values.scopes import NOTHING
 from trainbridge.values.trees import Array
 
-_SET_ASIDE = {"_active": False, "_rate": 0, "_dropout": 0}
-
 
 @contextmanager
 def rehearsing(
@@ -39,14 +35,11 @@ def rehearsing(
 ) -> Iterator["MxnetRehearsal"]:
     with replica.turn(), ExitStack() as stack:
         rehearsal = MxnetRehearsal(replica, manner, pending, stack)
-        stack.enter_context(meetings_set_aside(manner.training))
         stack.enter_context(still_host_draws(rehearsal.draw_on_host))
-        for owner, name in ((nd, "Dropout"), (mx.npx, "dropout")):
-            stack.enter_context(replaced(owner, name, lambda data, *_, **__: data))
         try:
             yield rehearsal
         finally:
-            rehearsal.restore()
+            rehearsal.end()
 
 
 class MxnetRehearsal:
@@ -57,16 +50,25 @@ class MxnetRehearsal:
     ) -> None:
         """``pending`` has the step's gradients so far, which make way for a backward pass."""
         self._records, self._pending = manner.with_gradients, pending
-        self._replica, self._ending, index = replica, ending, replica.parameter_index
-        self.is_rough, self.drew, self._coin = index.real == np.float16, False, 0.5
+        self._replica, index = replica, replica.parameter_index
+        self.is_rough, self._drew_on_host, self._coin = index.real == np.float16, False, 0.5
         # A BatchNorm that is no layer cannot be set aside, but may be meant for each device.
         self._trains = manner.training and (replica.setup.sync_batch_norm or not index.statistics())
+        self._must_meet = replica.setup.is_split and replica.setup.sync_batch_norm
+        self._meets = manner.training
+        self._stillness = stillness.Stillness(not self._must_meet, not manner.is_live)
         self._parts: list[Any] = []
+        self._written: dict[int, Any] = {}
         self.include(replica.setup.model)
+        ending.enter_context(stillness.held(self._stillness))
         ending.enter_context(on_initialising(lambda p: self._state.keep_initialised(p)))
 
+    @property
+    def drew(self) -> bool:
+        return self._drew_on_host or self._stillness.has_drawn
+
     def draw_on_host(self) -> float:
-        self.drew = True
+        self._drew_on_host = True
         return self._coin
 
     def include(self, part: Any) -> None:
@@ -74,14 +76,9 @@ class MxnetRehearsal:
             return
         self._parts.append(part)
         replica, setup = self._replica, self._replica.setup
-        must_meet = setup.is_split and setup.sync_batch_norm
-        if must_meet and part is not setup.model:  # A block in a graph from Java.
+        if self._must_meet and part is not setup.model:  # A block in a graph from Java.
             replica.sync_layers.add(part)
             replica.sync_layers.take_over()
-        for block in blocks_of(part):
-            self._set_aside(vars(block), _SET_ASIDE)
-            if not must_meet:
-                self._set_aside(getattr(block, "_kwargs", {}), {"use_global_stats": True})
         self._state = SavedState(self._parts, setup.callables, replica.parameter_index.parameters)
         self._state.keep(replica.parameter_index.parameters)
 
@@ -89,12 +86,24 @@ class MxnetRehearsal:
     def running(
         self, sample: Batch, rows: range, coin: float, meddle: Callable[[], None] | None = None
     ) -> Iterator[MxnetPassContext]:
-        """No replica can meddle in another's forward pass, since they take turns."""
+        """Another replica can meddle only before forward and at a BatchNorm: they take turns."""
+
+        def meet(layer: str) -> None:
+            met.append(layer)
+            if meddle:
+                meddle()
+
+        if meddle:
+            meddle()
+        met: list[str] = []
+        self.collectives = met
+        self._stillness.begin(sample, rows)
         shard = sample if len(rows) == sample.rows else sample.take(slice(rows.start, rows.stop))
         shard, self._coin = shard if shard.is_divisible else deepcopy(shard), coin
         none: Any = None
         plan = Pass(none, none, sample, False, Findings(), self._replica.setup.notices)
-        self._context = MxnetPassContext(self._replica, shard, plan, none, self._pending, False)
+        self._context = _RehearsedPass(self._replica, shard, plan, none, self._pending)
+        self._context.meet = meet if self._meets else None
         recording = autograd.record if self._records else autograd.pause
         with self._state.python.guarding(), recording(self._trains):
             yield self._context
@@ -108,11 +117,8 @@ class MxnetRehearsal:
         return {keys[index]: Sketch.of(x.asnumpy()).along[0] for index, x in gradients.items()}
 
     def trace(self) -> Trace:
-        index, habits = self._replica.parameter_index, self._replica.habits
-        changes = self._state.changes()
-        counted = [at for at, _, new in changes if any(isinstance(x, ATOMS) for x in new.values())]
-        if counted and habits.attributes is None:
-            self._ending.callback(lambda: setattr(habits, "attributes", Watch(counted)))
+        index, changes = self._replica.parameter_index, self._state.changes()
+        self._written |= {id(holder): holder for holder, _, _ in changes}
         moved = self._state.moved_weights()
         # set_data writes every context's copy, so each replica would write on top of the last.
         everywhere = any(len(p._data) > 1 and not differs(*p._data[:2]) for p in moved)
@@ -123,16 +129,30 @@ class MxnetRehearsal:
             everywhere or self._state.wrote_shared(),
             bool(changes or moved or index.statistics()),
             largest=self._context.tape.largest,
+            draws_freely=self._stillness.has_drawn,
         )
 
     def restore(self) -> None:
+        """A graph that it has traced lasts until its end, since tracing takes long."""
+        blocks = (vars(block) for part in self._parts for block in blocks_of(part))
+        graphs = [(x, {name: x[name] for name in CACHES}) for x in blocks if x.get("_cached_op")]
+        self._state.restore()
+        for attributes, graph in graphs:
+            attributes.update(graph)
+
+    def end(self) -> None:
+        python = self._state.python
         self._state.restore()
         self._replica.parameter_index.written |= self._state.written
+        if self._replica.setup.is_split:
+            self._replica.habits.learn(python.own.holders + python.around.holders, self._written)
 
-    def _set_aside(self, settings: dict[str, Any], others: dict[str, Any]) -> None:
-        before = {name: settings[name] for name in others.keys() & settings.keys()}
-        settings.update({name: others[name] for name in before})
-        self._ending.callback(settings.update, before)
+
+class _RehearsedPass(MxnetPassContext):
+    meet: Callable[[str], None] | None = None
+
+    def _beside_others(self) -> AbstractContextManager[None]:
+        return meetings_set_aside(self.meet)
 
 
 def _read(x: Any) -> Any:

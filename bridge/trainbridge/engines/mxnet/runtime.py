@@ -4,6 +4,7 @@ import ctypes
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 
 import mxnet as mx
 from mxnet.base import _LIB, check_call
@@ -11,8 +12,16 @@ from mxnet.base import _LIB, check_call
 from trainbridge.engines.contract.operations import Tensor
 from trainbridge.values.trees import Array
 
+Node = dict[str, Any]  # As in a symbol's JSON, where a node comes after its inputs.
+
 # MXNet lets one thread at a time push work. Enqueue under this lock, and wait outside it.
 enqueueing = threading.RLock()
+
+
+def handle_of(operator: str) -> int | None:
+    handle = ctypes.c_void_p()
+    check_call(_LIB.NNGetOpHandle(operator.encode(), ctypes.byref(handle)))
+    return handle.value
 
 
 def wait_for(arrays: Iterable[Tensor]) -> None:

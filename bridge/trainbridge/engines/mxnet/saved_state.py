@@ -16,6 +16,7 @@ from trainbridge.audit.watch import Change, PythonState
 from trainbridge.engines.contract.operations import Tensor
 from trainbridge.engines.mxnet.interfaces import CACHES, for_us, ids_of_arrays
 from trainbridge.engines.mxnet.operations import is_tensor
+from trainbridge.engines.mxnet.stillness import held
 
 _GLUONS_OWN = mx.Context, Parameter, mx.gluon.block._BlockScope
 
@@ -37,8 +38,8 @@ class SavedState:
         self._own, found = set(weights), python.around.seen.values()
         others = {x for x in found if isinstance(x, Parameter)}
         others.update(p for x in found if isinstance(x, ParameterDict) for p in x.values())
-        held = ids_of_arrays(others | self._own)
-        loose = (x for x in (*python.own.tensors, *python.around.tensors) if id(x) not in held)
+        known = ids_of_arrays(others | self._own)
+        loose = (x for x in (*python.own.tensors, *python.around.tensors) if id(x) not in known)
         self._arrays = [(x, _copy(x)) for x in loose if is_tensor(x) and 0 not in x.shape]
         self._weights: list[tuple[Any, Tensor]] = []
         self.written: set[Any] = set()  # The weights that it has had to put back.
@@ -87,7 +88,8 @@ def on_initialising(note: Callable[[Any], None]) -> Iterator[None]:
 
     def finish_and_note(parameter: Any) -> None:
         if parameter._deferred_init:
-            finish(parameter)
+            with held(None):  # Its initializer may draw.
+                finish(parameter)
             note(parameter)
 
     with replaced(Parameter, "_finish_deferred_init", finish_and_note):
@@ -97,12 +99,16 @@ def on_initialising(note: Callable[[Any], None]) -> Iterator[None]:
 def users_changes(changes: Iterable[Change]) -> list[Change]:
     kept = []
     for holder, old, new in changes:
-        if is_layer(holder):
-            if own := {key: x for key, x in new.items() if key not in CACHES}:
-                kept.append((holder, old, own))
-        elif not isinstance(holder, _GLUONS_OWN):
-            kept.append((holder, old, new))
+        own = {key: x for key, x in new.items() if not _is_gluons(holder, key)}
+        if own or not (new or is_layer(holder) or isinstance(holder, _GLUONS_OWN)):
+            kept.append((holder, old, own))
     return kept
+
+
+def _is_gluons(holder: Any, key: object) -> bool:
+    if is_layer(holder):
+        return key in CACHES
+    return isinstance(holder, _GLUONS_OWN) and key != "_grad_req"
 
 
 def differs(now: Tensor, old: Tensor) -> bool:
@@ -125,6 +131,6 @@ def _python_state(
     state = PythonState(own, callables, puts_all_back)
     # Outside the model, a library's objects are not entered.
     outer = (x for key, x in state.around.seen.items() if key not in own.seen)
-    held = inside(*(x for x in outer if isinstance(x, EvalMetric))).holders
-    metrics = [vars(x) for x in held if isinstance(x, EvalMetric)]
+    found = inside(*(x for x in outer if isinstance(x, EvalMetric))).holders
+    metrics = [vars(x) for x in found if isinstance(x, EvalMetric)]
     return PythonState(own, [*callables, *metrics], puts_all_back) if metrics else state

@@ -1,6 +1,8 @@
 """BatchNorm over the rows of all the replicas."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +19,15 @@ class _ThreadState(threading.local):
 
 
 this_thread = _ThreadState()
+
+
+@contextmanager
+def meeting(in_forward: Peers, in_backward: Peers) -> Iterator[None]:
+    this_thread.peers = in_forward, in_backward
+    try:
+        yield
+    finally:
+        this_thread.peers = None
 
 
 class _AllSum(autograd.Function):
@@ -52,7 +63,7 @@ def batch_norm(x: Tensor, *weights: Tensor, momentum: float, epsilon: float) -> 
     return normalised(x, 1, moments, gamma, beta, epsilon)
 
 
-def moments_of(x: Tensor, axis: int, dtype: Any) -> Moments:
+def moments_of(x: Tensor, axis: int, dtype: Any, name: str = "a BatchNorm") -> Moments:
     """The calling thread must have peers."""
     assert this_thread.peers is not None
     axis, channels = axis % x.ndim, x.shape[axis]
@@ -60,7 +71,7 @@ def moments_of(x: Tensor, axis: int, dtype: Any) -> Moments:
     wide = nd.cast(x, "float64")
     sums = [nd.sum(values, axis=axis, exclude=True) for values in (wide, nd.square(wide))]
     counts = nd.full(channels, x.size // channels, x.context, np.float64)
-    topic = f"a BatchNorm of {channels} channels"
+    topic = f"{name} of {channels} channels"
     total = _AllSum(this_thread.peers, topic)(nd.stack(counts, *sums))
     counts, *sums = nd.split(total, 3, axis=0, squeeze_axis=True)
     mean = sums[0] / counts

@@ -3,11 +3,11 @@
 Every operator is called through one function of MXNet's, which is wrapped here.
 """
 
-import ctypes
 import json
 import re
+import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial, wraps
 from typing import Any
@@ -15,8 +15,6 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 from mxnet import autograd
-from mxnet.base import _LIB, check_call
-from mxnet.gluon import HybridBlock, SymbolBlock
 from mxnet.ndarray import register
 
 from trainbridge.audit.term_rules import number
@@ -33,11 +31,12 @@ from trainbridge.engines.contract.operations import Tensor
 from trainbridge.engines.contract.terms import UNSEEN, Factor, Term
 from trainbridge.engines.mxnet import operations
 from trainbridge.engines.mxnet.interfaces import for_us
+from trainbridge.engines.mxnet.runtime import Node, handle_of
 from trainbridge.values.trees import Array
 
-_MOST_ARRAYS = 16  # They take no weak references, so only the last few are kept.
 _OPERATORS = {
     "add": "broadcast_add elemwise_add _plus_scalar _npi_add _npi_add_scalar",
+    "add_n": "add_n",
     "sub": "broadcast_sub elemwise_sub _minus_scalar _npi_subtract _npi_subtract_scalar",
     "rsub": "_rminus_scalar _npi_rsubtract_scalar",
     "neg": "negative _npi_negative",
@@ -46,24 +45,17 @@ _OPERATORS = {
     "sum": "sum _np_sum",
     "mean": "mean _npi_mean",
     "norm": "norm",
-    "clamp": "_maximum_scalar broadcast_maximum clip _npi_maximum _npi_maximum_scalar",
+    "clamp": "_maximum _maximum_scalar broadcast_maximum clip _npi_maximum _npi_maximum_scalar",
     "gt": "_greater_scalar _npi_greater_scalar",  # As by ``max(count, 1)``.
     "lt": "_lesser_scalar _npi_less_scalar",
     "eq": "_equal_scalar _npi_equal_scalar",
     "same": "Cast _copy _copyto Reshape squeeze _np_copy _np_reshape _np_squeeze",
 }
 _WITHOUT_GRADIENT = re.compile("equal|greater|less|logical|argm|BlockGrad|ones_like|zeros_like")
+_REDUCTIONS = "sum", "mean", "norm"
 _Factors = tuple[Factor, ...]
 _value = partial(number, operations)
-
-
-def _handle_of(operator: str) -> int | None:
-    handle = ctypes.c_void_p()
-    check_call(_LIB.NNGetOpHandle(operator.encode(), ctypes.byref(handle)))
-    return handle.value
-
-
-_KINDS = {_handle_of(name): kind for kind, names in _OPERATORS.items() for name in names.split()}
+_KINDS = {handle_of(name): kind for kind, names in _OPERATORS.items() for name in names.split()}
 
 
 class TermTape:
@@ -98,6 +90,10 @@ class TermTape:
 
     def record(self, kind: str, operands: Sequence[Any], options: Any, result: Tensor) -> None:
         (x, *others), self.largest = operands, max(self.largest, size := result.size)
+        if kind == "add_n" and all(map(self._terms, operands)):
+            terms = [term for each in operands for term in self._terms(each)]
+            self._note(result, terms if len(terms) <= MOST_TERMS else [Term(_copy(result))])
+            return
         if kind in ("mul", "add") and others and self._is_the_term(others[0], x):
             x, others = others[0], [x]
         other = float(options["scalar"]) if "scalar" in options else next(iter(others), None)
@@ -107,7 +103,7 @@ class TermTape:
             note: Any = self._of_scalar(kind, x, other)
             is_followed = note and len(note) <= MOST_TERMS
             self._note(result, note if is_followed else self._unfollowed(kind, x, other, result))
-        elif kind in ("sum", "mean", "norm") and _takes_all_axes(x, options):
+        elif kind in _REDUCTIONS and _takes_all_axes(x, options):
             factors = self._of_array(kind, x, None, result) or ()
             self._note(
                 result, [Term(_copy(result), kind, x.size, factors, len(x) if x.ndim else 1)]
@@ -153,6 +149,9 @@ class TermTape:
         if kind in ("mul", "div") and (isinstance(other, float) or self._terms(other)):
             factor = self._factor(other, kind == "div", ())
             return factor and (*factors, factor._replace(is_inside=True, is_exact=False))
+        if kind in ("add", "sub"):  # A tensor that divides both sides divides their sum.
+            sources = {factor.source for factor in self.factors_of(other)} - {None}
+            return tuple(factor for factor in factors if factor.source in sources)
         if kind == "mul":
             return *factors, *self.factors_of(other)
         return factors if kind in ("sum", "same", "neg") else None
@@ -165,9 +164,11 @@ class TermTape:
         terms, value = self._terms(x), _value(x)
         is_count, is_ratio = are_made_of(terms, "sum"), divides and are_made_of(terms, "mean")
         factor = Factor(value, divides, False, is_count or is_ratio, True, is_ratio=is_ratio)
-        if not (divides and of and terms):
+        if not (divides and terms):
             return factor
         self._divisors.append(terms)
+        if not of:
+            return factor._replace(source=id(terms))
         factor = factor._replace(source=id(terms), epsilon=epsilon_in(terms) if is_count else 0.0)
         if (count := self._before_clamp(x)) is None:
             return factor
@@ -197,8 +198,8 @@ class TermTape:
         self._arrays.pop(id(x), None)
         if note:
             (self._arrays if isinstance(note, tuple) else self._scalars)[id(x)] = x, note
-        if len(self._arrays) > _MOST_ARRAYS:
-            del self._arrays[next(iter(self._arrays))]
+            # Arrays take no weak references. These two are the entry's and the argument's.
+            self._arrays = {k: e for k, e in self._arrays.items() if sys.getrefcount(e[0]) > 2}
 
 
 class _ThisThread(threading.local):
@@ -206,8 +207,8 @@ class _ThisThread(threading.local):
 
 
 _this_thread = _ThisThread()
-_invoke, _call_cached_op = register._imperative_invoke, HybridBlock._call_cached_op
-_as_numpy = mx.nd.NDArray.asnumpy
+_invoke = register._imperative_invoke
+_as_numpy, _reshape = mx.nd.NDArray.asnumpy, mx.nd.NDArray.reshape
 
 
 @contextmanager
@@ -217,6 +218,10 @@ def following(tape: TermTape | None) -> Iterator[None]:
         yield
     finally:
         _this_thread.tape = outer
+
+
+def is_following() -> bool:
+    return _this_thread.tape is not None
 
 
 def _invoke_and_record(handle: int, arrays: Any, keys: Any, values: Any, *rest: Any) -> Any:
@@ -237,19 +242,49 @@ def _read_and_record(x: Tensor) -> Array:
     return values
 
 
-def _call_in_the_open(block: Any, *arguments: Any) -> Any:
-    """A hybridized block would hide its operations."""
-    if _this_thread.tape is None or isinstance(block, SymbolBlock):
-        return _call_cached_op(block, *arguments)
-    block._active = False
-    try:
-        return HybridBlock.forward(block, *arguments)
-    finally:
-        block._active = True
+@wraps(_reshape)
+def _reshape_and_record(x: Tensor, *shape: Any, **named: Any) -> Tensor:
+    """It calls no operator, though a symbol's does."""
+    result = _reshape(x, *shape, **named)
+    if tape := _this_thread.tape:
+        with following(None):
+            tape.record("same", [x], {}, result)
+    return result
 
 
-register._imperative_invoke, HybridBlock._call_cached_op = _invoke_and_record, _call_in_the_open
-mx.nd.NDArray.asnumpy = _read_and_record
+def nodes_to_follow(
+    nodes: Sequence[Node], heads: Iterable[int], weights: Mapping[int, Any]
+) -> tuple[set[int], set[int]]:
+    """Go back from a graph's outputs as far as the results of layers, which have no terms.
+
+    Also return all that makes those of these results which no trained weight has reached.
+    """
+    plain, trained = set(weights), {i for i, p in weights.items() if p.grad_req != "null"}
+    for i, node in enumerate(nodes):
+        inputs = [j for j, *_ in node["inputs"]]
+        if not trained.isdisjoint(inputs):
+            trained.add(i)
+        if not inputs or _WITHOUT_GRADIENT.search(node["op"]):
+            continue
+        kind, each = _KINDS.get(handle_of(node["op"])), [j in plain for j in inputs]
+        is_scaled = kind in ("mul", "div") and each != [True, True]
+        is_whole = "subgraphs" in node  # A loop or a branch runs only inside a graph.
+        if is_whole or (any(each) and not (is_scaled or kind in _REDUCTIONS)):
+            plain.add(i)
+    reached = _upstream(nodes, set(heads), plain)
+    frozen = _upstream(nodes, reached & plain - trained, ())
+    return {i for i in reached - plain if nodes[i]["op"] != "null"}, frozen
+
+
+def _upstream(nodes: Sequence[Node], found: set[int], ends: Container[int]) -> set[int]:
+    for i in reversed(range(len(nodes))):
+        if i in found and i not in ends:
+            found.update(j for j, *_ in nodes[i]["inputs"])
+    return found
+
+
+register._imperative_invoke = _invoke_and_record
+mx.nd.NDArray.asnumpy, mx.nd.NDArray.reshape = _read_and_record, _reshape_and_record
 
 
 def _takes_all_axes(x: Tensor, options: Any) -> bool:
