@@ -157,3 +157,15 @@ def test_a_coin_that_seldom_mixes_rows_keeps_the_pass_whole():
 
     with pytest.warns(tb.SplitWarning, match="draws more than dropout"):
         assert_accumulates(lambda: block(forward, body=nn.Dense(4)), 2)
+
+
+def test_a_sum_is_a_sum_though_a_carried_state_lets_no_audit_cut_the_batch():
+    def forward(self, x, y):
+        return (self.body(x) + self.state.reshape_like(y) - y).square().sum()
+
+    model, data = block(forward, body=nn.Dense(4), state=mx.nd.ones(24)), BATCHES[:2]
+    model.initialize()
+    wanted = sum(model(mx.nd.array(x), mx.nd.array(y)).asscalar() for x, y, _ in data)
+    with tb.Trainer(model, None, None, cpus(1)) as trainer:
+        found = trainer.evaluate([((x, y), None) for x, y, _ in data])["loss"]
+    assert found == pytest.approx(wanted)

@@ -147,7 +147,7 @@ class MxnetPassContext:
         self.tape.set_factors(x, factors)
 
     def terms_of(self, scalar: Tensor) -> Sequence[Term]:
-        return self.tape.terms_of(scalar)
+        return self.tape.terms_of(scalar, not self.plan.batch.is_rowless)
 
     def all_sum(self, topic: str, counts: Sequence[float]) -> Sequence[float]:
         return (

@@ -70,12 +70,18 @@ class TermTape:
         self._reads = ReadCounts(_value)
         self.largest = 0  # Of the results, in elements.
 
-    def terms_of(self, x: Any) -> Sequence[Term]:
+    def terms_of(self, x: Any, has_rows: bool) -> Sequence[Term]:
+        """Only a plain sum keeps its origin, for where no audit can run."""
+
+        def is_plain(term: Term) -> bool:
+            is_scaled = any(factor.divides or factor.is_inside for factor in term.factors)
+            return term.origin == "number" or (term.origin == "sum" and has_rows and not is_scaled)
+
         if not isinstance(x, mx.nd.NDArray):
             return [Term(x, UNSEEN)]
         of_one_row = Term(x, "mean", 1, (*self.factors_of(x), Factor(1.0, True, True, True)), 1)
         terms = self._terms(x) or [of_one_row]
-        return [term if term.origin == "number" else term._replace(origin=UNSEEN) for term in terms]
+        return [term if is_plain(term) else term._replace(origin=UNSEEN) for term in terms]
 
     def factors_of(self, x: Any) -> _Factors:
         return self._arrays.get(id(x), (None, ()))[1]
