@@ -263,6 +263,8 @@ class Auditor:
                 raise other_layers()
             collectives, self._seen = comparison.collectives, program.describe(comparison)
             self.saw_nan |= comparison.has_nan
+            if comparison.whole.trace.draws_freely:
+                raise UnsplittableError("the model or the loss draws more than dropout masks")
             check_state(comparison)
             findings = program.choose(comparison, self._seen, shares_model=self.devices > 1)
             comparison.require_any_item()
