@@ -114,6 +114,8 @@ class GraphRunner:
             with core.failing_together():
                 self._require_exact_on_ranks(prepared, goal == "ADD", given == 0)
         factor, weight = self._terms(prepared, own, given) if goal == "ADD" else (1.0, None)
+        if given == 0:
+            scalars = _with_finite_factors(prepared.graph, scalars)
         is_replicated = self._shares_batches and own is None
         program = GraphProgram(prepared, scalars, factor, weight, is_replicated)
         batch = prepared.batch(scalars, arrays)
@@ -220,3 +222,15 @@ def _given_weight(graph: Graph, scalars: Sequence[float]) -> float | None:
     """Return what a rank's pass counts by, if Java knows its part of the batch."""
     position = graph.goal[1]
     return None if position is None else scalars[graph.nodes[position].attributes["index"]]
+
+
+def _with_finite_factors(graph: Graph, scalars: list[float]) -> list[float]:
+    """A rank with no rows may divide by their number, and a weight of 0 does not cancel that."""
+    finite = list(scalars)
+    for node in graph.nodes:
+        by = graph.nodes[node.operands[1]] if node.operation in ("div", "mul") else None
+        if by is not None and by.operation == "scalar":
+            index = by.attributes["index"]
+            if scalars[index] == (0 if node.operation == "div" else float("inf")):
+                finite[index] = 1.0
+    return finite

@@ -38,6 +38,9 @@ import java.util.function.UnaryOperator;
 
 /** One program for a lone process and for each rank of a job. Its argument is a folder. */
 public final class Job {
+    private static int batchNumber; // In the present attempt.
+    private static Batch current;
+
     public static void main(String[] args) throws Exception {
         String[] passed = {"PyTorch", "2"};
         Class.forName("Optimizers").getMethod("main", String[].class).invoke(null, (Object) passed);
@@ -45,6 +48,7 @@ public final class Job {
         wholeBatch("MXNet");
         blocks();
         loopsByHand();
+        loopsWhoseNumbersChange();
         BlockJob.train();
         Engine.getEngine("MXNet").setRandomSeed(0);
         DefaultTrainingConfig config =
@@ -179,6 +183,24 @@ public final class Job {
         }
     }
 
+    private static void loopsWhoseNumbersChange() throws Exception {
+        Block same = LambdaBlock.singleton(h -> h);
+        // After a last batch of half the size, the next epoch's coefficient doubles as the rows do.
+        BinaryOperator<NDArray> warmed = (y, p) -> errors(y, p).mean().mul(1 + batchNumber / 2);
+        attempt("exact-warmed", same, Loss.l2Loss(), warmed, 1, 8, 4, 8);
+        // It counts all the rows of the first batch only.
+        BinaryOperator<NDArray> counted = (y, p) -> errors(y, p).sum().div(y.size(0) - batchNumber);
+        attempt("inexact-counted", same, Loss.l2Loss(), counted, 1, 8, 8);
+        BinaryOperator<NDArray> watched =
+                (y, p) -> {
+                    p.mul(0).sum().add(9 + batchNumber).getFloat();
+                    return errors(y, p).mean().mul(0.1f);
+                };
+        attempt("exact-coinciding", same, Loss.l2Loss(), watched, 1, 8, 8);
+        BinaryOperator<NDArray> bySize = (y, p) -> errors(y, p).sum().div(current.getSize());
+        attempt("exact-over-none", same, Loss.l2Loss(), bySize, 1, 8, 3);
+    }
+
     private static Model withLayer(Model model) {
         Block wide = Linear.builder().setUnits(8).build();
         model.setBlock(new SequentialBlock().add(wide).add(Linear.builder().setUnits(4).build()));
@@ -234,6 +256,7 @@ public final class Job {
                                     .optLabels(x)
                                     .setSampling(sizes[i], false)
                                     .build();
+                    batchNumber = i;
                     train(trainer, trainer.iterateDataset(data).iterator().next(), byHand);
                     if ((i + 1) % inAStep == 0 || i + 1 == sizes.length) {
                         trainer.step();
@@ -252,6 +275,7 @@ public final class Job {
             EasyTrain.trainBatch(trainer, batch);
             return;
         }
+        current = batch;
         try (GradientCollector collector = trainer.newGradientCollector()) {
             NDArray outputs = trainer.forward(batch.getData()).head();
             collector.backward(byHand.apply(batch.getLabels().head(), outputs));

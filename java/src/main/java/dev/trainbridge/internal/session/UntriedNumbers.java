@@ -21,7 +21,7 @@ final class UntriedNumbers {
     private final Map<List<String>, Pass> passes = new HashMap<>();
     private final Map<List<String>, JavaValues> firstAfterReads = new HashMap<>();
 
-    /** A value is NaN once it has changed for another reason than the rows. */
+    /** A value is NaN once it has changed without the rows, or they have without it. */
     private record Pass(long rows, double[] values, int[] powers) {}
 
     /** Returns the powers that the earlier passes of this form bear out, or null for the first. */
@@ -36,11 +36,13 @@ final class UntriedNumbers {
         int[] powers = before.powers.clone();
         for (int i = 0; i < powers.length; i++) {
             double grown = values[i] / before.values[i];
-            if (more != 1 && !numbers.isTried(i)) {
-                int kept = powers[i] == guess(numbers, i) ? powers[i] : 0;
-                powers[i] = isNear(grown, more) ? 1 : isNear(grown * more, 1) ? -1 : kept;
+            boolean isAsBefore = grown == 1 && more == 1;
+            if (!isAsBefore && !numbers.isTried(i)) {
+                int kept = powers[i] != 0 && powers[i] == guess(numbers, i) ? powers[i] : 0;
+                int shown = isNear(grown, more) ? 1 : isNear(grown * more, 1) ? -1 : kept;
+                powers[i] = more == 1 ? kept : shown;
             }
-            values[i] = grown == 1 || powers[i] != 0 ? values[i] : Double.NaN;
+            values[i] = isAsBefore || powers[i] != 0 ? values[i] : Double.NaN;
         }
         passes.put(form, new Pass(numbers.rows(), values, powers));
         return powers;
@@ -81,13 +83,17 @@ final class UntriedNumbers {
                         numbers,
                         i -> powers[i] != 0 || numbers.isLong(i) && numbers.dividesByAWidth(i));
         List<String> form = numbers.places();
-        if (firstAfterReads.size() < MOST_FORMS) {
-            firstAfterReads.putIfAbsent(form, later);
+        JavaValues first = firstAfterReads.get(form);
+        if (first != null) { // What is read may now equal a constant by chance.
+            return !later.distinct().without(first).isEmpty();
         }
-        JavaValues first = firstAfterReads.getOrDefault(form, later);
-        return IntStream.range(0, powers.length).anyMatch(numbers::wasRead)
-                || !later.stream().allMatch(value -> isRound(value) || isRound(1 / value))
-                || !later.distinct().without(first).isEmpty();
+        boolean mayCome =
+                IntStream.range(0, powers.length).anyMatch(numbers::wasRead)
+                        || !later.stream().allMatch(value -> isRound(value) || isRound(1 / value));
+        if (!mayCome && firstAfterReads.size() < MOST_FORMS) {
+            firstAfterReads.put(form, later);
+        }
+        return mayCome;
     }
 
     private static int guess(Numbers numbers, int index) {
