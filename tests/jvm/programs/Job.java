@@ -180,6 +180,8 @@ public final class Job {
             BinaryOperator<NDArray> judged =
                     (y, p) -> errors(y, critic.forward(new NDList(p)).head()).mean().mul(1e-3);
             attempt("exact-judged", same, Loss.l2Loss(), judged, 1, 5, 3);
+            attempt("exact-added", same, Loss.l2Loss(), judged, 2, 5, 3, 3, 8);
+            attempt("exact-clipped", same, Loss.l2Loss(), judged, 1, 8, 5);
         }
     }
 
@@ -258,6 +260,11 @@ public final class Job {
                                     .build();
                     batchNumber = i;
                     train(trainer, trainer.iterateDataset(data).iterator().next(), byHand);
+                    if (name.endsWith("clipped")) {
+                        NDArray weights = layer.getParameters().valueAt(0).getArray();
+                        NDArray gradient = weights.getGradient();
+                        gradient.divi(gradient.norm().getFloat());
+                    }
                     if ((i + 1) % inAStep == 0 || i + 1 == sizes.length) {
                         trainer.step();
                     }
@@ -277,7 +284,9 @@ public final class Job {
         }
         current = batch;
         try (GradientCollector collector = trainer.newGradientCollector()) {
-            NDArray outputs = trainer.forward(batch.getData()).head();
+            // They are alike, and a loop may ask for either first.
+            NDList inputs = batchNumber % 2 == 0 ? batch.getData() : batch.getLabels();
+            NDArray outputs = trainer.forward(inputs).head();
             collector.backward(byHand.apply(batch.getLabels().head(), outputs));
         }
     }

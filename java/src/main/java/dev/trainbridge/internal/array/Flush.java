@@ -397,7 +397,7 @@ final class Flush {
     }
 
     private Set<Keeper> keepers() {
-        Set<Keeper> keepers = new HashSet<>();
+        Set<Keeper> keepers = new LinkedHashSet<>(); // In the same order on every rank.
         learning.forEach(node -> keepers.add(node.variable.keeper()));
         keepers.remove(null);
         return keepers;

@@ -123,7 +123,7 @@ public final class Gradient {
     HostArray array() {
         Keeper keeper = variable.keeper();
         if (keeper != null) {
-            keeper.bringGradients();
+            keeper.completeGradients();
         }
         if (values == null) {
             values = HostArray.of(ownManager().zeros(variable.getShape(), variable.getDataType()));

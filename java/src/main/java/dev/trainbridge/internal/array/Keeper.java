@@ -28,6 +28,9 @@ public interface Keeper {
     /** Moves the pending gradients from the devices to the arrays. */
     void bringGradients();
 
+    /** Does the same, and adds up over the ranks what another trainer has left in the arrays. */
+    void completeGradients();
+
     /**
      * Throws if it cannot give one device's gradients for the target of a loop by hand.
      *

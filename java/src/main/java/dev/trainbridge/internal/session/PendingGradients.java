@@ -26,7 +26,8 @@ final class PendingGradients {
     private double takenWeight;
     private double takenLoss;
     private double stepWeight = Double.NaN; // Of all the ranks, in a loop by hand, if it is known.
-    private Double firstWeight; // This rank's in that step's first pass, or null.
+    // This rank's in a pass of such a loop, until the devices have its gradients. Else null.
+    private Double passWeight;
 
     PendingGradients(Session session) {
         this.session = session;
@@ -42,6 +43,7 @@ final class PendingGradients {
 
     void noteBackward(Goal.Kind kind) {
         first = first == null ? kind : first;
+        passWeight = null;
     }
 
     /** Returns a batch's goal as it can join the pending step, whose first batch sets the terms. */
@@ -64,23 +66,33 @@ final class PendingGradients {
      * Returns by how much a rank's pass of so many rows counts in a loop by hand, or null if its
      * part of the batch is not known. The ranks divide by their weights in the step's first pass.
      */
-    Double weighPart(long rows) {
+    Double weighPart(long rows, Weights weights) {
         RankPart part = RankPart.inUse();
         RankCheck.refuseIf(
                 part != null && part.rows() == 0 && rows > 1,
                 "a rank has no rows of this batch, and its loop has made some (drop the last batch,"
                         + " or use EasyTrain)");
         boolean isKnown = part != null && (rows == part.rows() || rows == 1);
-        if (!haveBegun()) {
-            stepWeight = isKnown ? part.wholeRows() : Double.NaN;
-            firstWeight = isKnown ? part.rows() : (double) rows;
-        } else if (takenKind != null) { // They go back with a weight of 1 on each rank.
+        dropStrays(weights);
+        weights.gradients().forEach(Gradient::clearIfUsed);
+        if (takenKind != null) { // They go back with a weight of 1 on each rank.
             stepWeight = takenKind == Goal.Kind.ADD ? session.ranks().size() : Double.NaN;
         }
-        if (!isKnown || Double.isNaN(stepWeight) && part.rows() > 0) {
-            return null;
+        sendBack(weights); // Each pass that another trainer has computed has a weight of its own.
+        if (!haveBegun()) {
+            stepWeight = isKnown ? part.wholeRows() : Double.NaN;
+            passWeight = isKnown ? part.rows() : (double) rows;
+        } else if (isKnown && part.rows() == 0) {
+            passWeight = 0d;
+        } else if (isKnown && !Double.isNaN(stepWeight)) {
+            passWeight = stepWeight * part.rows() / part.wholeRows();
         }
-        return part.rows() == 0 ? 0 : stepWeight * part.rows() / part.wholeRows();
+        return isKnown ? passWeight : null;
+    }
+
+    /** Tells whether another trainer has left some that are of this rank's rows alone. */
+    boolean areOfOwnRows() {
+        return passWeight != null;
     }
 
     /**
@@ -132,7 +144,8 @@ final class PendingGradients {
         // Zero gradients are a fault only if there was a loss to lower.
         double loss = takenKind == null ? 0 : takenLoss;
         // Another trainer's devices have computed them, from this rank's rows alone.
-        Double ofOwnRows = haveBegun() ? null : firstWeight;
+        Double ofOwnRows = passWeight;
+        passWeight = null;
         takenKind = null;
         if (arrays.isEmpty()) {
             return;
@@ -170,7 +183,7 @@ final class PendingGradients {
         first = null;
         takenKind = null;
         stepWeight = Double.NaN;
-        firstWeight = null;
+        passWeight = null;
         partners.clear();
         weights.gradients().forEach(Gradient::clear);
     }

@@ -120,8 +120,8 @@ public final class RankCheck {
                         || form != Growth.Form.MEAN_OF_ROWS && form != Growth.Form.CONSTANT,
                 "a loop that is written by hand sees only its own rank's rows, and its loss is not"
                         + " known to be a mean over rows (write it with mean() and ask for size(0)"
-                        + " only after backward, or use EasyTrain, whose loss sees the rows of all"
-                        + " the ranks)");
+                        + " or getSize() only after backward, or use EasyTrain, whose loss sees the"
+                        + " rows of all the ranks)");
         requireNothingOfReads(numbers, powers);
     }
 

@@ -11,7 +11,7 @@ import dev.trainbridge.ndarray.NDManager;
 public record RankPart(long rows, long wholeRows, NDManager manager) {
     private static final ThreadLocal<RankPart> IN_USE = new ThreadLocal<>();
 
-    /** Is told whose data this thread has asked for. It is null for any other batch. */
+    /** Is told whose arrays this thread has asked for. It is null for any other batch. */
     public static void noteUse(RankPart part) {
         IN_USE.set(part);
     }

@@ -315,6 +315,14 @@ public final class Session implements Keeper, Manager.Resource {
     }
 
     @Override
+    public synchronized void completeGradients() {
+        if (gradients.areOfOwnRows() && isOpen()) {
+            gradients.sendBack(replicas.weights());
+        }
+        bringGradients();
+    }
+
+    @Override
     public synchronized Double weighExactly(NDArray target) {
         if (rankCheck() == null) {
             return null;
@@ -322,8 +330,7 @@ public final class Session implements Keeper, Manager.Resource {
         try {
             RowFlow flow = new RowFlow(List.of(target));
             rankCheck.requireMean(flow, target);
-            gradients.dropStrays(replicas.weights());
-            return gradients.weighPart(flow.rows());
+            return gradients.weighPart(flow.rows(), replicas.weights());
         } catch (EngineException e) {
             throw droppingTheStep(e);
         }

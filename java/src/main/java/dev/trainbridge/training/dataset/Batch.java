@@ -44,11 +44,12 @@ public class Batch implements AutoCloseable {
     }
 
     public NDList getData() {
-        RankPart.noteUse(this instanceof Shareable.Part ofAJob ? ofAJob.part : null);
+        noteUse();
         return data;
     }
 
     public NDList getLabels() {
+        noteUse();
         return labels;
     }
 
@@ -68,5 +69,9 @@ public class Batch implements AutoCloseable {
     @Override
     public void close() {
         manager.close();
+    }
+
+    private void noteUse() {
+        RankPart.noteUse(this instanceof Shareable.Part ofAJob ? ofAJob.part : null);
     }
 }
