@@ -96,7 +96,7 @@ def test_java_runs_unchanged_under_torchrun(tmp_path):
         for name in ("fitted", "whole-PyTorch", "whole-MXNet", "across-PyTorch", "across-MXNet"):
             assert numbers(output, name) == pytest.approx(numbers(alone, name), abs=1e-5)
         printed = dict(line.split(" ", 1) for line in output.splitlines() if "exact-" in line)
-        assert len(printed) == 47
+        assert len(printed) == 48
         assert "use gather" in printed["inexact-taken"]
         for name, result in printed.items():
             if name.startswith("exact"):

@@ -127,6 +127,8 @@ class GraphRunner:
         else:
             # An exchange comes before the step, and would waste reductions that had begun.
             core.train(batch, program, is_last=None if own is None else False)
+            # Ranks need not agree on it: their last passes may be of unlike batches, all exact.
+            core.pending.way = ()
         program.states.keep()
         graph, results = prepared.graph, program.results
         if graph.kept:

@@ -131,6 +131,8 @@ public final class Job {
         Loss floored = lossOf((y, p) -> errors(y, p).sum().div(y.gt(0.9).sum().maximum(3)));
         attempt("exact-floored", h -> h, floored, null);
         attempt("exact-halved", h -> h, lossOf((y, p) -> errors(y, p).sum().div(8)), null);
+        Block same = LambdaBlock.singleton(h -> h);
+        attempt("exact-one-row", same, floored, null, 2, 8, 1);
         int[] calls = {0, 0};
         Loss annealed = lossOf((y, p) -> errors(y, p).mean().mul(0.1 * ++calls[0]));
         Block counting = LambdaBlock.singleton(h -> h.mul(0.2 * ++calls[1]));
