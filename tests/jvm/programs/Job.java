@@ -38,6 +38,9 @@ import java.util.function.UnaryOperator;
 
 /** One program for a lone process and for each rank of a job. Its argument is a folder. */
 public final class Job {
+    private static int batchNumber; // In the present attempt.
+    private static Batch current;
+
     public static void main(String[] args) throws Exception {
         String[] passed = {"PyTorch", "2"};
         Class.forName("Optimizers").getMethod("main", String[].class).invoke(null, (Object) passed);
@@ -45,6 +48,7 @@ public final class Job {
         wholeBatch("MXNet");
         blocks();
         loopsByHand();
+        loopsWhoseNumbersChange();
         BlockJob.train();
         Engine.getEngine("MXNet").setRandomSeed(0);
         DefaultTrainingConfig config =
@@ -127,6 +131,8 @@ public final class Job {
         Loss floored = lossOf((y, p) -> errors(y, p).sum().div(y.gt(0.9).sum().maximum(3)));
         attempt("exact-floored", h -> h, floored, null);
         attempt("exact-halved", h -> h, lossOf((y, p) -> errors(y, p).sum().div(8)), null);
+        Block same = LambdaBlock.singleton(h -> h);
+        attempt("exact-one-row", same, floored, null, 2, 8, 1);
         int[] calls = {0, 0};
         Loss annealed = lossOf((y, p) -> errors(y, p).mean().mul(0.1 * ++calls[0]));
         Block counting = LambdaBlock.singleton(h -> h.mul(0.2 * ++calls[1]));
@@ -176,7 +182,27 @@ public final class Job {
             BinaryOperator<NDArray> judged =
                     (y, p) -> errors(y, critic.forward(new NDList(p)).head()).mean().mul(1e-3);
             attempt("exact-judged", same, Loss.l2Loss(), judged, 1, 5, 3);
+            attempt("exact-added", same, Loss.l2Loss(), judged, 2, 5, 3, 3, 8);
+            attempt("exact-clipped", same, Loss.l2Loss(), judged, 1, 8, 5);
         }
+    }
+
+    private static void loopsWhoseNumbersChange() throws Exception {
+        Block same = LambdaBlock.singleton(h -> h);
+        // After a last batch of half the size, the next epoch's coefficient doubles as the rows do.
+        BinaryOperator<NDArray> warmed = (y, p) -> errors(y, p).mean().mul(1 + batchNumber / 2);
+        attempt("exact-warmed", same, Loss.l2Loss(), warmed, 1, 8, 4, 8);
+        // It counts all the rows of the first batch only.
+        BinaryOperator<NDArray> counted = (y, p) -> errors(y, p).sum().div(y.size(0) - batchNumber);
+        attempt("inexact-counted", same, Loss.l2Loss(), counted, 1, 8, 8);
+        BinaryOperator<NDArray> watched =
+                (y, p) -> {
+                    p.mul(0).sum().add(9 + batchNumber).getFloat();
+                    return errors(y, p).mean().mul(0.1f);
+                };
+        attempt("exact-coinciding", same, Loss.l2Loss(), watched, 1, 8, 8);
+        BinaryOperator<NDArray> bySize = (y, p) -> errors(y, p).sum().div(current.getSize());
+        attempt("exact-over-none", same, Loss.l2Loss(), bySize, 1, 8, 3);
     }
 
     private static Model withLayer(Model model) {
@@ -234,7 +260,13 @@ public final class Job {
                                     .optLabels(x)
                                     .setSampling(sizes[i], false)
                                     .build();
+                    batchNumber = i;
                     train(trainer, trainer.iterateDataset(data).iterator().next(), byHand);
+                    if (name.endsWith("clipped")) {
+                        NDArray weights = layer.getParameters().valueAt(0).getArray();
+                        NDArray gradient = weights.getGradient();
+                        gradient.divi(gradient.norm().getFloat());
+                    }
                     if ((i + 1) % inAStep == 0 || i + 1 == sizes.length) {
                         trainer.step();
                     }
@@ -252,8 +284,11 @@ public final class Job {
             EasyTrain.trainBatch(trainer, batch);
             return;
         }
+        current = batch;
         try (GradientCollector collector = trainer.newGradientCollector()) {
-            NDArray outputs = trainer.forward(batch.getData()).head();
+            // They are alike, and a loop may ask for either first.
+            NDList inputs = batchNumber % 2 == 0 ? batch.getData() : batch.getLabels();
+            NDArray outputs = trainer.forward(inputs).head();
             collector.backward(byHand.apply(batch.getLabels().head(), outputs));
         }
     }
