@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from operator import is_
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -99,10 +100,17 @@ def left_in(
     changes: Iterable[Change], is_tensor: Callable[[Any], bool], read: Callable[[Any], Any]
 ) -> dict[tuple[Path, str], Any]:
     """Return the tensors, arrays, numbers and texts that are new, by their places and names."""
+    seen: dict[int, Any] = {}
+
+    def is_leaf(x: Any) -> bool:
+        """A module leads to everything. An object with many ways to it is entered once."""
+        is_known, seen[id(x)] = id(x) in seen, x
+        return is_known or is_tensor(x) or isinstance(x, ModuleType)
+
     return {
         ((id(holder), *path), _name_of(holder, path)): read(x)
         for holder, _, new in changes
-        for path, x in parts_of(new, is_tensor).items()
+        for path, x in parts_of(new, is_leaf).items()
         if is_tensor(x) or isinstance(x, (int, float, str, np.ndarray, np.generic))
     }
 
