@@ -1,6 +1,7 @@
 """The trainer's own runs of a Gluon block and its loss leave no trace."""
 
 import itertools
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -78,7 +79,10 @@ def test_metrics_in_the_model_and_in_the_loss_count_every_row_once(devices):
         in_loss.update(y, scores)
         return cross_entropy(scores, y)
 
-    with tb.Trainer(block(forward, dense=nn.Dense(4)), loss, None, cpus(devices)) as trainer:
+    # Some metrics, such as RMSE, are of each call's rows, so none may be given shards.
+    is_whole = pytest.warns(tb.SplitWarning, match="sum_metric") if devices > 1 else nullcontext()
+    model = block(forward, dense=nn.Dense(4))
+    with tb.Trainer(model, loss, None, cpus(devices)) as trainer, is_whole:
         trainer.fit([(each, each[1]) for each in map(batch, range(3))], progress=False)
     assert in_model.num_inst == in_loss.metrics[0].num_inst == 36
 

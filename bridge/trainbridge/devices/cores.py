@@ -25,13 +25,17 @@ def threads_per_device(devices: list[Device]) -> int:
     return max(1, budget // len(devices))
 
 
+def has_own_cores(shares: int, threads: int) -> bool:
+    return len(available_cores()) >= shares * threads
+
+
 def keep_to_share_of_cores(index: int, shares: int, threads: int) -> None:
     """Confine this thread, and those it starts, to its own part of the cores, if that is enough.
 
     Threads that are woken together otherwise often start on one core, and wait there for a
     millisecond before the kernel parts them.
     """
-    if len(available_cores()) >= shares * threads:
+    if has_own_cores(shares, threads):
         keep_to_cores(share_of_cores(index, shares))
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from trainbridge.errors import UnsplittableError
 from trainbridge.ranks.world import World
+from trainbridge.step.inbox import Inbox
 from trainbridge.step.workers import AbandonedError
 
 Value = TypeVar("Value")
@@ -23,7 +24,7 @@ class _Left(NamedTuple):
 class LocalCollective:
     """The replicas that take part in one pass or step. Nobody waits for an idle one."""
 
-    def __init__(self, size: int, world: World) -> None:
+    def __init__(self, size: int, world: World, has_own_cores: bool) -> None:
         self.size = size
         self.world = world
         self.launches = _Launches(size)
@@ -33,7 +34,7 @@ class LocalCollective:
         self._topics = [""] * size
         self._values: list[Any] = [None] * size
         self._errors: dict[int, BaseException] = {}  # Of gathers. The model may catch them.
-        self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(size)]
+        self._inboxes = [Inbox(has_own_cores and size > 1) for _ in range(size)]
 
     def run(self, index: int, task: Callable[["LocalPeer"], Result]) -> Result:
         """Run a replica's task. However it ends, those who would wait for it hear of that."""
@@ -74,8 +75,12 @@ class LocalCollective:
         if is_last and index and not on_any_thread:
             self._inboxes[0].put(_COMBINE)
             is_last = False
-        if not is_last and (heard := _heard(self._inboxes[index], topic)) is not _COMBINE:
-            return heard
+        if not is_last:
+            heard = self._inboxes[index].get(is_soon=on_any_thread)
+            if isinstance(heard, _Left):
+                raise AbandonedError if heard.failed else _out_of_step(topic, "its end")
+            if heard is not _COMBINE:
+                return heard
         first_topic, *others = dict.fromkeys(self._topics)
         if others:
             raise _out_of_step(first_topic, others[0])
@@ -159,13 +164,6 @@ class _Launches:
     def resume(self, replicas: int) -> None:
         with self._lock:
             self._running += replicas
-
-
-def _heard(queue: SimpleQueue[Any], topic: str) -> Any:
-    message = queue.get()
-    if isinstance(message, _Left):
-        raise AbandonedError if message.failed else _out_of_step(topic, "its end")
-    return message
 
 
 def _out_of_step(ours: str, theirs: str) -> UnsplittableError:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from trainbridge.devices.cores import has_own_cores
 from trainbridge.engines.contract.audit import Findings
 from trainbridge.engines.contract.engine import Engine
 from trainbridge.engines.contract.program import Pass, Peers, Program
@@ -124,6 +125,7 @@ class PassRunner:
         self.shuffling = np.random.default_rng(np.random.SeedSequence(common, spawn_key=[0]))
         self.setup = setup = options.setup(self.world, self._workers, common)
         self.notices, self.counters = setup.notices, Counters(setup)
+        self._has_own_cores = has_own_cores(len(self.devices), setup.threads)
         self.group = engine.group(setup)
         self.ranks = RankSync(setup, self.group)
         self._splitter = Splitter(setup, self.group, self._workers)
@@ -253,7 +255,7 @@ class PassRunner:
         world: World | None = None,
     ) -> list[Result]:
         """Run each task on its own device's thread, and join them all."""
-        collective = LocalCollective(len(tasks), world or self.world)
+        collective = LocalCollective(len(tasks), world or self.world, self._has_own_cores)
         runs = [partial(collective.run, index, task) for index, task in enumerate(tasks)]
         results = self._workers.run(runs, context)
         self.counters.batch_norm.seconds += collective.seconds_in_batch_norm
