@@ -130,10 +130,11 @@ final class ToChild implements Transport {
 
     /** Listens only until Python has connected. */
     private Connection connect(Call call) throws IOException {
+        // Asked first, since a JVM that has killed Python may halt before a folder is deleted.
+        if (!isAlive()) {
+            throw new EOFException("it had ended before this call");
+        }
         try (Listener listener = call.waitOn(Listener.open())) {
-            if (!isAlive()) {
-                throw new EOFException("it had ended before this call");
-            }
             python.tell(listener.invitation());
             return new Connection(listener.accept(), mayShareMemory);
         }
