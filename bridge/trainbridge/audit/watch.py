@@ -66,14 +66,14 @@ class PythonState:
                 array.flags.writeable = True
 
     def changes(self) -> list[Change]:
-        return [] if self._own.unchanged() else list(self._own.changes())
+        return self._own.any_changes()
 
     def changed_outside(self) -> list[Any]:
-        return [] if self._around.unchanged() else [each[0] for each in self._around.changes()]
+        return [holder for holder, _, _ in self._around.any_changes()]
 
     def reports(self) -> list[Change]:
         """What is new outside the model, even at the end of a list that is too long to watch."""
-        changes = [] if self._around.unchanged() else list(self._around.changes())
+        changes = self._around.any_changes()
         grown = ((items, length) for items, length in self._lengths if len(items) > length)
         return changes + [(items, None, dict(enumerate(items[at:]))) for items, at in grown]
 
@@ -172,8 +172,12 @@ class Watch:
             if new or list(before) != list(after):
                 yield holder, saved, new
 
+    def any_changes(self) -> list[Change]:
+        """Mostly there are none, which is far quicker to tell."""
+        return [] if self.unchanged() else list(self.changes())
+
     def undo(self) -> None:
-        for holder, saved, _ in [] if self.unchanged() else list(self.changes()):
+        for holder, saved, _ in self.any_changes():
             refill(holder, saved)
 
 

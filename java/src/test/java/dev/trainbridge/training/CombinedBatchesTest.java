@@ -220,16 +220,15 @@ class CombinedBatchesTest {
 
     @Test
     void aConstantThatEqualsTheRowsStillAddsUp() {
-        BinaryOperator<NDArray> form = (e, m) -> e.square().sum().div(4);
-        assertArrayEquals(
-                weightsAfter(lossOf(form), List.of(":")),
-                weightsAfter(lossOf(form), List.of(":4", "4:8", "8:")),
-                1e-4f);
+        assertThirdsAddUp((e, m) -> e.square().sum().div(4));
     }
 
     @Test
     void aMeanTimesAPartOfItsRowsAddsUp() {
-        BinaryOperator<NDArray> form = (e, m) -> e.square().mean().mul(0.1 * e.size(0));
+        assertThirdsAddUp((e, m) -> e.square().mean().mul(0.1 * e.size(0)));
+    }
+
+    private void assertThirdsAddUp(BinaryOperator<NDArray> form) {
         assertArrayEquals(
                 weightsAfter(lossOf(form), List.of(":")),
                 weightsAfter(lossOf(form), List.of(":4", "4:8", "8:")),
